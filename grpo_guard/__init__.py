@@ -1,0 +1,44 @@
+"""Watch, steer and audit GRPO runs. Importing this loads neither torch nor transformers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import sentinel
+
+__version__ = "0.1.0"
+
+if not getattr(sentinel, "_PART_OF_GRPO_GUARD", False):
+    raise ImportError(
+        f"grpo-guard needs its own `sentinel` package, but another one shadows it: {sentinel.__file__}\n"
+        "If that is the unrelated PyPI package, run `pip uninstall sentinel` and install grpo-guard again "
+        "with --force-reinstall. If it is a file of yours, rename it."
+    )
+
+if TYPE_CHECKING:
+    from grpo_guard.audit.sampler import RolloutAuditSampler
+    from grpo_guard.histories import attach_histories
+    from grpo_guard.monitor.training_monitor import TrainingMonitor
+    from grpo_guard.stability.callback import GRPOStabilityCallback
+    from grpo_guard.trl.attach import guard
+
+__all__ = ["GRPOStabilityCallback", "RolloutAuditSampler", "TrainingMonitor", "attach_histories", "guard"]
+
+_MODULES = {
+    "GRPOStabilityCallback": "stability.callback",
+    "RolloutAuditSampler": "audit.sampler",
+    "TrainingMonitor": "monitor.training_monitor",
+    "attach_histories": "histories",
+    "guard": "trl.attach",
+}
+_TRAIN_EXTRA = ("accelerate", "torch", "transformers", "trl")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'grpo_guard' has no attribute {name!r}")
+    try:
+        return getattr(import_module(f"grpo_guard.{_MODULES[name]}"), name)
+    except ModuleNotFoundError as error:
+        if error.name not in _TRAIN_EXTRA:
+            raise
+        raise ImportError(f'{name} needs {error.name}. In a grpo-guard checkout: pip install ".[train]"') from error

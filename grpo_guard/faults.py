@@ -1,0 +1,62 @@
+"""The border between the guard and the training loop: a fault of ours is recorded here, and goes no further."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+logger = logging.getLogger("grpo_guard")
+
+
+@dataclass(frozen=True)
+class Fault:
+    where: str
+    error: str  # the first one there
+    count: int = 1
+
+
+class FaultLog:
+    """Keeps one entry, and logs one warning, for each place that failed."""
+
+    def __init__(self) -> None:
+        self._faults: dict[str, Fault] = {}
+        self._taken: dict[str, int] = {}
+        self._lock = threading.RLock()
+
+    @contextmanager
+    def shield(self, where: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001
+            self.record(where, error)
+
+    def record(self, where: str, error: Exception) -> None:
+        # A full disk fails every file in turn, and is still one problem.
+        if isinstance(error, OSError) and error.strerror:
+            where = f"using the disk ({error.strerror})"
+        fault = Fault(where, f"{type(error).__name__}: {error}"[:500])
+        if self.add(fault):
+            logger.warning("grpo-guard failed while %s. Training goes on. %a", where, fault.error)
+            logger.debug("Traceback of that fault:", exc_info=error)
+
+    def write_failed(self, error: OSError) -> None:
+        self.record("writing a file", error)
+
+    def add(self, fault: Fault) -> bool:
+        """Whether this is the first fault in its place."""
+        with self._lock:
+            known = self._faults.get(fault.where)
+            self._faults[fault.where] = replace(known, count=known.count + fault.count) if known else fault
+        return known is None
+
+    def entries(self) -> tuple[Fault, ...]:
+        with self._lock:
+            return tuple(self._faults.values())
+
+    def take_new(self) -> tuple[Fault, ...]:
+        """What has happened since the last call, for another rank's log."""
+        new = [replace(fault, count=fault.count - self._taken.get(fault.where, 0)) for fault in self.entries()]
+        for fault in new:
+            self._taken[fault.where] = self._taken.get(fault.where, 0) + fault.count
+        return tuple(fault for fault in new if fault.count)

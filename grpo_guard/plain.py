@@ -1,0 +1,63 @@
+"""Turn anything that a user hands us into JSON values, and those into text."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from pathlib import PurePath
+from typing import Any
+
+# Far above real data, and far below what the JSON and pickle modules can take.
+MAX_DEPTH = 64
+MAX_ARRAY_SIZE = 10_000
+
+_SCALARS = (str, int, float, bool, type(None))
+
+
+def to_plain(value: Any, _parents: tuple[int, ...] = ()) -> Any:
+    """A deep copy made of JSON types. Images and other objects become a note of their type; NaN is kept."""
+    if type(value) in _SCALARS:
+        return value
+    if len(_parents) >= MAX_DEPTH or id(value) in _parents:
+        return "<nested too deeply>"
+    parents = (*_parents, id(value))
+    if isinstance(value, Mapping):
+        return {str(key): to_plain(item, parents) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item, parents) for item in value]
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: to_plain(getattr(value, field.name), parents) for field in fields(value)}
+    return to_plain(_simplified(value), parents)
+
+
+def _simplified(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    if isinstance(value, str | PurePath) or hasattr(value, "isoformat"):
+        return str(value)
+    if hasattr(value, "tolist"):
+        shape = tuple(getattr(value, "shape", ()))
+        return value.tolist() if math.prod(shape) <= MAX_ARRAY_SIZE else f"<array of shape {shape}>"
+    if hasattr(value, "__float__"):
+        return int(value) if isinstance(value, int) else float(value)
+    return f"<{type(value).__name__}>"
+
+
+def as_text(value: Any) -> str:
+    """A plain prompt or completion as a person reads it. A chat of one message is just its content."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value):
+        if len(value) == 1:
+            return _message_text(value[0])
+        return "\n".join(f"{message['role']}: {_message_text(message)}" for message in value)
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _message_text(message: dict[str, Any]) -> str:
+    reasoning = message.get("reasoning_content")
+    parts = (reasoning and f"<think>{reasoning}</think>", message.get("content"), message.get("tool_calls"))
+    return "\n".join(as_text(part) for part in parts if part)

@@ -1,0 +1,1 @@
+"""The run folder: its layout and format, the background writer, and resuming."""
