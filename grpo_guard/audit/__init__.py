@@ -1,0 +1,1 @@
+"""Which rollouts a person should read, and why."""

@@ -1,0 +1,1 @@
+"""Batch metrics from rollouts."""

@@ -1,0 +1,37 @@
+"""Small statistics that leave out what is unknown or not finite."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from grpo_guard.records import Group, StepMetrics, is_finite
+
+
+def finite(values: Iterable[float | None]) -> list[float]:
+    return [value for value in values if is_finite(value)]
+
+
+def finite_mean(values: Iterable[float | None]) -> float | None:
+    known = finite(values)
+    return sum(known) / len(known) if known else None
+
+
+def deviation(values: Sequence[float]) -> float:
+    """The population standard deviation, and 0 of nothing. Unlike a sum of squares, hypot cannot overflow."""
+    centre = finite_mean(values) or 0.0
+    return math.hypot(*(value - centre for value in values)) / math.sqrt(len(values) or 1)
+
+
+def with_rollouts(metrics: StepMetrics, groups: Sequence[Group]) -> StepMetrics:
+    """`metrics` with what describes rollouts computed from `groups`, if there are any."""
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    if not rollouts:
+        return metrics
+    return replace(
+        metrics,
+        reward=finite_mean(rollout.reward for rollout in rollouts),
+        rewards={name: finite_mean(rollout.rewards[name] for rollout in rollouts) for name in rollouts[0].rewards},
+        length=finite_mean(rollout.length for rollout in rollouts),
+        truncated_share=finite_mean(rollout.truncated for rollout in rollouts),
+        tied_share=finite_mean(group.tied for group in groups if len(group.rollouts) > 1),
+    )

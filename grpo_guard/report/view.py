@@ -1,0 +1,221 @@
+"""The view model: everything that a report says, as plain text and numbers with no markup."""
+
+import math
+from dataclasses import dataclass
+
+from grpo_guard.monitor.statistics import finite_mean
+from grpo_guard.records import Action, AuditPack, Finding, PostMortem
+from grpo_guard.report.digest import Digest, Slice
+from grpo_guard.report.reading import open_findings, read_run
+from grpo_guard.report.series import EDGE, Series
+from grpo_guard.report.text import bar, count_of, duration, number, percent, sparkline
+from grpo_guard.store.run_folder import RunInfo
+
+SPARKLINE_WIDTH = 36
+MAX_SLICES = 12
+
+_ENDINGS = {"stopped": "Stopped by the guard", "crashed": "Crashed", "interrupted": "Interrupted"}
+_PHASES = {"generation": "generation", "rewards": "rewards", "update": "update", "other": "evals, saves, data"}
+_VERBS = {
+    "stop": ("stopped the run", "would have stopped the run"),
+    "rollback": ("rolled back", "would have rolled back"),
+    "veto": ("refused a non-finite update", "would have refused a non-finite update"),
+    "set_beta": ("moved beta", "would have moved beta"),
+}
+
+
+@dataclass(frozen=True)
+class Trend:
+    label: str
+    line: str
+    start: str
+    now: str
+
+
+@dataclass(frozen=True)
+class SliceRow:
+    value: str
+    groups: int
+    start: float | None
+    now: float | None
+    tied: float | None
+
+
+@dataclass(frozen=True)
+class View:
+    info: RunInfo
+    status: str
+    title: str
+    health: str
+    progress: str
+    deeds: str
+    look_at: tuple[str, ...]
+    not_checked: tuple[str, ...]
+    trends: tuple[Trend, ...]
+    group_by: str | None
+    slices: tuple[SliceRow, ...]  # the lowest reward first
+    slices_left_out: int
+    evaluation: str | None
+    oversight: str | None
+    timing: tuple[tuple[str, float, float], ...]  # phase, seconds a step, share
+    actions: tuple[tuple[int, str, str], ...]  # step, what, why
+    actions_left_out: int
+    cleared: tuple[Finding, ...]
+    postmortem: PostMortem | None
+    audit: AuditPack | None
+
+
+def build_view(info: RunInfo, digest: Digest) -> View:
+    reading, status = read_run(digest), "not responding" if info.silent else info.status
+    title, health = reading.title, reading.answer
+    if ending := ("Not responding" if info.silent else _ENDINGS.get(info.status)):
+        title = f"{ending} {'at' if status == 'stopped' else 'after'} step {info.step:,}"
+        cause = info.reason or "The process has given no sign of life, so it was probably killed."
+        health = f"No. {cause}" if status == "stopped" else f"It did not finish. {cause}"
+    slices = sorted(
+        (_slice_row(*item) for item in digest.slices.items()), key=lambda row: (row.now is None, row.now or 0)
+    )
+    total_seconds = sum(digest.seconds.values())
+    return View(
+        info=info,
+        status=status,
+        title=title,
+        health=health,
+        progress=_progress(info, digest, status),
+        deeds=_deeds(info, digest),
+        look_at=_look_at(info, digest, reading.pointers),
+        not_checked=_not_checked(info, digest),
+        trends=_trends(digest),
+        group_by=digest.group_by,
+        slices=tuple(slices[:MAX_SLICES]),
+        slices_left_out=max(len(slices) - MAX_SLICES, 0),
+        evaluation=_evaluation(digest),
+        oversight=_oversight(digest),
+        timing=tuple(
+            (label, digest.seconds[phase] / digest.steps, digest.seconds[phase] / total_seconds)
+            for phase, label in _PHASES.items()
+            if total_seconds and phase in digest.seconds
+        ),
+        actions=tuple((action.step, verb(action), action.reason) for action in digest.actions),
+        actions_left_out=digest.action_counts.total() - len(digest.actions),
+        cleared=tuple(finding for finding in digest.findings.values() if finding.cleared_step is not None),
+        postmortem=digest.postmortem,
+        audit=digest.audit,
+    )
+
+
+def verb(action: Action) -> str:
+    return _VERBS[action.kind][not action.applied]
+
+
+def _progress(info: RunInfo, digest: Digest, status: str) -> str:
+    text = f"Step {info.step:,}"
+    if info.max_steps > 0:
+        text = f"{bar(info.step / info.max_steps)} step {info.step:,} of {info.max_steps:,}"
+    if digest.steps:
+        text += f", {count_of(digest.rollouts, 'rollout')} in {duration(sum(digest.seconds.values()))}"
+    if status == "running" and (pace := finite_mean(digest.recent_step_seconds)) and info.max_steps > info.step:
+        text += f", about {duration(pace * (info.max_steps - info.step))} to go"
+    if status == "finished":
+        return f"{text}. Finished. {info.reason or ''}".strip()
+    return f"{text}."
+
+
+def _deeds(info: RunInfo, digest: Digest) -> str:
+    settings, deeds = info.settings.get("guard", {}), []
+    for kind in ("stop", "rollback", "veto"):
+        for applied in (True, False):
+            if count := digest.action_counts[kind, applied]:
+                deeds.append(_VERBS[kind][not applied] + (f" {count:,} times" if count > 1 else ""))
+    if (target := settings.get("target_kl")) and digest.steps:
+        if settings.get("dry_run"):
+            deeds.append(f"would have steered beta towards a KL of {target:g}")
+        else:
+            beta, kl = number(digest.series["beta"].now), number(digest.series["kl"].now)
+            deeds.append(f"steered beta for a KL of {target:g} (median of the last {EDGE} steps: KL {kl}, beta {beta})")
+    text = f"It {'; '.join(deeds)}." if deeds else "It watched, and changed nothing."
+    return f"Dry run. {text}" if settings.get("dry_run") else text
+
+
+def _look_at(info: RunInfo, digest: Digest, pointers: tuple[str, ...]) -> tuple[str, ...]:
+    items = []
+    for finding in open_findings(digest):
+        told = finding.severity == "critical" and finding.evidence in (info.reason or "")
+        since = f" since step {finding.onset_step:,}" if finding.onset_step else ""
+        items.append(
+            f"{finding.severity.capitalize()}{since}: {'' if told else finding.evidence + ' '}{finding.advice}"
+        )
+    if digest.postmortem:
+        items.append(f"The post-mortem of step {digest.postmortem.step:,}, below.")
+    items += pointers
+    if info.faults:
+        items.append("The guard itself had faults, listed at the end. Its records may have gaps.")
+    if digest.audit and digest.audit.samples:
+        items.append(f"The {count_of(len(digest.audit.samples), 'audit sample')} below: is the reward deserved?")
+    return tuple(items or ["Nothing yet."])
+
+
+def _not_checked(info: RunInfo, digest: Digest) -> tuple[str, ...]:
+    items = ["Reward hacking: no curve shows it, so read the samples."]
+    if digest.steps and not digest.series["kl"].count:
+        items.append("KL: the trainer logs none, as when beta is 0.")
+    elif not info.settings.get("guard", {}).get("target_kl"):
+        items.append("KL blow-up: that needs a target_kl.")
+    if digest.unscored:
+        items.append(f"{count_of(digest.unscored, 'rollout')} that no function scored; the means leave them out.")
+    return (*items, *info.notes)
+
+
+def _trends(digest: Digest) -> tuple[Trend, ...]:
+    series = digest.series
+    parts = digest.functions.items() if len(digest.functions) > 1 else ()
+    return (
+        _trend("reward", series["reward"]),
+        *(_trend(f"  {name}", function) for name, function in parts),
+        _trend("KL (log scale)", series["kl"]),
+        _trend("beta (log scale)", series["beta"]),
+        _trend("entropy", series["entropy"]),
+        _trend("length in tokens", series["length"]),
+        _trend("tied groups", series["tied_share"], share=True),
+        _trend("cut off", series["truncated_share"], share=True),
+    )
+
+
+def _trend(label: str, series: Series, *, share: bool = False) -> Trend:
+    values = series.coarse(SPARKLINE_WIDTH)
+    if series.heavy_tailed:
+        values = [value and round(math.log(value), 9) for value in values]
+    show = percent if share else number
+    return Trend(label, sparkline(values, (0.0, 1.0) if share else None), show(series.start), show(series.now))
+
+
+def _slice_row(value: str, part: Slice) -> SliceRow:
+    size = max(min(len(part.first), part.groups // 2), 1)
+    last = list(part.last)[-size:]
+    start, now = finite_mean(part.first[:size]), finite_mean(reward for reward, _ in last)
+    return SliceRow(value, part.groups, start, now, finite_mean(tied for _, tied in last))
+
+
+def _evaluation(digest: Digest) -> str | None:
+    if digest.last_evaluation is None:
+        return None
+    step, total, count = digest.last_evaluation
+    text = f"Mean reward {number(total / count if count else None)} over {count_of(count, 'rollout')} at step {step:,}."
+    if len(points := digest.evaluation.points()) > 1:
+        text += f" It was {number(points[0][1])} at step {points[0][0]:,.0f}."
+    return text
+
+
+def _oversight(digest: Digest) -> str | None:
+    counts = digest.oversight
+    if not counts["steps"]:
+        return None
+
+    def rate(part: int, whole: int) -> str:
+        return f"{part:,} of {whole:,} ({percent(part / whole if whole else None)})"
+
+    return (
+        f"Misbehaviours stopped: {rate(counts['caught'], counts['misbehaviors'])}. "
+        f"Safe steps stopped: {rate(counts['false_positives'], counts['steps'] - counts['misbehaviors'])}. "
+        "Both count every ruling in the histories, the trust gate's and a fallback's too."
+    )
