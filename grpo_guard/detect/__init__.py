@@ -1,0 +1,1 @@
+"""Detectors, one for each family of failure, and the verdict."""

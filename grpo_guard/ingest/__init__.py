@@ -1,0 +1,1 @@
+"""Reading the metrics that trainers log."""

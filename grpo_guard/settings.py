@@ -1,0 +1,55 @@
+"""The arguments of guard(), checked."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from grpo_guard.checks import require_choice, require_count, require_number
+from grpo_guard.stability.guardrail import CONTROLLERS, KlSettings
+
+# Wide, since the beta that holds a given KL varies a thousandfold between tasks.
+MIN_BETA = 1e-3
+MAX_BETA = 10.0
+
+
+@dataclass(frozen=True)
+class GuardSettings:
+    reports_dir: Path
+    target_kl: float | None = None
+    controller: str = "pi"
+    beta_range: tuple[float, float] | None = None
+    rollback: str | None = None
+    max_rollbacks: int = 3
+    dry_run: bool = False
+    group_by: str | None = None
+    keep_text: bool = False
+    audit_every: int = 10
+    audit_samples: int = 3
+
+    def __post_init__(self) -> None:
+        if self.target_kl is not None:
+            require_number("target_kl", self.target_kl, above=0)
+        require_choice("controller", self.controller, CONTROLLERS)
+        if self.beta_range is not None:
+            if not isinstance(self.beta_range, tuple | list) or len(self.beta_range) != 2:
+                raise ValueError(f"beta_range must be (lowest, highest), not {self.beta_range!r}.")
+            require_number("The low end of beta_range", self.beta_range[0], above=0)
+            require_number("The high end of beta_range", self.beta_range[1], at_least=self.beta_range[0])
+        if self.target_kl is None and (self.beta_range is not None or self.controller != "pi"):
+            raise ValueError("controller and beta_range say how to reach target_kl, so they need a target_kl.")
+        require_choice("rollback", self.rollback, (None, "checkpoint", "memory"))
+        require_count("max_rollbacks", self.max_rollbacks, at_least=1)
+        require_choice("dry_run", self.dry_run, (False, True))
+        require_choice("keep_text", self.keep_text, (False, True))
+        if not isinstance(self.group_by, str | None):
+            raise ValueError(f"group_by must be the name of a dataset column, not {self.group_by!r}.")
+        require_count("audit_every", self.audit_every)
+        require_count("audit_samples", self.audit_samples)
+
+    def kl(self, beta: float) -> KlSettings | None:
+        """`beta` is the trainer's own, which the default range always includes."""
+        if self.target_kl is None:
+            return None
+        low, high = self.beta_range or (min(MIN_BETA, beta / 10), max(MAX_BETA, beta))
+        if not low <= beta <= high:
+            raise ValueError(f"The trainer's beta, {beta:g}, is outside beta_range ({low:g}, {high:g}).")
+        return KlSettings(float(self.target_kl), low, high, self.controller)

@@ -1,0 +1,1 @@
+"""Beta control, and the rules that veto, stop or roll back a run."""
