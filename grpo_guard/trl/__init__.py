@@ -1,0 +1,1 @@
+"""guard() for TRL: the only code that knows the trainer's private names."""

@@ -1,0 +1,179 @@
+"""Wraps methods of one trainer instance, and turns what they see into calls on the supervisor.
+
+A wrapper calls the trainer's own method outside any shield, so the user's errors pass through unchanged.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
+
+from grpo_guard.histories import collecting_histories
+from grpo_guard.lead import RunStart
+from grpo_guard.records import Status, StepMetrics
+from grpo_guard.settings import GuardSettings
+from grpo_guard.supervisor import Supervisor
+from grpo_guard.trl import capture, setup
+from grpo_guard.trl.controls import TrlControls
+from grpo_guard.trl.step_reader import StepReader
+from grpo_guard.trl.termination import on_sigterm
+
+
+class Hooks(TrainerCallback):
+    def __init__(self, trainer: Any, settings: GuardSettings) -> None:
+        self._trainer, self._settings = trainer, settings
+        self._controls, self._reader = TrlControls(trainer), StepReader(trainer)
+        self.supervisor: Supervisor | None = None  # of the latest call of train()
+        self._active: Supervisor | None = None
+        self._beta = float(trainer.beta)
+        self._resume_from: Any = None
+        self._scoring: capture.Scoring | None = None
+        _wrap(trainer, "train", self._train)
+        for owner, name, hook in (
+            (trainer, "_generate_and_score_completions", self._generate_and_score),
+            (trainer, "_generate", self._generate),
+            (trainer, "_calculate_rewards", self._calculate_rewards),
+            (trainer, "_save_checkpoint", self._save_checkpoint),
+            (trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm),
+        ):
+            _wrap(owner, name, self._while_training(hook))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._active:
+            self._active.end("interrupted", "The trainer started again with a smaller batch.")
+        supervisor = self._new_supervisor()
+        supervisor.begin(self._describe(supervisor, resuming=True))
+        self._reader = StepReader(self._trainer)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._reader.step_begins()
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._active:
+            with self._active.faults.shield("reading a step's metrics"):
+                self._reader.update_begins()
+            self._active.before_update(state.global_step + 1)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._active:
+            row = StepMetrics(state.global_step)
+            with self._active.faults.shield("reading a step's metrics"):
+                row = self._reader.read()
+            self._active.after_step(row)
+
+    def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        self._resume_from = kwargs.get("resume_from_checkpoint", args[0] if args else None)
+        if self._resume_from is True and Path(trainer.args.output_dir).is_dir():
+            self._resume_from = get_last_checkpoint(trainer.args.output_dir)
+        trainer.add_callback(self)  # last, so that it sees the gradients as the optimizer will
+        try:
+            with on_sigterm(lambda: self._end("interrupted", "The process was sent SIGTERM.")):
+                result = train(*args, **kwargs)
+        except BaseException as error:
+            self._end("crashed" if isinstance(error, Exception) else "interrupted", _describe_error(error))
+            raise
+        else:
+            early = trainer.state.global_step < trainer.state.max_steps
+            self._end("finished", "Another callback, or the end of the data, ended it early." if early else None)
+            return result
+        finally:
+            trainer.pop_callback(self)
+
+    def _end(self, status: Status, reason: str | None) -> None:
+        supervisor = self._active
+        if supervisor is None:  # it failed before its first step, and the report must say so
+            supervisor = self._new_supervisor()
+            supervisor.open(self._describe(supervisor, resuming=False))
+        self._active = None
+        supervisor.end(status, reason)
+        self._controls.forget_snapshots()
+
+    def _new_supervisor(self) -> Supervisor:
+        # A beta that differs from the one that the guard last wrote is the user's new choice.
+        if self._trainer.beta != self._controls.last_beta:
+            self._beta = float(self._trainer.beta)
+        self.supervisor = self._active = Supervisor(self._controls, self._settings)
+        return self._active
+
+    def _describe(self, supervisor: Supervisor, *, resuming: bool) -> RunStart:
+        trainer = self._trainer
+        checkpoint = Path(self._resume_from).absolute() if resuming and self._resume_from else None
+        with supervisor.faults.shield("reading the trainer's settings"):
+            return setup.describe(trainer, self._settings, self._beta, checkpoint)
+        state = trainer.state
+        return RunStart(
+            state.global_step, state.max_steps, self._beta, Path(trainer.args.output_dir), checkpoint, {}, {}
+        )
+
+    def _while_training(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        def call(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return hook(self._active, method, *args, **kwargs) if self._active else method(*args, **kwargs)
+
+        return call
+
+    def _generate_and_score(self, run: Supervisor, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._scoring = None
+        output = method(*args, **kwargs)
+        rows = None
+        with run.faults.shield("capturing rollouts"):
+            rows = capture.local_rows(self._trainer, self._take_scoring(), output["advantages"], run.faults)
+        by_rank = self._controls.gather(rows)
+        # A round with one rank's rows missing would give wrong numbers. TRL's own means stand in for it.
+        if run.lead and all(rows is not None for rows in by_rank):
+            with run.faults.shield("capturing rollouts"):
+                run.on_round(capture.build_round(self._trainer, [row for rows in by_rank for row in rows or ()]))
+        return output
+
+    def _take_scoring(self) -> capture.Scoring:
+        scoring, self._scoring = self._scoring, None
+        if scoring is None:
+            raise RuntimeError("The trainer scored a round without calling _calculate_rewards as TRL does.")
+        return scoring
+
+    def _generate(self, run: Supervisor, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._reader.timing("generation"):
+            return method(*args, **kwargs)
+
+    def _calculate_rewards(self, run: Supervisor, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        returned: dict[int, Any] = {}
+        watching = capture.watching_rewards(self._trainer, returned)
+        with self._reader.timing("rewards"), collecting_histories() as histories, watching:
+            scores = method(*args, **kwargs)
+        with run.faults.shield("capturing rollouts"):
+            inputs, prompts, completions, ids = inspect.signature(method).bind(*args, **kwargs).args[:4]
+            self._scoring = capture.Scoring(inputs, prompts, completions, ids, scores, histories, returned)
+        return scores
+
+    def _clip_grad_norm(self, run: Supervisor, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        norm = method(*args, **kwargs)
+        self._reader.note_grad_norm(norm)
+        return norm
+
+    def _save_checkpoint(self, run: Supervisor, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # The guard's state goes in first, so that no finished checkpoint ever lacks it.
+        with run.faults.shield("saving its state in a checkpoint"):
+            trial = kwargs.get("trial", args[1] if len(args) > 1 else None)
+            step = self._trainer.state.global_step
+            run.before_save(step, Path(self._trainer._get_output_dir(trial=trial)) / f"checkpoint-{step}")
+        return method(*args, **kwargs)
+
+
+def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    if (method := getattr(owner, name, None)) is None:
+        return
+
+    @wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return hook(method, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
+
+
+def _describe_error(error: BaseException) -> str:
+    message = str(capture.redact(str(error)))[:1000]
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -1,0 +1,109 @@
+"""What can be known from a trainer before it trains: whether the guard can do what was asked, and its settings."""
+
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from grpo_guard import __version__
+from grpo_guard.lead import RunStart
+from grpo_guard.plain import to_plain
+from grpo_guard.records import Finding
+from grpo_guard.settings import GuardSettings
+from grpo_guard.trl.beta import require_steerable
+from grpo_guard.trl.capture import redact
+from grpo_guard.trl.controls import output_dir, veto_obstacle
+
+_STACK = ("trl", "transformers", "torch", "accelerate", "peft", "datasets", "numpy", "vllm", "deepspeed", "unsloth")
+_SECRET_SUFFIXES = ("hub_token", "api_key", "password", "secret")
+
+
+def dataset_columns(trainer: Any) -> list[str] | None:
+    """None for a streamed dataset that does not know them."""
+    columns = getattr(trainer.train_dataset, "column_names", None)
+    return list(columns) if columns else None
+
+
+def require_possible(trainer: Any, settings: GuardSettings) -> None:
+    if settings.target_kl is not None:
+        require_steerable(trainer, "target_kl", otherwise="drop target_kl")
+        settings.kl(trainer.beta)
+    columns = dataset_columns(trainer)
+    if settings.group_by is not None and columns is not None and settings.group_by not in columns:
+        raise ValueError(f"group_by={settings.group_by!r} is not a column of the dataset, which has {columns}.")
+    if settings.rollback and (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
+        raise ValueError("rollback cannot restore weights that DeepSpeed or FSDP has sharded. Drop rollback.")
+    if settings.rollback == "checkpoint":
+        if trainer.args.save_strategy not in ("steps", "epoch"):
+            raise ValueError(
+                "rollback needs checkpoints, but this trainer saves none on a schedule.\n"
+                'Set save_strategy="steps" and save_steps in GRPOConfig, or pass rollback="memory".'
+            )
+        if trainer.args.save_only_model:
+            raise ValueError(
+                "rollback needs the optimizer's state, which save_only_model=True leaves out of checkpoints.\n"
+                'Turn that off in GRPOConfig, or pass rollback="memory".'
+            )
+
+
+def dropout_warning(trainer: Any) -> Finding | None:
+    """Dropout makes the policy differ from the reference by chance. A LoRA adapter's own hardly does."""
+    if not trainer.beta:
+        return None
+    rates = [rate for name, module in trainer.model.named_modules() if "lora_" not in name for rate in _rates(module)]
+    if not any(rates):
+        return None
+    evidence = f"The model trains with dropout of up to {max(rates):g}, which inflates the logged KL."
+    advice = "Set disable_dropout=True in GRPOConfig, and attention_dropout=0 in the model's config."
+    return Finding("dropout_inflates_kl", "warning", 0, 0, evidence, advice)
+
+
+def _rates(module: Any) -> list[float]:
+    rate = module.p if isinstance(module, torch.nn.Dropout) else getattr(module, "attention_dropout", None)
+    return [rate] if isinstance(rate, float) else []
+
+
+def describe(trainer: Any, settings: GuardSettings, beta: float, checkpoint: Path | None) -> RunStart:
+    obstacle, dropout = veto_obstacle(trainer), dropout_warning(trainer)
+    guard_settings = {name: value for name, value in to_plain(settings).items() if name != "reports_dir"}
+    run = {
+        "trainer": type(trainer).__name__,
+        "model": getattr(trainer.model.config, "_name_or_path", None),
+        "peft": hasattr(trainer.model, "peft_config"),
+        "reward_functions": list(trainer.reward_func_names),
+        "reward_weights": trainer.reward_weights,
+        "processes": trainer.accelerator.num_processes,
+    }
+    sections = {"guard": guard_settings, "run": run, "config": trainer.args.to_dict() | {"beta": beta}}
+    return RunStart(
+        step=trainer.state.global_step,
+        max_steps=trainer.state.max_steps,
+        beta=beta,
+        output_dir=output_dir(trainer),
+        checkpoint=checkpoint,
+        settings=redact(_without_secrets(to_plain(sections))),
+        versions=_versions(),
+        notes=(f"Non-finite updates are not refused: {obstacle}.",) if obstacle else (),
+        warnings=(dropout,) if dropout else (),
+    )
+
+
+def _without_secrets(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: "<REDACTED>" if item and (key == "token" or key.endswith(_SECRET_SUFFIXES)) else _without_secrets(item)
+        for key, item in value.items()
+    }
+
+
+def _versions() -> dict[str, str]:
+    versions = {"grpo-guard": __version__, "python": platform.python_version()}
+    for name in _STACK:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
