@@ -1,0 +1,3 @@
+from grpo_guard.cli import app
+
+app(prog_name="grpo-guard")

@@ -1,0 +1,61 @@
+"""`grpo-guard demo`: one scenario from start to proof pack."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from rich.console import Console
+from transformers import TrainerCallback
+
+from grpo_guard.demo.scenario_names import ScenarioName
+from grpo_guard.demo.scenarios import SCENARIOS
+from grpo_guard.demo.tiny import save_model
+from grpo_guard.proof.build import build_pack
+from grpo_guard.report.reporter import LATEST
+from grpo_guard.report.text import bar, number, one_line
+from grpo_guard.store.files import StoreError, prepare_folder
+from grpo_guard.trl.attach import guard
+
+
+class _Progress(TrainerCallback):
+    def __init__(self, console: Console) -> None:
+        self._console = console
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+        if "loss" in logs:
+            values = "  ".join(f"{name} {number(logs[name]):7}" for name in ("reward", "kl", "entropy") if name in logs)
+            self._console.print(f"{bar(state.global_step / state.max_steps)} step {state.global_step:3}  {values}")
+
+
+def run_demo(name: ScenarioName, reports: Path) -> None:
+    scenario, reports = SCENARIOS[name], prepare_folder(reports)
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)  # so small a model loses time to more
+    console.print(scenario.story, style="bold")
+    console.print(f"Follow it in {_shown(reports / LATEST)}")
+    # A stopped run's report names a checkpoint in here, so the folder is kept only then.
+    workspace = Path(tempfile.mkdtemp(prefix="demo-model-", dir=reports))
+    handle = None
+    try:
+        trainer = scenario.trainer(save_model(workspace / "tiny-llama"), workspace)
+        trainer.add_callback(_Progress(console))
+        handle = guard(trainer, reports_dir=reports, **scenario.guard)
+        trainer.train()
+    finally:
+        if not (handle and handle.stop_reason):
+            shutil.rmtree(workspace)
+    if handle.run_dir is None:
+        raise StoreError(f"The guard could not write a run folder in {reports}.")
+    pack = build_pack(handle.run_dir)
+    console.print("\n" + (reports / LATEST).read_text(encoding="utf-8").split("\n## ")[0])
+    console.print(f"Report:     {_shown(reports / LATEST)}")
+    console.print(f"Proof pack: {_shown(pack)}")
+
+
+def _shown(path: Path) -> str:
+    return one_line(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))

@@ -1,0 +1,1 @@
+"""Build and verify proof packs."""
