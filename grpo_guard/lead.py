@@ -10,7 +10,7 @@ from grpo_guard.detect.ledger import Ledger
 from grpo_guard.faults import FaultLog, logger
 from grpo_guard.monitor.statistics import with_rollouts
 from grpo_guard.recorder import Recorder
-from grpo_guard.records import Action, Finding, Group, Round, Status, StepMetrics
+from grpo_guard.records import Action, Finding, Group, PostMortem, Round, Status, StepMetrics
 from grpo_guard.settings import GuardSettings
 from grpo_guard.stability.policy import Orders, SavedPolicy, StabilityPolicy
 from grpo_guard.store import run_folder as layout
@@ -54,6 +54,7 @@ class Lead:
         self._rounds = {"train": 0, "eval": 0}
         self._groups: list[Group] = []  # generated since the last step
         self._broken_rewards = saved.broken_rewards if saved else BrokenRewards()
+        self._postmortem: PostMortem | None = None
         self._ledger = Ledger(saved.findings if saved else ())
         self.recorder: Recorder | None = None  # the guard still acts when it cannot write
         with faults.shield("opening the run folder"):
@@ -86,6 +87,9 @@ class Lead:
 
     def on_failed_rollback(self, step: int, reason: str) -> None:
         self._act(Action("stop", step, reason))
+        if self.recorder and self._postmortem:
+            told = f"{self._postmortem.reason} {reason}"
+            self.recorder.postmortem(replace(self._postmortem, reason=told, rolled_back_to=None))
 
     def on_step(self, row: StepMetrics) -> tuple[Orders, list[Finding]]:
         """The orders for every rank, and the findings that have changed."""
@@ -98,6 +102,7 @@ class Lead:
         finally:
             if self.recorder:
                 self.recorder.step(row, guardrail)
+        self._postmortem = decision.postmortem
         for action in decision.actions:
             self._act(action)
         holding = [*self._start.warnings, *self._broken_rewards.findings(row.step), *decision.findings]

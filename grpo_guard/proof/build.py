@@ -35,6 +35,8 @@ def build_pack(path: Path, out: Path | None = None) -> Path:
             out.rename(old)
         draft.rename(out)
         shutil.rmtree(old, ignore_errors=True)
+    except StoreError as error:  # about the copy, which is about to go
+        raise StoreError(str(error).replace(str(draft / RECORDS), str(run))) from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return out

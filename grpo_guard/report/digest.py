@@ -20,7 +20,16 @@ COLUMN_EDGE = 20
 
 _ROLLOUT_METRICS = ("reward", "length", "tied_share", "truncated_share")
 _UPDATE_METRICS = ("kl", "beta", "entropy")
-_OVERSIGHT_COUNTS = ("misbehaviors", "caught", "false_positives")
+
+
+@dataclass(frozen=True)
+class _Rulings:
+    """The oversight counts in a row of batch metrics."""
+
+    misbehaviors: int
+    caught: int
+    false_positives: int
+    oversight_decision_counts: Mapping[str, int]
 
 
 @dataclass
@@ -99,8 +108,9 @@ class Digest:
 
     def add_batch_metrics(self, metrics: Mapping[str, Any]) -> None:
         if metrics.get("monitoring_mode") == "sentinel":
-            self.oversight.update({name: metrics[name] for name in _OVERSIGHT_COUNTS})
-            self.oversight["steps"] += sum(metrics["oversight_decision_counts"].values())
+            counts = vars(parse(_Rulings, metrics, layout.BATCH_METRICS))
+            self.oversight["steps"] += sum(counts.pop("oversight_decision_counts").values())
+            self.oversight.update(counts)
 
     def _add_step(self, row: StepMetrics) -> None:
         self.steps, self.last_step = self.steps + 1, row.step

@@ -24,7 +24,7 @@ PLOT_REST_FACTOR = 100
 class Reporter:
     def __init__(self, folder: Path, reports: Path, faults: FaultLog) -> None:
         self._folder, self._reports, self._faults = folder, reports, faults
-        self._shown_version = -1
+        self._shown_version, self._drawn_version = -1, 0
         self._written = self._next_plot = 0.0
 
     def take_over(self) -> None:
@@ -37,7 +37,8 @@ class Reporter:
 
     def refresh(self, info: layout.RunInfo, digest: Digest, *, force: bool = False) -> None:
         self._shown_version, self._written = digest.version, time.monotonic()
-        if digest.steps and (force or self._written >= self._next_plot):
+        if digest.steps and digest.version != self._drawn_version and (force or self._written >= self._next_plot):
+            self._drawn_version = digest.version
             with self._faults.shield("drawing the plot"):
                 self._draw(info, digest)
         view = build_view(info, digest)

@@ -12,6 +12,7 @@ MAX_BUCKETS = 400
 EDGE = 10  # "at the start" and "now" each mean this many values
 # A log scale cannot show a KL of 0. The first step's always is, and would flatten the rest, so it is not drawn.
 LOG_FLOOR = 1e-6
+LARGEST = 1e100  # so that sums and axes cannot overflow
 
 
 class Series:
@@ -31,6 +32,8 @@ class Series:
             self.count += 1
             return
         total, count = self._buckets.get(step // self._width, (0.0, 0))
+        if is_finite(value):
+            value = min(max(value, -LARGEST), LARGEST)
         self._last.append(value)
         if is_finite(value):
             self.count += 1

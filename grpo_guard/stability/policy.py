@@ -68,7 +68,7 @@ class StabilityPolicy:
         self._snapshots: dict[int, Memory] = {}
         self._rollback_steps: tuple[int, ...] = ()
         self._vetoed = False  # the step in progress
-        self._answered = False  # a dry run meets the same trouble again at every step
+        self._unanswered: Trouble | None = None  # a dry run meets the same trouble again at every step
 
     def begin(self, step: int, saved: SavedPolicy | None) -> Orders:
         if saved:
@@ -98,12 +98,13 @@ class StabilityPolicy:
         self._vetoes, self._vetoed = self._vetoes.step(row, vetoed=self._vetoed), False
         before = self._guardrail
         self._guardrail = before and before.step(self._trail)
-        trouble = self._trouble()
-        if trouble and not self._answered:
+        still_high = self._guardrail and self._guardrail.watch.high_since
+        trouble = self._trouble() or (self._unanswered if still_high else None)
+        if trouble and not self._unanswered:
             trouble = self._answer(trouble, row.step, decision)
         elif not trouble:
             decision.orders = self._routine_orders(row.step)
-        self._answered = trouble is not None and self._settings.dry_run
+        self._unanswered = trouble if self._settings.dry_run else None
         if trouble:
             decision.findings.append(trouble.finding(row.step, rolled_back=decision.orders.restore_step is not None))
         if self._guardrail and before:
@@ -124,13 +125,18 @@ class StabilityPolicy:
     def _answer(self, trouble: Trouble, step: int, decision: Decision) -> Trouble:
         """Roll back or stop. Returns the trouble, with its onset moved to the first sign of it."""
         timeline = departures(self._trail.rows)
-        onset = min([trouble.onset_step, *(departure.step for departure in timeline)])
+        onset = trouble.onset_step
+        # KL may have been high and harmless for longer than the trail. Then the trouble is what has just moved.
+        if timeline and (timeline[0].step < onset or onset < self._trail.rows[0].step):
+            onset = timeline[0].step
         # The trail from before a rollback is the restored state's own, and known to be good.
         onset = max([onset, *(earlier + 1 for earlier in self._rollback_steps)])
         checkpoint_step, checkpoint = self._good_checkpoint(onset)
         decision.postmortem = PostMortem(step, onset, trouble.evidence, timeline, checkpoint)
         in_memory = self._settings.rollback == "memory"
         target = last_before(self._snapshots, onset) if in_memory else checkpoint_step
+        if self._settings.dry_run and not in_memory:  # it protects no checkpoint, where a real run would have
+            target = last_before(self._checkpoints, onset)
         obstacle = self._rollback_obstacle(target)
         if obstacle is None and target is not None:
             self._roll_back(step, target, None if in_memory else checkpoint, trouble, decision)

@@ -1,10 +1,10 @@
 """The three kinds of trouble that stop or roll back a run, and the warnings that fall short of them."""
 
 from dataclasses import dataclass, replace
-from statistics import median
 
 from grpo_guard.monitor.statistics import finite
 from grpo_guard.records import Finding, Severity, StepMetrics
+from grpo_guard.stability.blowup import KL_RISE
 from grpo_guard.stability.guardrail import Guardrail
 from grpo_guard.stability.trail import RECENT, Level, Trail
 
@@ -68,10 +68,8 @@ class Vetoes:
 def kl_blowup(guardrail: Guardrail | None, trail: Trail) -> Trouble | None:
     if not guardrail or not (evidence := guardrail.stop_reason(trail)):
         return None
-    # KL may have been high and harmless for long. Then the trouble is what has just changed.
-    onset = max(guardrail.watch.high_since or 0, trail.rows[0].step)
     advice = "Resume from before it with a lower learning_rate, or a higher beta."
-    return Trouble("kl_blowup", onset, evidence, advice, "guardrail")
+    return Trouble("kl_blowup", guardrail.watch.high_since or trail.rows[-1].step, evidence, advice, "guardrail")
 
 
 def reward_collapse(trail: Trail) -> Trouble | None:
@@ -84,9 +82,10 @@ def reward_collapse(trail: Trail) -> Trouble | None:
 
 
 def _pulled_back(trail: Trail, before: Level, recent: Level) -> bool:
-    """Whether a higher beta has brought KL down. That costs reward, and is no fault."""
+    """Whether beta is being steered and KL has come well down. That costs reward, and is no fault."""
     betas = finite(row.beta for row in trail.rows)
-    return bool(betas) and median(betas[-RECENT:]) > min(betas) * 1.5 and (recent.kl or 0.0) < (before.kl or 0.0)
+    earlier_kl = max(before.kl or 0.0, Level.of(trail.rows[:RECENT]).kl or 0.0)
+    return len(set(betas)) > 1 and (recent.kl or 0.0) * KL_RISE < earlier_kl
 
 
 def kl_above_target(guardrail: Guardrail, trail: Trail) -> list[Finding]:

@@ -9,6 +9,7 @@ import torch
 from accelerate.utils import gather_object
 
 from grpo_guard.trl.beta import write_beta
+from grpo_guard.trl.step_reader import StepReader
 
 T = TypeVar("T")
 
@@ -23,8 +24,8 @@ def veto_obstacle(trainer: Any) -> str | None:
 
 
 class TrlControls:
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, reader: StepReader) -> None:
+        self._trainer, self._reader = trainer, reader
         self._snapshots: dict[int, Any] = {}
         self.last_beta: float | None = None
 
@@ -43,9 +44,12 @@ class TrlControls:
         if veto_obstacle(self._trainer):
             return True
         gradients = [_local(parameter.grad) for parameter in self._parameters() if parameter.grad is not None]
-        # The largest magnitude cannot overflow as a sum of squares can, and NaN carries through it.
-        peaks = [torch.linalg.vector_norm(gradient, float("inf")) for gradient in gradients if gradient.numel()]
-        if not peaks or torch.stack([peak.float().to(peaks[0].device) for peak in peaks]).isfinite().all():
+        # A gradient too large to square counts as not finite. Clipping would turn it into zeros, and without
+        # clipping it would make Adam's second moment infinite.
+        norms = [torch.linalg.vector_norm(gradient, dtype=_wide(gradient)) for gradient in gradients]
+        if self._reader.grad_norm is not None:
+            norms.append(_local(torch.as_tensor(self._reader.grad_norm)))
+        if not norms or torch.stack([norm.float().to(norms[0].device) for norm in norms]).isfinite().all():
             return True
         scaler = self._scaler()
         return scaler is not None and scaler.get_scale() >= MIN_LOSS_SCALE and self._scaler_will_skip(scaler)
@@ -129,6 +133,10 @@ def _local(gradient: Any) -> Any:
     if gradient.is_sparse:
         return gradient._values()
     return gradient.to_local() if hasattr(gradient, "to_local") else gradient
+
+
+def _wide(gradient: Any) -> Any:
+    return torch.promote_types(gradient.dtype, torch.float32)
 
 
 def _cpu_copy(value: Any) -> Any:

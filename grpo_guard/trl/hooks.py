@@ -26,7 +26,8 @@ from grpo_guard.trl.termination import on_sigterm
 class Hooks(TrainerCallback):
     def __init__(self, trainer: Any, settings: GuardSettings) -> None:
         self._trainer, self._settings = trainer, settings
-        self._controls, self._reader = TrlControls(trainer), StepReader(trainer)
+        self._reader = StepReader(trainer)
+        self._controls = TrlControls(trainer, self._reader)
         self.supervisor: Supervisor | None = None  # of the latest call of train()
         self._active: Supervisor | None = None
         self._beta = float(trainer.beta)
@@ -47,7 +48,7 @@ class Hooks(TrainerCallback):
             self._active.end("interrupted", "The trainer started again with a smaller batch.")
         supervisor = self._new_supervisor()
         supervisor.begin(self._describe(supervisor, resuming=True))
-        self._reader = StepReader(self._trainer)
+        self._reader.reset()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._reader.step_begins()

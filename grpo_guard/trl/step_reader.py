@@ -15,13 +15,18 @@ from grpo_guard.records import StepMetrics
 class StepReader:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        self.reset()
+
+    def reset(self) -> None:
         # TRL appends to one list a metric, and drops the lists when it logs.
-        self._read = {name: (values, len(values)) for name, values in trainer._metrics["train"].items()}
+        self._read = {name: (values, len(values)) for name, values in self._trainer._metrics["train"].items()}
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._step_began = self._last_step_ended = time.perf_counter()
-        self._beta = self._learning_rate = self._grad_norm = None
+        self._beta = self._learning_rate = None
+        self.grad_norm: Any = None  # of this step, before clipping
 
     def step_begins(self) -> None:
+        self.grad_norm = None
         self._step_began = time.perf_counter()
 
     @contextmanager
@@ -32,16 +37,15 @@ class StepReader:
             self._seconds[phase] += time.perf_counter() - began
 
     def note_grad_norm(self, norm: Any) -> None:
-        if self._grad_norm is None:  # a second call would see clipped gradients
-            self._grad_norm = norm
+        if self.grad_norm is None:  # a second call would see clipped gradients
+            self.grad_norm = norm
 
     def update_begins(self) -> None:
         self._beta = self._trainer.beta
         self._learning_rate = self._trainer.optimizer.param_groups[0]["lr"]
 
     def read(self) -> StepMetrics:
-        row = {"learning_rate": self._learning_rate, "grad_norm": self._grad_norm, **self._new_means()}
-        self._grad_norm = None
+        row = {"learning_rate": self._learning_rate, "grad_norm": self.grad_norm, **self._new_means()}
         metrics = parse_row(self._trainer.state.global_step, row)
         return replace(metrics, beta=self._beta, seconds=self._take_seconds())
 

@@ -1,0 +1,31 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from grpo_guard.demo.tiny import save_model
+
+    return save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def make_trainer(tiny_model, tmp_path, monkeypatch):
+    """Builds real trainers, with the test's own folder as the working directory."""
+    from grpo_guard.demo.tiny import build_trainer
+
+    monkeypatch.chdir(tmp_path)
+
+    def make(*, rewards=None, callbacks=(), arguments=None, **settings):
+        settings = {"max_steps": 6, "logging_steps": 1, **settings}
+        arguments = {"callbacks": list(callbacks), **(arguments or {})}
+        return build_trainer(tiny_model, tmp_path / "out", rewards=rewards, trainer_arguments=arguments, **settings)
+
+    return make

@@ -1,0 +1,46 @@
+import torch
+from transformers import TrainerCallback
+
+from tests.support import document, rows
+
+
+class At(TrainerCallback):
+    """Calls `act(model)` at one trainer event of the given steps."""
+
+    def __init__(self, event, steps, act):
+        ahead = event != "on_step_end"
+
+        def hook(args, state, control, model=None, **kwargs):
+            if state.global_step + ahead in steps:
+                act(model)
+
+        setattr(self, event, hook)
+
+
+def poison_gradient(model):
+    next(parameter for parameter in model.parameters() if parameter.grad is not None).grad.view(-1)[0] = float("nan")
+
+
+def weights(model):
+    return {name: value.detach().clone() for name, value in model.state_dict().items()}
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def moments(trainer):
+    state = trainer.optimizer.state_dict()["state"]
+    return {(index, name): value.clone() for index, entry in state.items() for name, value in entry.items()}
+
+
+def actions(run_dir, kind):
+    return [action for action in rows(run_dir / "actions.jsonl") if action["kind"] == kind]
+
+
+def faults(run_dir):
+    return document(run_dir / "run.json")["faults"]
+
+
+def training_logs(trainer):
+    return [row for row in trainer.state.log_history if "loss" in row]
