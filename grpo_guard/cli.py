@@ -1,5 +1,7 @@
 """The `grpo-guard` command. Exit 0 is fine, 1 is a failed check, 2 is bad input."""
 
+import io
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +16,12 @@ from grpo_guard.store.files import StoreError
 app = typer.Typer(help="Watch, steer and audit GRPO runs.", no_args_is_help=True, add_completion=False)
 
 REPORTS = Path("reports")
+
+
+@app.callback()
+def _tolerate_a_narrow_encoding() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
 
 
 @app.command()

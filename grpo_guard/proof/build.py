@@ -68,11 +68,10 @@ def _copy_records(run: Path, records: Path) -> None:
 def _write_readable_files(pack: Path) -> None:
     records = pack / RECORDS
     info = layout.read_info(records)
-    guard_settings = info.settings.get("guard", {})
-    digest = Digest(guard_settings.get("group_by"))
+    digest = Digest(info.guard.group_by)
     digest.read(records)
     # A killed run's steps are ahead of its last heartbeat.
-    view = build_view(replace(info, step=digest.last_step or info.step), digest)
+    view = build_view(replace(info, step=max(digest.last_step, info.step)), digest)
     actions = tuple(
         (action.step, verb(action), action.reason) for action in read_lines(records / layout.ACTIONS, Action)
     )
@@ -86,14 +85,14 @@ def _write_readable_files(pack: Path) -> None:
         versions=[(cell(name), cell(version)) for name, version in parse(dict, versions, layout.VERSIONS).items()],
         settings=[
             (cell(name), cell(as_text(value), 120))
-            for name, value in {**info.settings.get("run", {}), **config, **guard_settings}.items()
+            for name, value in {**info.settings.get("run", {}), **config, **info.settings.get("guard", {})}.items()
         ],
     )
     (pack / SUMMARY).write_text(summary, encoding="utf-8")
     write_json(pack / "settings.json", {**info.settings, "versions": versions})
     for folder in ("plots", layout.AUDIT):
         (pack / folder).mkdir()
-    (pack / PLOT).write_bytes(trends_png(digest, guard_settings.get("target_kl")))
+    (pack / PLOT).write_bytes(trends_png(digest, info.guard.target_kl))
     for path in layout.audit_paths(records / layout.AUDIT).values():
         page = render_audit(parse(AuditPack, read_json(path), path))
         (pack / layout.AUDIT / f"{path.stem}.md").write_text(page, encoding="utf-8")

@@ -49,9 +49,7 @@ class Reporter:
     def _draw(self, info: layout.RunInfo, digest: Digest) -> None:
         began = time.thread_time()
         try:
-            write_atomic(
-                self._folder / layout.PLOT, trends_png(digest, info.settings.get("guard", {}).get("target_kl"))
-            )
+            write_atomic(self._folder / layout.PLOT, trends_png(digest, info.guard.target_kl))
         finally:
             self._next_plot = time.monotonic() + PLOT_REST_FACTOR * (time.thread_time() - began)
 

@@ -122,19 +122,19 @@ def _progress(info: RunInfo, digest: Digest, status: str) -> str:
 
 
 def _deeds(info: RunInfo, digest: Digest) -> str:
-    settings, deeds = info.settings.get("guard", {}), []
+    settings, deeds = info.guard, []
     for kind in ("stop", "rollback", "veto"):
         for applied in (True, False):
             if count := digest.action_counts[kind, applied]:
                 deeds.append(_VERBS[kind][not applied] + (f" {count:,} times" if count > 1 else ""))
-    if (target := settings.get("target_kl")) and digest.steps:
-        if settings.get("dry_run"):
+    if (target := settings.target_kl) and digest.steps:
+        if settings.dry_run:
             deeds.append(f"would have steered beta towards a KL of {target:g}")
         else:
             beta, kl = number(digest.series["beta"].now), number(digest.series["kl"].now)
             deeds.append(f"steered beta for a KL of {target:g} (median of the last {EDGE} steps: KL {kl}, beta {beta})")
     text = f"It {'; '.join(deeds)}." if deeds else "It watched, and changed nothing."
-    return f"Dry run. {text}" if settings.get("dry_run") else text
+    return f"Dry run. {text}" if settings.dry_run else text
 
 
 def _look_at(info: RunInfo, digest: Digest, pointers: tuple[str, ...]) -> tuple[str, ...]:
@@ -159,8 +159,10 @@ def _not_checked(info: RunInfo, digest: Digest) -> tuple[str, ...]:
     items = ["Reward hacking: no curve shows it, so read the samples."]
     if digest.steps and not digest.series["kl"].count:
         items.append("KL: the trainer logs none, as when beta is 0.")
-    elif not info.settings.get("guard", {}).get("target_kl"):
+    elif not info.guard.target_kl:
         items.append("KL blow-up: that needs a target_kl.")
+    if digest.steps < info.step:
+        items.append(f"{count_of(info.step - digest.steps, 'step')} that the records do not hold.")
     if digest.unscored:
         items.append(f"{count_of(digest.unscored, 'rollout')} that no function scored; the means leave them out.")
     return (*items, *info.notes)

@@ -106,7 +106,7 @@ def read_lines(path: Path, kind: type[T]) -> Iterator[T]:
 def whole_lines(lines: Iterable[bytes]) -> Iterator[bytes]:
     """Stops at a line with no end: more of it may follow, and must not be read as a line of its own."""
     for line in lines:
-        if not line.endswith(b"\n"):
+        if not line.endswith(b"\n") and b"\r" not in line:  # ours hold no carriage return, so that is damage
             with suppress(ValueError, RecursionError):
                 json.loads(line)
                 yield line + b"\n"

@@ -47,6 +47,15 @@ class Resume:
 
 
 @dataclass(frozen=True)
+class ReportSettings:
+    """Those of guard()'s settings that shape a report."""
+
+    target_kl: float | None = None
+    dry_run: bool = False
+    group_by: str | None = None
+
+
+@dataclass(frozen=True)
 class RunInfo:
     run_id: str
     started_at: datetime  # of the latest start or resume
@@ -60,6 +69,10 @@ class RunInfo:
     notes: tuple[str, ...] = ()  # what the guard cannot see or do in this set-up
     faults: tuple[Fault, ...] = ()
     resumes: tuple[Resume, ...] = ()
+
+    @property
+    def guard(self) -> ReportSettings:
+        return parse(ReportSettings, self.settings.get("guard", {}), f"{RUN}, settings.guard")
 
     @property
     def silent(self) -> bool:

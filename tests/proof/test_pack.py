@@ -98,6 +98,18 @@ def test_a_killed_run_with_a_torn_line_packs_as_not_responding(run):
     assert len(rows(Path("pack/records/steps.jsonl"))) == 4
 
 
+def test_a_gap_in_the_records_is_told(run):
+    (run / "steps.jsonl").write_text('{"step": 1}\n')
+    assert cli("proof", run, "--out", "pack")[0] == 0
+    assert "3 steps that the records do not hold" in Path("pack/summary.md").read_text()
+
+
+def test_a_terminal_without_unicode_still_gets_an_answer(pack, tmp_path, monkeypatch):
+    (pack / "\u65e5\u672c").touch()
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    assert python("-m", "grpo_guard", "verify", pack, cwd=tmp_path).stdout.startswith("added: ??")
+
+
 def test_only_an_untouched_pack_of_the_same_run_is_replaced(run, pack):
     assert cli("proof", run, "--out", pack)[0] == 0
     (other,) = set(run.parent.glob("run-*")) - {run}
@@ -113,6 +125,7 @@ def test_only_an_untouched_pack_of_the_same_run_is_replaced(run, pack):
         ("run.json", '{"format_version": 99}', "Upgrade it"),
         ("run.json", "[", "not valid JSON"),
         ("run.json", '{"format_version": 1}', "run_id: Field required"),
+        ("steps.jsonl", '{"step": 1}\r{"step": 2}\r', "steps.jsonl, line 1"),
         ("steps.jsonl", "oops\n", "steps.jsonl, line 1"),
         ("training_metrics.jsonl", '{"monitoring_mode": "sentinel"}\n', "training_metrics.jsonl"),
         ("audit/batch_0001.json", "3", "batch_0001.json"),
