@@ -56,7 +56,7 @@ def main() -> None:
         max_completion_length=16,
         learning_rate=1e-4,
         beta=0.04,
-        save_steps=50,
+        save_steps=0.25,
         save_total_limit=2,
         bf16=gpu and torch.cuda.is_bf16_supported(),
         use_cpu=not gpu,

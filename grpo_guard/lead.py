@@ -27,6 +27,7 @@ class RunStart:
     step: int
     max_steps: int
     beta: float  # as the user set it
+    learning_rate: float
     output_dir: Path
     checkpoint: Path | None  # that training resumes from
     settings: Mapping[str, Mapping[str, Any]]
@@ -44,6 +45,8 @@ class GuardState:
     policy: SavedPolicy
     broken_rewards: BrokenRewards
     findings: tuple[Finding, ...]
+    beta: float  # as the user set it
+    learning_rate: float  # the configured one that the checkpoint's schedule stands for
     format_version: int = layout.FORMAT_VERSION
 
 
@@ -51,6 +54,10 @@ class Lead:
     def __init__(self, settings: GuardSettings, start: RunStart, faults: FaultLog) -> None:
         self._settings, self._start, self._faults = settings, start, faults
         saved = self._read_state(start.checkpoint) if start.checkpoint else None
+        self._acts = bool(settings.target_kl or settings.rollback) and not settings.dry_run
+        self._learning_rate, factor = start.learning_rate, 1.0
+        if saved and saved.learning_rate != start.learning_rate:
+            factor = self._meet_new_learning_rate(saved.learning_rate)
         self._rounds = {"train": 0, "eval": 0}
         self._groups: list[Group] = []  # generated since the last step
         self._broken_rewards = saved.broken_rewards if saved else BrokenRewards()
@@ -65,9 +72,10 @@ class Lead:
         self._protected = ProtectedCheckpoints(start.output_dir, self.run_dir.name if self.run_dir else "run")
         if start.checkpoint:
             self._protected.note(start.step, start.checkpoint)
-        self._protects = bool(settings.target_kl or settings.rollback) and not settings.dry_run
         self._policy = StabilityPolicy(settings, start.beta, self._locate)
-        self.first_orders = self._policy.begin(start.step, saved.policy if saved else None)
+        new_beta = saved is not None and saved.beta != start.beta
+        orders = self._policy.begin(start.step, saved.policy if saved else None, new_beta=new_beta)
+        self.first_orders = replace(orders, learning_rate_factor=factor)
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -102,7 +110,7 @@ class Lead:
         finally:
             if self.recorder:
                 self.recorder.step(row, guardrail)
-        self._postmortem = decision.postmortem
+        self._postmortem = decision.postmortem or self._postmortem
         for action in decision.actions:
             self._act(action)
         holding = [*self._start.warnings, *self._broken_rewards.findings(row.step), *decision.findings]
@@ -115,7 +123,7 @@ class Lead:
         return decision.orders, news
 
     def protect_checkpoints(self, step: int, due_for_deletion: Collection[Path]) -> None:
-        if not self._protects:
+        if not self._acts:
             return
         needed = self._policy.needed_checkpoints(step)
         self._protected.release_all_but(needed)
@@ -125,7 +133,15 @@ class Lead:
 
     def save_state(self, step: int, checkpoint: Path) -> None:
         mark = self.recorder.bookmark(self._rounds["train"]) if self.recorder else None
-        state = GuardState(mark, self._rounds, self._policy.save(step), self._broken_rewards, self.findings)
+        state = GuardState(
+            mark,
+            self._rounds,
+            self._policy.save(step),
+            self._broken_rewards,
+            self.findings,
+            self._start.beta,
+            self._learning_rate,
+        )
         checkpoint.mkdir(parents=True, exist_ok=True)
         write_json(checkpoint / STATE_FILE, state, durable=True)
 
@@ -136,6 +152,17 @@ class Lead:
             self.recorder.close(status, reason)
         if status == "finished":
             self._protected.release_all_but(())
+        elif status == "stopped" and self._acts and self._postmortem and self._postmortem.checkpoint:
+            self._protected.make_independent(Path(self._postmortem.checkpoint))
+
+    def _meet_new_learning_rate(self, saved: float) -> float:
+        """The trainer ignores a new rate in favour of the checkpoint's, though lowering it is the usual cure."""
+        wanted = self._start.learning_rate
+        if self._acts and saved > 0:
+            return wanted / saved
+        note = f"learning_rate={wanted:g} has no effect: the trainer goes on with the checkpoint's {saved:g}."
+        self._start, self._learning_rate = replace(self._start, notes=(*self._start.notes, note)), saved
+        return 1.0
 
     def _act(self, action: Action) -> None:
         if action.kind == "rollback" and action.applied:
@@ -145,7 +172,7 @@ class Lead:
 
     def _locate(self, step: int) -> str | None:
         path = self._protected.find(step)
-        if path and self._protects:
+        if path and self._acts:
             with self._faults.shield("protecting a checkpoint"):
                 path = self._protected.protect(step)
         return str(path) if path else None

@@ -26,8 +26,11 @@ class Trainer(Protocol):
     def take_snapshot(self, step: int, keep: Collection[int]) -> None:
         """Copy weights and optimizer state to memory, and forget the copies whose steps are not in `keep`."""
 
-    def restore(self, step: int, checkpoint: Path | None, learning_rate_factor: float) -> None:
-        """Load a checkpoint, or else the snapshot of `step`. Scale the learning rate and drop stale rollouts."""
+    def restore(self, step: int, checkpoint: Path | None) -> None:
+        """Load a checkpoint, or else the snapshot of `step`, and drop stale rollouts. The learning rate stays."""
+
+    def scale_learning_rate(self, factor: float) -> None:
+        """For the rest of the run, and across a resume."""
 
     def checkpoints_due_for_deletion(self) -> Collection[Path]:
         """Those that the next save will rotate away."""

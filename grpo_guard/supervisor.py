@@ -12,7 +12,7 @@ from grpo_guard.lead import Lead, RunStart
 from grpo_guard.protocol import Trainer
 from grpo_guard.records import Finding, Round, Status, StepMetrics
 from grpo_guard.settings import GuardSettings
-from grpo_guard.stability.policy import ROLLBACK_LEARNING_RATE_FACTOR, Orders
+from grpo_guard.stability.policy import Orders
 
 
 class Supervisor:
@@ -113,6 +113,9 @@ class Supervisor:
         with self.faults.shield("setting beta"):
             if orders.beta is not None:
                 self._trainer.set_beta(orders.beta)
+        with self.faults.shield("setting the learning rate"):
+            if orders.learning_rate_factor != 1:
+                self._trainer.scale_learning_rate(orders.learning_rate_factor)
         with self.faults.shield("taking a snapshot"):
             if orders.snapshots is not None:
                 self._trainer.take_snapshot(step, orders.snapshots)
@@ -120,6 +123,6 @@ class Supervisor:
     def _restore(self, orders: Orders) -> bool:
         with self.faults.shield("rolling back"):
             path = Path(orders.restore_path) if orders.restore_path else None
-            self._trainer.restore(orders.restore_step or 0, path, ROLLBACK_LEARNING_RATE_FACTOR)
+            self._trainer.restore(orders.restore_step or 0, path)
             return True
         return False

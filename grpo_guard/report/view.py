@@ -132,7 +132,9 @@ def _deeds(info: RunInfo, digest: Digest) -> str:
             deeds.append(f"would have steered beta towards a KL of {target:g}")
         else:
             beta, kl = number(digest.series["beta"].now), number(digest.series["kl"].now)
-            deeds.append(f"steered beta for a KL of {target:g} (median of the last {EDGE} steps: KL {kl}, beta {beta})")
+            moved = len({round(value, 9) for _, value in digest.series["beta"].points() if value}) > 1
+            deed = "steered" if moved else "has not yet had to move"
+            deeds.append(f"{deed} beta for a KL of {target:g} (median of the last {EDGE} steps: KL {kl}, beta {beta})")
     text = f"It {'; '.join(deeds)}." if deeds else "It watched, and changed nothing."
     return f"Dry run. {text}" if settings.dry_run else text
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from grpo_guard.stability.trail import RECENT, Level, Trail, reward_rose
+from grpo_guard.stability.trail import RECENT, Trail, typical
 
 # Of the last RECENT steps, so that one dip does not restart the count.
 HIGH_STEPS = 5
@@ -24,45 +24,41 @@ class BlowupWatch:
     target: float
     limit: float
     high_since: int | None = None  # set while KL stays above the limit
-    calm: Level | None = None  # the run before that
 
     def step(self, trail: Trail) -> "BlowupWatch":
         high = [row.step for row in trail.rows[-RECENT:] if row.kl is not None and row.kl > self.limit]
         if self.high_since is None and len(high) >= HIGH_STEPS:
-            earlier = tuple(row for row in trail.rows if row.step < high[0])
-            return replace(self, high_since=high[0], calm=Level.of(earlier))
-        if self.high_since is not None and len(high) < RECENT / 2:
-            return replace(self, high_since=None, calm=None)
-        return self
+            return replace(self, high_since=high[0])
+        return replace(self, high_since=None) if len(high) < RECENT / 2 else self
 
     def blowup(self, trail: Trail) -> str | None:
         """The evidence, if KL is high and the run is being harmed."""
-        if self.calm is None:
+        kl = typical(row.kl for row in trail.rows[-RECENT:])
+        if self.high_since is None or kl is None or kl <= self.limit:
             return None
-        recent = trail.recent()
-        if recent.kl is None or recent.kl <= self.limit:
-            return None
-        baseline = trail.baseline() if len(trail.rows) > RECENT else self.calm
-        harm = self._reward_harm(trail, recent, (baseline, self.calm)) or self._policy_harm(baseline, recent)
+        harm = _reward_harm(trail, kl) or self._policy_harm(trail, kl)
         return harm and (
             f"KL has been above {self.limit:.3g} since step {self.high_since} "
-            f"(now {recent.kl:.3g}, target {self.target:.3g}), and {harm}."
+            f"(now {kl:.3g}, target {self.target:.3g}), and {harm}."
         )
 
-    def _reward_harm(self, trail: Trail, recent: Level, baselines: tuple[Level, ...]) -> str | None:
-        for before in baselines:
-            if (recent.kl or 0.0) > KL_RISE * (before.kl or 0.0) and trail.reward_fell(before, recent):
-                return f"reward fell from {before.reward:.3g} to {recent.reward:.3g}"
-        return None
-
-    def _policy_harm(self, before: Level, recent: Level) -> str | None:
-        if reward_rose(before, recent) or recent.kl is None:
+    def _policy_harm(self, trail: Trail, kl: float) -> str | None:
+        if trail.reward_rose():
             return None
-        entropy = before.entropy or 0.0
-        if entropy > LIVE_ENTROPY and recent.entropy is not None and recent.entropy < ENTROPY_LEFT * entropy:
-            return f"entropy collapsed from {entropy:.3g} to {recent.entropy:.3g} with no gain in reward"
-        if before.kl is not None and recent.kl > max(LEAP_KL, LEAP_FACTOR * max(before.kl, self.target)):
-            return f"it leapt there from {max(before.kl, 0.0):.3g} with no gain in reward"
-        if recent.kl > max(RUINED_KL, LEAP_FACTOR * self.target):
+        earlier, recent = trail.rows[:-RECENT] or trail.rows[:1], trail.rows[-RECENT:]
+        before, now = (typical(row.entropy for row in rows) for rows in (earlier, recent))
+        if before is not None and now is not None and before > LIVE_ENTROPY and now < ENTROPY_LEFT * before:
+            return f"entropy collapsed from {before:.3g} to {now:.3g} with no gain in reward"
+        kl_before = typical(row.kl for row in earlier)
+        if kl_before is not None and kl > max(LEAP_KL, LEAP_FACTOR * max(kl_before, self.target)):
+            return f"it leapt there from {max(kl_before, 0.0):.3g} with no gain in reward"
+        if kl > max(RUINED_KL, LEAP_FACTOR * self.target):
             return "the policy has lost touch with the reference model with no gain in reward"
         return None
+
+
+def _reward_harm(trail: Trail, kl: float) -> str | None:
+    fall = trail.reward_fall()
+    if fall and kl > KL_RISE * (fall.kl_before or 0.0):
+        return f"reward fell from {fall.before:.3g} to {fall.after:.3g}"
+    return None

@@ -104,7 +104,8 @@ class Guardrail:
         if not self.settings.adaptive:
             return replace(self, watch=saved.watch) if saved.settings == self.settings else self
         if saved.settings != self.settings:
-            return Guardrail.start(self.settings, saved.controller["beta"])
+            beta = min(max(saved.controller["beta"], self.settings.min_beta), self.settings.max_beta)
+            return Guardrail.start(self.settings, beta)
         controller = parse(type(self.controller), saved.controller, "The saved controller")
         return replace(self, controller=controller, watch=saved.watch)
 

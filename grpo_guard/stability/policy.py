@@ -9,9 +9,9 @@ from grpo_guard.settings import GuardSettings
 from grpo_guard.stability import trouble as troubles
 from grpo_guard.stability.guardrail import Guardrail, SavedGuardrail
 from grpo_guard.stability.postmortem import departures
-from grpo_guard.stability.restore_points import HORIZON, last_before, worth_keeping
+from grpo_guard.stability.restore_points import known_good_until, last_before, worth_keeping
 from grpo_guard.stability.trail import Trail
-from grpo_guard.stability.trouble import Trouble, Vetoes
+from grpo_guard.stability.trouble import RewardShift, Trouble, Vetoes
 
 ROLLBACK_LEARNING_RATE_FACTOR = 0.5
 # Beta moves at every step. The list of actions looks at it now and then, and notes a large move.
@@ -34,6 +34,14 @@ class SavedPolicy:
     vetoes: Vetoes
     rollback_steps: tuple[int, ...]
     noted_beta: float
+    shift: RewardShift | None
+    dry_run: bool
+
+    def without_steering(self, beta: float) -> "SavedPolicy":
+        checkpoints = {step: Memory(memory.trail, None) for step, memory in self.checkpoints.items()}
+        rollback_steps = () if self.dry_run else self.rollback_steps
+        memory = Memory(self.memory.trail, None)
+        return replace(self, memory=memory, checkpoints=checkpoints, rollback_steps=rollback_steps, noted_beta=beta)
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,7 @@ class Orders:
     stop: str | None = None
     restore_step: int | None = None
     restore_path: str | None = None  # None for a snapshot in memory
+    learning_rate_factor: float = 1.0
     snapshots: frozenset[int] | None = None  # take one, and keep these
 
 
@@ -67,11 +76,17 @@ class StabilityPolicy:
         self._checkpoints: dict[int, Memory] = {}
         self._snapshots: dict[int, Memory] = {}
         self._rollback_steps: tuple[int, ...] = ()
+        self._shift: RewardShift | None = None
         self._vetoed = False  # the step in progress
         self._unanswered: Trouble | None = None  # a dry run meets the same trouble again at every step
 
-    def begin(self, step: int, saved: SavedPolicy | None) -> Orders:
+    def begin(self, step: int, saved: SavedPolicy | None, *, new_beta: bool = False) -> Orders:
+        """`new_beta` says that the user has configured another beta since `saved`, and steering starts from that."""
+        # A dry run's controller never felt its own effect, so its beta has run off to a bound.
+        if saved and (new_beta or saved.dry_run != self._settings.dry_run):
+            saved = saved.without_steering(self._noted_beta)
         if saved:
+            self._shift = saved.shift
             self._recall(saved.memory)
             self._checkpoints = {**saved.checkpoints, step: saved.memory}
             self._vetoes, self._rollback_steps, self._noted_beta = saved.vetoes, saved.rollback_steps, saved.noted_beta
@@ -83,7 +98,8 @@ class StabilityPolicy:
         """Note that the trainer is writing a checkpoint, and return what travels in it."""
         self._checkpoints = self._pruned(self._checkpoints, step) | {step: self._memory()}
         earlier = {saved: memory for saved, memory in self._checkpoints.items() if saved != step}
-        return SavedPolicy(self._memory(), earlier, self._vetoes, self._rollback_steps, self._noted_beta)
+        progress = (self._vetoes, self._rollback_steps, self._noted_beta, self._shift)
+        return SavedPolicy(self._memory(), earlier, *progress, self._settings.dry_run)
 
     def needed_checkpoints(self, step: int) -> set[int]:
         return set(self._pruned(self._checkpoints, step))
@@ -116,18 +132,35 @@ class StabilityPolicy:
                 decision.findings += troubles.kl_above_target(self._guardrail, self._trail)
         if not trouble:
             decision.findings += self._vetoes.warnings(row.step)
+        if self._shift:
+            decision.findings.append(self._shift.warning(row.step))
         return decision
 
     def _trouble(self) -> Trouble | None:
         found = self._vetoes.trouble() or troubles.kl_blowup(self._guardrail, self._trail)
-        return found or (troubles.reward_collapse(self._trail) if self._settings.rollback else None)
+        return found or (self._reward_trouble() if self._settings.rollback else None)
+
+    def _reward_trouble(self) -> Trouble | None:
+        if self._shift and self._shift.lasted(self._trail):
+            self._shift = None
+        if self._shift:
+            return self._shift.passed(self._trail)
+        if not (fall := troubles.collapse(self._trail)):
+            return None
+        if self._rollback_steps and not self._settings.dry_run:
+            self._shift = RewardShift.found(fall, self._trail, self._rollback_steps[-1])
+        if self._shift:
+            self._trail = self._trail.rewards_from(self._shift.since)
+            return None
+        return troubles.reward_collapse(fall)
 
     def _answer(self, trouble: Trouble, step: int, decision: Decision) -> Trouble:
         """Roll back or stop. Returns the trouble, with its onset moved to the first sign of it."""
         timeline = departures(self._trail.rows)
         onset = trouble.onset_step
         # KL may have been high and harmless for longer than the trail. Then the trouble is what has just moved.
-        if timeline and (timeline[0].step < onset or onset < self._trail.rows[0].step):
+        long_high = trouble.kind == "kl_blowup" and onset < (self._trail.scored or self._trail.rows)[0].step
+        if timeline and (timeline[0].step < onset or long_high):
             onset = timeline[0].step
         # The trail from before a rollback is the restored state's own, and known to be good.
         onset = max([onset, *(earlier + 1 for earlier in self._rollback_steps)])
@@ -162,10 +195,15 @@ class StabilityPolicy:
         if self._settings.dry_run:
             return
         self._recall((self._checkpoints if path else self._snapshots)[target])
-        self._vetoes = replace(self._vetoes, recent=())
+        self._vetoes, self._shift = replace(self._vetoes, recent=()), None
         self._checkpoints = {saved: memory for saved, memory in self._checkpoints.items() if saved <= target}
         self._snapshots = {saved: memory for saved, memory in self._snapshots.items() if saved <= target}
-        decision.orders = Orders(beta=self._steered_beta(), restore_step=target, restore_path=path)
+        decision.orders = Orders(
+            self._steered_beta(),
+            restore_step=target,
+            restore_path=path,
+            learning_rate_factor=ROLLBACK_LEARNING_RATE_FACTOR,
+        )
 
     def _good_checkpoint(self, onset: int) -> tuple[int | None, str | None]:
         steps = set(self._checkpoints)
@@ -176,15 +214,17 @@ class StabilityPolicy:
         return None, None
 
     def _routine_orders(self, step: int) -> Orders:
-        due = self._settings.rollback == "memory" and step >= max(self._snapshots, default=-HORIZON) + HORIZON
+        good_until = known_good_until(self._trail, step)
+        due = self._settings.rollback == "memory" and all(saved <= good_until for saved in self._snapshots)
         if due:
             self._snapshots = self._pruned(self._snapshots, step) | {step: self._memory()}
         snapshots = frozenset(self._snapshots) if due and not self._settings.dry_run else None
         return Orders(beta=self._steered_beta(), snapshots=snapshots)
 
     def _pruned(self, points: dict[int, Memory], step: int) -> dict[int, Memory]:
-        suspicions = (self._guardrail and self._guardrail.watch.high_since, self._vetoes.since)
-        keep = worth_keeping(points, step, min((onset for onset in suspicions if onset), default=None))
+        watch, shift = self._guardrail and self._guardrail.watch, self._shift
+        suspicions = (watch and watch.high_since, self._vetoes.since, shift and shift.since)
+        keep = worth_keeping(points, known_good_until(self._trail, step), filter(None, suspicions))
         return {saved: points[saved] for saved in keep}
 
     def _steered_beta(self) -> float | None:

@@ -3,10 +3,15 @@
 from collections.abc import Iterable
 
 from grpo_guard.stability.postmortem import LOOKBACK
+from grpo_guard.stability.trail import CONFIRMING_ROUNDS, Trail
 
 # A step's metrics describe the weights before its update, so the update before the onset is suspect too.
 ONSET_MARGIN = 2
-HORIZON = LOOKBACK + ONSET_MARGIN
+
+
+def known_good_until(trail: Trail, now: int) -> int:
+    """No trouble that is yet to be confirmed can have touched the state of this step."""
+    return min([now - LOOKBACK, *(row.step for row in trail.scored[-CONFIRMING_ROUNDS:])]) - ONSET_MARGIN
 
 
 def last_before(steps: Iterable[int], onset: int) -> int | None:
@@ -14,9 +19,8 @@ def last_before(steps: Iterable[int], onset: int) -> int | None:
     return max((step for step in steps if step <= max(onset - ONSET_MARGIN, 0)), default=None)
 
 
-def worth_keeping(steps: Iterable[int], now: int, suspect_since: int | None) -> set[int]:
-    """Those too new to be known good, the newest that is, and the newest from before an open suspicion."""
+def worth_keeping(steps: Iterable[int], good_until: int, suspect_since: Iterable[int]) -> set[int]:
+    """Those too new to be known good, the newest that is, and the newest from before each open suspicion."""
     steps = list(steps)
-    onsets = [now - LOOKBACK] if suspect_since is None else [now - LOOKBACK, suspect_since]
-    known_good = (last_before(steps, onset) for onset in onsets)
-    return {step for step in steps if step > now - HORIZON} | {step for step in known_good if step is not None}
+    known_good = (last_before(steps, onset) for onset in (good_until + ONSET_MARGIN, *suspect_since))
+    return {step for step in steps if step > good_until} | {step for step in known_good if step is not None}

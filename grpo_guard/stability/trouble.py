@@ -6,7 +6,7 @@ from grpo_guard.monitor.statistics import finite
 from grpo_guard.records import Finding, Severity, StepMetrics
 from grpo_guard.stability.blowup import KL_RISE
 from grpo_guard.stability.guardrail import Guardrail
-from grpo_guard.stability.trail import RECENT, Level, Trail
+from grpo_guard.stability.trail import BASELINE, CONFIRMING_ROUNDS, RECENT, Fall, Trail, mean_reward, typical
 
 # Counted in generation rounds, as one bad round is trained on `num_iterations` times.
 VETO_LIMIT = 5
@@ -72,20 +72,60 @@ def kl_blowup(guardrail: Guardrail | None, trail: Trail) -> Trouble | None:
     return Trouble("kl_blowup", guardrail.watch.high_since or trail.rows[-1].step, evidence, advice, "guardrail")
 
 
-def reward_collapse(trail: Trail) -> Trouble | None:
-    before, recent = trail.baseline(), trail.recent()
-    if not trail.reward_fell(before, recent) or _pulled_back(trail, before, recent):
+def collapse(trail: Trail) -> Fall | None:
+    """A fall in reward that is clear enough to act on with no word from KL."""
+    fall = trail.reward_fall(extra_errors=2.0)
+    if fall is None:
         return None
-    evidence = f"Reward fell from {before.reward:.3g} to {recent.reward:.3g} and stayed there."
+    # Steering that brings KL well down costs reward, and is no fault.
+    steered = len(set(finite(row.beta for row in trail.rows))) > 1
+    earlier_kl = max(fall.kl_before or 0.0, typical(row.kl for row in trail.scored[:RECENT]) or 0.0)
+    return None if steered and (typical(row.kl for row in trail.rows[-RECENT:]) or 0.0) * KL_RISE < earlier_kl else fall
+
+
+def reward_collapse(fall: Fall) -> Trouble:
+    evidence = f"Reward fell from {fall.before:.3g} to {fall.after:.3g} and stayed there."
     advice = "Check that the reward functions still work, and lower learning_rate."
-    return Trouble("reward_collapse", trail.rows[-RECENT].step, evidence, advice, "guardrail")
+    return Trouble("reward_collapse", fall.onset_step, evidence, advice, "guardrail")
 
 
-def _pulled_back(trail: Trail, before: Level, recent: Level) -> bool:
-    """Whether beta is being steered and KL has come well down. That costs reward, and is no fault."""
-    betas = finite(row.beta for row in trail.rows)
-    earlier_kl = max(before.kl or 0.0, Level.of(trail.rows[:RECENT]).kl or 0.0)
-    return len(set(betas)) > 1 and (recent.kl or 0.0) * KL_RISE < earlier_kl
+@dataclass(frozen=True)
+class RewardShift:
+    """A fall that the restored weights show too. So the reward or the prompts changed, and not the policy.
+
+    A new stage of a curriculum lasts, and must not cost the run. A broken grader mends, and what was
+    learned from it must then be undone.
+    """
+
+    fall: Fall
+    since: int
+
+    @staticmethod
+    def found(fall: Fall, trail: Trail, rollback_step: int) -> "RewardShift | None":
+        shift, later = RewardShift(fall, rollback_step + 1), trail.rewards_from(rollback_step + 1).scored
+        at_once = 0 < len(later) <= CONFIRMING_ROUNDS and mean_reward(later[:2]) < shift._midpoint
+        return shift if at_once else None
+
+    @property
+    def _midpoint(self) -> float:
+        return (self.fall.before + self.fall.after) / 2
+
+    def lasted(self, trail: Trail) -> bool:
+        return len(trail.scored) >= BASELINE
+
+    def passed(self, trail: Trail) -> Trouble | None:
+        if not all((row.reward or 0.0) > self._midpoint for row in trail.scored[-3:]):
+            return None
+        evidence = f"Reward is back after a dip to {self.fall.after:.3g} that the policy did not cause, but trained on."
+        return Trouble("reward_collapse", self.since, evidence, "Find out what disturbed the rewards.", "guardrail")
+
+    def warning(self, step: int) -> Finding:
+        evidence = (
+            f"Reward fell from {self.fall.before:.3g} to {self.fall.after:.3g}, and the restored weights score as low. "
+            "So the reward or the prompts have changed."
+        )
+        advice = "If that was not meant, stop the run and check the reward functions."
+        return Finding("reward_shift", "warning", self.since, step, evidence, advice)
 
 
 def kl_above_target(guardrail: Guardrail, trail: Trail) -> list[Finding]:
@@ -93,9 +133,10 @@ def kl_above_target(guardrail: Guardrail, trail: Trail) -> list[Finding]:
     high = [row for row in rows if row.kl is not None and row.kl > settings.target_kl * settings.high_factor]
     if len(high) < 0.8 * STEADY_STEPS:
         return []
+    kl = typical(row.kl for row in rows)
     evidence = (
-        f"KL is steady near {Level.of(rows).kl:.3g}, above its target of {settings.target_kl:g}, "
-        f"with beta at {rows[-1].beta or guardrail.beta:.3g}. The run shows no harm, so it goes on."
+        f"KL has stayed above its target of {settings.target_kl:g}, at a median of {kl:.3g}, "
+        f"with beta at {rows[-1].beta or guardrail.beta:.3g}. That alone stops no run."
     )
-    advice = "Raise target_kl if this KL is acceptable. Otherwise lower learning_rate, or widen beta_range."
+    advice = "If the run is going well, raise target_kl. Otherwise lower learning_rate, or widen beta_range."
     return [Finding("kl_above_target", "warning", high[0].step, rows[-1].step, evidence, advice)]

@@ -42,6 +42,17 @@ class ProtectedCheckpoints:
             shutil.rmtree(draft, ignore_errors=True)
         return held
 
+    def make_independent(self, held: Path) -> None:
+        """Turn links into copies. A later run in the same folder overwrites the original's files in place."""
+        for path in list(held.rglob("*")) if held.parent == self._folder else ():
+            if path.is_file() and path.stat().st_nlink > 1:
+                draft = path.with_name(f".{path.name}.tmp")
+                try:
+                    shutil.copy2(path, draft)
+                    draft.replace(path)
+                finally:
+                    draft.unlink(missing_ok=True)
+
     def release_all_but(self, steps: Collection[int]) -> None:
         keep = {self._held(step) for step in steps}
         for path in set(self._folder.glob("checkpoint-*")) - keep:

@@ -1,8 +1,10 @@
 """Reopen a run folder as it stood when a checkpoint was saved."""
 
 import hashlib
+import json
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,10 +52,8 @@ def find_folder(mark: Bookmark, reports: Path) -> Path | None:
 
 def set_aside_later_records(folder: Path, mark: Bookmark) -> int:
     """Move all that was written after the bookmark under `set_aside/`. Returns the number of steps moved."""
-    number = 1
-    while (aside := folder / layout.SET_ASIDE / f"attempt-{number}").exists():
-        number += 1
-    (aside / layout.AUDIT).mkdir(parents=True)
+    aside = _new_attempt(folder)
+    (aside / layout.AUDIT).mkdir()
     shutil.copy2(folder / layout.RUN, aside)
     for name in _STREAMS:
         _move_tail(folder / name, mark.sizes.get(name, 0), aside / name)
@@ -63,6 +63,28 @@ def set_aside_later_records(folder: Path, mark: Bookmark) -> int:
         path.rename(aside / path.relative_to(folder))
     steps = aside / layout.STEPS
     return steps.read_bytes().count(b"\n") if steps.exists() else 0
+
+
+def set_aside_stability_rows(folder: Path, after_step: int) -> None:
+    """For a callback used alone, which has no bookmark: move the closing rows that are past `after_step`."""
+    path, keep = folder / layout.STABILITY, 0
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for line in iter(file.readline, b""):
+            with suppress(ValueError):  # a torn line
+                if json.loads(line)["global_step"] <= after_step:
+                    keep = file.tell()
+    if keep < _size(path):
+        _move_tail(path, keep, _new_attempt(folder) / path.name)
+
+
+def _new_attempt(folder: Path) -> Path:
+    number = 1
+    while (aside := folder / layout.SET_ASIDE / f"attempt-{number}").exists():
+        number += 1
+    aside.mkdir(parents=True)
+    return aside
 
 
 def _move_tail(path: Path, keep: int, destination: Path) -> None:

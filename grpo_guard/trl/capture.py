@@ -42,12 +42,16 @@ class Row:
     rollout: Rollout
 
 
+def has_own_reward_step(trainer: Any) -> bool:
+    return type(trainer)._calculate_rewards is not GRPOTrainer._calculate_rewards
+
+
 @contextmanager
 def watching_rewards(trainer: Any, returned: dict[int, Any]) -> Iterator[None]:
     """Note what each reward function returns. TRL turns None into NaN, and only a real NaN is a fault."""
     originals = trainer.reward_funcs
     # A subclass with its own reward step may treat the functions in any way, so there they stay untouched.
-    if type(trainer)._calculate_rewards is GRPOTrainer._calculate_rewards:
+    if not has_own_reward_step(trainer):
         trainer.reward_funcs = [_watched(function, index, returned) for index, function in enumerate(originals)]
     try:
         yield
@@ -57,6 +61,7 @@ def watching_rewards(trainer: Any, returned: dict[int, Any]) -> Iterator[None]:
 
 def _watched(function: Any, index: int, returned: dict[int, Any]) -> Any:
     if isinstance(function, torch.nn.Module):
+        returned[index] = function  # a reward model never gives None
         return function
 
     def note(output: Any) -> Any:
@@ -126,7 +131,7 @@ def _floats(tensor: Any) -> Any:
 
 
 def _score(score: float, returned: Any, index: int) -> float | None:
-    if not math.isnan(score):
+    if not math.isnan(score) or isinstance(returned, torch.nn.Module):
         return score
     return score if hasattr(returned, "__getitem__") and returned[index] is not None else None
 

@@ -72,9 +72,8 @@ class TrlControls:
     def forget_snapshots(self) -> None:
         self._snapshots = {}
 
-    def restore(self, step: int, checkpoint: Path | None, learning_rate_factor: float) -> None:
+    def restore(self, step: int, checkpoint: Path | None) -> None:
         trainer = self._trainer
-        scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
         rates = [group["lr"] for group in trainer.optimizer.param_groups]
         if checkpoint:
             optimizer_state = torch.load(checkpoint / "optimizer.pt", map_location="cpu", weights_only=True)
@@ -86,14 +85,21 @@ class TrlControls:
                 for parameter, saved in zip(self._parameters(), weights, strict=True):
                     parameter.copy_(saved)
         trainer.optimizer.load_state_dict(optimizer_state)
-        # The schedule goes on from where it is, scaled. It is saved in checkpoints, so the factor survives a resume.
         for group, rate in zip(trainer.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate * learning_rate_factor
-        for name in ("base_lrs", "_last_lr"):
-            if hasattr(scheduler, name):
-                setattr(scheduler, name, [rate * learning_rate_factor for rate in getattr(scheduler, name)])
+            group["lr"] = rate
         trainer._buffered_inputs = None
         trainer._last_loaded_step = -1  # vLLM's copy of the weights is stale too
+        # Otherwise a resume from the newest checkpoint could load the weights that were just rejected.
+        if trainer.args.save_strategy in ("steps", "epoch"):
+            trainer.control.should_save = True
+
+    def scale_learning_rate(self, factor: float) -> None:
+        for group in self._trainer.optimizer.param_groups:
+            group["lr"] *= factor
+        scheduler = getattr(self._trainer.lr_scheduler, "scheduler", self._trainer.lr_scheduler)
+        for name in ("base_lrs", "_last_lr"):
+            if hasattr(scheduler, name):
+                setattr(scheduler, name, [rate * factor for rate in getattr(scheduler, name)])
 
     def checkpoints_due_for_deletion(self) -> list[Path]:
         limit = self._trainer.args.save_total_limit

@@ -108,7 +108,14 @@ class Hooks(TrainerCallback):
             return setup.describe(trainer, self._settings, self._beta, checkpoint)
         state = trainer.state
         return RunStart(
-            state.global_step, state.max_steps, self._beta, Path(trainer.args.output_dir), checkpoint, {}, {}
+            state.global_step,
+            state.max_steps,
+            self._beta,
+            trainer.args.learning_rate,
+            Path(trainer.args.output_dir),
+            checkpoint,
+            {},
+            {},
         )
 
     def _while_training(self, hook: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from grpo_guard.plain import to_plain
 from grpo_guard.records import Finding
 from grpo_guard.settings import GuardSettings
 from grpo_guard.trl.beta import require_steerable
-from grpo_guard.trl.capture import redact
+from grpo_guard.trl.capture import has_own_reward_step, redact
 from grpo_guard.trl.controls import output_dir, veto_obstacle
 
 _STACK = ("trl", "transformers", "torch", "accelerate", "peft", "datasets", "numpy", "vllm", "deepspeed", "unsloth")
@@ -35,11 +35,15 @@ def require_possible(trainer: Any, settings: GuardSettings) -> None:
         raise ValueError(f"group_by={settings.group_by!r} is not a column of the dataset, which has {columns}.")
     if settings.rollback and (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
         raise ValueError("rollback cannot restore weights that DeepSpeed or FSDP has sharded. Drop rollback.")
+    if settings.rollback and trainer.args.sync_ref_model:
+        raise ValueError("rollback cannot restore a reference model that sync_ref_model changes. Drop one of the two.")
     if settings.rollback == "checkpoint":
-        if trainer.args.save_strategy not in ("steps", "epoch"):
+        args = trainer.args
+        only_at_the_end = args.save_strategy == "steps" and 0 < args.max_steps <= args.save_steps
+        if args.save_strategy not in ("steps", "epoch") or only_at_the_end:
             raise ValueError(
-                "rollback needs checkpoints, but this trainer saves none on a schedule.\n"
-                'Set save_strategy="steps" and save_steps in GRPOConfig, or pass rollback="memory".'
+                "rollback needs checkpoints, but this trainer saves none while it trains.\n"
+                'Set save_strategy="steps" and a save_steps under max_steps in GRPOConfig, or pass rollback="memory".'
             )
         if trainer.args.save_only_model:
             raise ValueError(
@@ -66,7 +70,7 @@ def _rates(module: Any) -> list[float]:
 
 
 def describe(trainer: Any, settings: GuardSettings, beta: float, checkpoint: Path | None) -> RunStart:
-    obstacle, dropout = veto_obstacle(trainer), dropout_warning(trainer)
+    dropout = dropout_warning(trainer)
     guard_settings = {name: value for name, value in to_plain(settings).items() if name != "reports_dir"}
     run = {
         "trainer": type(trainer).__name__,
@@ -81,13 +85,23 @@ def describe(trainer: Any, settings: GuardSettings, beta: float, checkpoint: Pat
         step=trainer.state.global_step,
         max_steps=trainer.state.max_steps,
         beta=beta,
+        learning_rate=trainer.args.learning_rate,
         output_dir=output_dir(trainer),
         checkpoint=checkpoint,
         settings=redact(_without_secrets(to_plain(sections))),
         versions=_versions(),
-        notes=(f"Non-finite updates are not refused: {obstacle}.",) if obstacle else (),
+        notes=_blind_spots(trainer),
         warnings=(dropout,) if dropout else (),
     )
+
+
+def _blind_spots(trainer: Any) -> tuple[str, ...]:
+    notes = []
+    if obstacle := veto_obstacle(trainer):
+        notes.append(f"Non-finite updates are not refused: {obstacle}.")
+    if has_own_reward_step(trainer):
+        notes.append("NaN rewards: this trainer has its own reward step, in which they look like None.")
+    return tuple(notes)
 
 
 def _without_secrets(value: Any) -> Any:

@@ -102,7 +102,8 @@ def test_it_steers_a_real_trainer_and_carries_on_after_a_resume(make_trainer, tm
         assert trainer.beta == callback.current_beta > 0.05
         return [row["kl_guardrail"] for row in rows(tmp_path / name / "training_stability.jsonl")]
 
-    whole = train("whole")
-    resumed = train("resumed", resume_from_checkpoint=str(tmp_path / "out" / "checkpoint-4"))
+    whole = train("log")
+    resumed = train("log", resume_from_checkpoint=str(tmp_path / "out" / "checkpoint-4"))
     assert len(whole) == 4
-    assert resumed == whole[2:]
+    assert resumed == whole
+    assert [row["global_step"] for row in rows(tmp_path / "log/set_aside/attempt-1/training_stability.jsonl")] == [6, 8]

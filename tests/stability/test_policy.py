@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -51,7 +52,7 @@ def test_a_task_that_is_solved_fast_is_not_stopped():
 
 
 def test_harder_prompts_under_a_steady_high_kl_do_not_stop_the_run():
-    assert replay(run([0.5] * 100, falls_after(60)), target_kl=0.05)[0] is None
+    assert replay(run([0.05] * 40 + [0.5] * 200, falls_after(150)), target_kl=0.05)[0] is None
 
 
 @pytest.mark.parametrize(
@@ -86,6 +87,25 @@ def test_reward_given_up_to_a_higher_beta_is_not_rolled_back():
     assert replay(steps, target_kl=0.1, rollback="memory")[0] is None
 
 
+def every(iterations, steps):
+    """Each round is trained on for several steps, and only the first has a reward."""
+    return [row if (row.step - 1) % iterations == 0 else replace(row, reward=None) for row in steps]
+
+
+def test_a_blow_up_is_stopped_when_a_round_spans_many_steps():
+    stop, _ = replay(every(8, run([0.05] * 400 + [0.3] * 80, falls_after(400))), target_kl=0.05)
+    assert 400 < stop.step <= 400 + 5 * 8
+
+
+@pytest.mark.parametrize("iterations", [1, 4])
+@pytest.mark.parametrize("seed", range(10))
+def test_one_noisy_prompt_a_round_is_never_taken_for_a_collapse(iterations, seed):
+    rng = np.random.default_rng(seed)
+    rewards = rng.binomial(8, rng.beta(0.8, 0.2, 1_500)) / 8
+    steps = every(iterations, [StepMetrics(step, reward=reward, kl=0.2) for step, reward in enumerate(rewards, 1)])
+    assert replay(steps, target_kl=0.05, rollback="memory")[0] is None
+
+
 def test_no_healthy_public_run_is_stopped_or_rolled_back():
     healthy = runs_with_kl("healthy")
     assert len(healthy) == 8
@@ -96,7 +116,7 @@ def test_no_healthy_public_run_is_stopped_or_rolled_back():
 
 def test_with_a_target_of_005_the_diverged_public_runs_stop_and_healthy_ones_get_a_warning_at_most():
     stops = {name: replay(steps, target_kl=0.05)[0].step for name, steps in runs_with_kl("diverged").items()}
-    assert stops == {"run-25": 6, "run-26": 77, "run-27": 12}
+    assert stops == {"run-25": 6, "run-26": 77, "run-27": 6}
     results = {name: replay(steps, target_kl=0.05) for name, steps in runs_with_kl("healthy").items()}
     assert {stop for stop, _ in results.values()} == {None}
     assert {name for name, (_, kinds) in results.items() if kinds} == {"run-05", "run-06", "run-10", "run-13"}

@@ -6,13 +6,14 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from transformers import AutoModelForSequenceClassification
 from trl import GRPOTrainer
 
 from grpo_guard import attach_histories, guard
 from grpo_guard.demo.tasks import LISTS, four_words, on_topic
 from grpo_guard.plain import as_text
 from tests.support import HOSTILE, assert_inert, document, latest, oversight_step, rows
-from tests.trl.support import faults, same, training_logs, weights
+from tests.trl.support import At, faults, same, training_logs, weights
 
 CHATS = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in LISTS.rows]
 
@@ -197,6 +198,7 @@ def test_hostile_completions_stay_text_in_a_subclass_with_its_own_reward_step(ma
     trainer.train()
     assert faults(handle.run_dir) == []
     assert "## Reward by `note`" in latest()
+    assert "its own reward step" in latest()
     assert_inert(latest())
 
 
@@ -214,3 +216,13 @@ def test_ties_that_trl_misses_are_counted(make_trainer, config):
     handle = guard(trainer)
     trainer.train()
     assert rows(handle.run_dir / "steps.jsonl")[0]["tied_share"] == 0.75
+
+
+def test_a_reward_model_is_captured_and_its_nan_traced(make_trainer, tiny_model):
+    judge = AutoModelForSequenceClassification.from_pretrained(tiny_model, num_labels=1)
+    trainer = make_trainer(rewards=[on_topic, judge], max_steps=2)
+    trainer.add_callback(At("on_step_end", {1}, lambda _: judge.score.weight.data.fill_(math.nan)))
+    handle = guard(trainer)
+    trainer.train()
+    assert rows(handle.run_dir / "steps.jsonl")[0]["reward"] == pytest.approx(training_logs(trainer)[0]["reward"])
+    assert "returned nan for rollout 1 of group 1 in round 2" in handle.findings[0].evidence

@@ -132,11 +132,14 @@ def test_a_blow_up_is_stopped_and_its_post_mortem_leads_back_to_a_good_run(make_
         assert part in report
 
     checkpoint = re.search(r"trainer\.train\(resume_from_checkpoint='(.*)'\)", report)[1]
-    again = make_trainer(**BLOW_UP, **SAVING)
+    assert {path.stat().st_nlink for path in Path(checkpoint).iterdir()} == {1}
+    again = make_trainer(**BLOW_UP, **SAVING, learning_rate=5e-4, beta=0.3)
     resumed = guard(again, target_kl=0.2)
     restarted = watch_state(again, "on_step_begin")
     again.train(resume_from_checkpoint=checkpoint)
     assert all(map(same, restarted[30], seen[30]))
+    steps = rows(resumed.run_dir / "steps.jsonl")
+    assert (steps[30]["beta"], {row["learning_rate"] for row in steps[30:]}) == (0.3, {5e-4})
     assert (resumed.status, resumed.run_dir, faults(resumed.run_dir)) == ("finished", handle.run_dir, [])
     assert [path.name for path in Path("out").iterdir() if path.is_dir()] == ["checkpoint-60"]
 
@@ -187,7 +190,7 @@ def test_a_rollback_restores_the_good_state_at_half_the_learning_rate(make_train
     trainer.train()
     (action,) = actions(handle.run_dir, "rollback")
     at, back_to = action["step"], int(re.search(r"Back to step (\d+)", action["reason"])[1])
-    assert back_to == (30 if rollback is True else 16)
+    assert back_to == (30 if rollback is True else 19)
     assert all(map(same, seen[at], seen[back_to]))
     assert not same(seen[at][0], seen[at + 1][0])
     steps = rows(handle.run_dir / "steps.jsonl")
@@ -199,12 +202,50 @@ def test_a_rollback_restores_the_good_state_at_half_the_learning_rate(make_train
 
 
 def test_after_its_tries_a_rollback_gives_way_to_a_stop(make_trainer):
-    rewards = [negated(reward, range(33, 100)) for reward in LISTS.rewards]
-    trainer = make_trainer(max_steps=70, beta=0.0, rewards=rewards, **SAVING)
-    handle = guard(trainer, rollback=True, max_rollbacks=2)
+    trainer = make_trainer(max_steps=80, callbacks=[LearningRateBurst(range(33, 100), 1_000)], **SAVING)
+    handle = guard(trainer, target_kl=0.2, rollback=True, max_rollbacks=2)
     trainer.train()
     assert [action["reason"][:15] for action in actions(handle.run_dir, "rollback")] == ["Back to step 30"] * 2
     assert "did not cure it (max_rollbacks=2)" in handle.stop_reason
+
+
+def test_a_long_burst_of_corrupt_rewards_is_undone_once_it_has_passed(make_trainer):
+    rewards = [negated(reward, range(63, 85)) for reward in LISTS.rewards]
+    trainer = make_trainer(max_steps=100, beta=0.0, rewards=rewards, **SAVING)
+    handle = guard(trainer, rollback=True)
+    trainer.train()
+    first, second = actions(handle.run_dir, "rollback")
+    assert (first["step"] < 70, second["step"], second["reason"][:15]) == (True, 87, "Back to step 60")
+    assert sum(row["reward"] for row in training_logs(trainer)[-10:]) / 10 > 0.75
+
+
+def test_a_reward_that_is_lowered_for_good_costs_one_rollback_and_not_the_run(make_trainer):
+    def scheduled(trainer_state, **kwargs):
+        return [score - 2 * (trainer_state.global_step >= 40) for score in LISTS.rewards[0](**kwargs)]
+
+    trainer = make_trainer(max_steps=100, beta=0.0, rewards=[scheduled])
+    handle = guard(trainer, rollback="memory")
+    trainer.train()
+    assert (len(actions(handle.run_dir, "rollback")), handle.status) == (1, "finished")
+    assert "the restored weights score as low" in latest()
+
+
+def test_after_a_rollback_the_newest_checkpoint_holds_the_restored_weights(make_trainer):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    config = {**BLOW_UP, **SAVING, "save_steps": 7}
+    trainer = make_trainer(callbacks=[burst(), At("on_step_begin", {41}, interrupt)], **config)
+    guard(trainer, target_kl=0.2, rollback=True)
+    seen = watch_state(trainer, "on_step_end")
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    again = make_trainer(**config | {"max_steps": 42})
+    handle = guard(again, target_kl=0.2, rollback=True)
+    restarted = watch_state(again, "on_step_begin")
+    again.train(resume_from_checkpoint=True)
+    assert all(map(same, restarted[min(restarted)], seen[28]))
+    assert rows(handle.run_dir / "steps.jsonl")[-1]["learning_rate"] == 1e-3
 
 
 def test_a_rollback_that_fails_stops_the_run(make_trainer):

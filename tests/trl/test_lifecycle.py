@@ -87,6 +87,26 @@ def test_sigterm_is_reported_and_still_ends_the_process(tiny_model, tmp_path):
     assert "SIGTERM" in latest(tmp_path / "reports")
 
 
+def test_sigterm_ends_a_process_that_is_stuck_in_native_code():
+    script = """
+import ctypes, os, signal, threading
+from grpo_guard.trl.termination import on_sigterm
+libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(256)
+with on_sigterm(lambda: print("reported", flush=True)):
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGTERM)).start()
+    libc.pthread_mutex_lock(mutex), libc.pthread_mutex_lock(mutex)
+"""
+    result = python("-c", script, timeout=60)
+    assert (result.returncode, result.stdout) == (128 + signal.SIGTERM, "reported\n")
+
+
+def test_a_target_that_is_never_neared_is_not_claimed_as_steering(make_trainer):
+    trainer = make_trainer()
+    guard(trainer, target_kl=50)
+    trainer.train()
+    assert "has not yet had to move beta" in latest()
+
+
 def test_an_early_end_by_another_callback_is_no_guard_stop(make_trainer):
     trainer = make_trainer()
     trainer.add_callback(At("on_step_end", {2}, lambda _: setattr(trainer.control, "should_training_stop", True)))
@@ -170,7 +190,9 @@ def test_no_token_reaches_the_run_folder(make_trainer):
         ({}, {"controller": "band"}, "need a target_kl"),
         ({}, {"group_by": "level"}, "'level' is not a column"),
         ({}, {"rollback": True}, "rollback needs checkpoints"),
-        ({"save_strategy": "steps", "save_only_model": True}, {"rollback": True}, "save_only_model"),
+        ({"save_strategy": "steps", "save_steps": 500}, {"rollback": True}, "rollback needs checkpoints"),
+        ({"sync_ref_model": True}, {"rollback": "memory"}, "sync_ref_model"),
+        ({"save_strategy": "epoch", "save_only_model": True}, {"rollback": True}, "save_only_model"),
         ({}, {"rollback": "yes"}, "rollback must be one of"),
         ({}, {"reports_dir": "/dev/null/reports"}, "Cannot write to /dev/null/reports"),
     ],

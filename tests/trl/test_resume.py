@@ -81,3 +81,18 @@ def test_a_checkpoint_with_damaged_or_no_guard_state_still_resumes(make_trainer)
         trainer, handle = train(make_trainer, "out/checkpoint-2", max_steps=3)
         assert (trainer.state.global_step, len(faults(handle.run_dir))) == (3, fault_count)
         assert "names no guarded run" in document(handle.run_dir / "run.json")["notes"][0]
+
+
+def test_a_dry_runs_beta_is_not_carried_into_a_real_one(make_trainer):
+    train(make_trainer, max_steps=10, guard_settings={"dry_run": True})
+    _, handle = train(make_trainer, True, max_steps=11)
+    assert rows(handle.run_dir / "training_stability.jsonl")[9]["kl_guardrail"]["current_beta"] > 0.1
+    assert rows(handle.run_dir / "steps.jsonl")[10]["beta"] == 0.05
+
+
+def test_a_guard_that_only_watches_says_that_a_new_learning_rate_is_ignored(make_trainer):
+    watching = {"target_kl": None}
+    train(make_trainer, max_steps=2, guard_settings=watching)
+    _, handle = train(make_trainer, True, max_steps=3, learning_rate=1e-5, guard_settings=watching)
+    assert rows(handle.run_dir / "steps.jsonl")[2]["learning_rate"] == 2e-3
+    assert "learning_rate=1e-05 has no effect" in latest()
