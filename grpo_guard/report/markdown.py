@@ -9,7 +9,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from grpo_guard.plain import as_text
 from grpo_guard.records import AuditPack, Group, Rollout
 from grpo_guard.report import text
-from grpo_guard.report.series import EDGE
 from grpo_guard.report.view import SPARKLINE_WIDTH, SliceRow, Trend, View, verb
 
 MAX_GROUP_ROWS = 16
@@ -43,7 +42,7 @@ def _environment() -> Environment:
 
 def trend_lines(trends: Sequence[Trend]) -> str:
     rows = [
-        ("", "", f"first {EDGE}", f"last {EDGE}"),
+        ("", "", "at first", "lately"),
         *((text.one_line(t.label, 24), t.line, t.start, t.now) for t in trends),
     ]
     width = max(len(row[0]) for row in rows)
@@ -58,7 +57,7 @@ def slice_table(slices: Sequence[SliceRow]) -> str:
         (text.cell(row.value), f"{row.groups:,}", text.number(row.start), text.number(row.now), text.percent(row.tied))
         for row in slices
     ]
-    return text.table(("value", "groups", "reward at start", "reward now", "tied now"), rows)
+    return text.table(("value", "groups", "reward at first", "reward lately", "tied lately"), rows)
 
 
 def group_table(group: Group, chosen: int | None = None) -> str:

@@ -7,7 +7,7 @@ from grpo_guard.monitor.statistics import finite_mean
 from grpo_guard.records import Action, AuditPack, Finding, PostMortem
 from grpo_guard.report.digest import Digest, Slice
 from grpo_guard.report.reading import open_findings, read_run
-from grpo_guard.report.series import EDGE, Series
+from grpo_guard.report.series import Series
 from grpo_guard.report.text import bar, count_of, duration, number, percent, sparkline
 from grpo_guard.store.run_folder import RunInfo
 
@@ -134,7 +134,7 @@ def _deeds(info: RunInfo, digest: Digest) -> str:
             beta, kl = number(digest.series["beta"].now), number(digest.series["kl"].now)
             moved = len({round(value, 9) for _, value in digest.series["beta"].points() if value}) > 1
             deed = "steered" if moved else "has not yet had to move"
-            deeds.append(f"{deed} beta for a KL of {target:g} (median of the last {EDGE} steps: KL {kl}, beta {beta})")
+            deeds.append(f"{deed} beta for a KL of {target:g} (lately: KL {kl}, beta {beta})")
     text = f"It {'; '.join(deeds)}." if deeds else "It watched, and changed nothing."
     return f"Dry run. {text}" if settings.dry_run else text
 
@@ -153,7 +153,7 @@ def _look_at(info: RunInfo, digest: Digest, pointers: tuple[str, ...]) -> tuple[
     if info.faults:
         items.append("The guard itself had faults, listed at the end. Its records may have gaps.")
     if digest.audit and digest.audit.samples:
-        items.append(f"The {count_of(len(digest.audit.samples), 'audit sample')} below: is the reward deserved?")
+        items.append("The audit samples below: is the reward deserved?")
     return tuple(items or ["Nothing yet."])
 
 

@@ -114,8 +114,7 @@ class StabilityPolicy:
         self._vetoes, self._vetoed = self._vetoes.step(row, vetoed=self._vetoed), False
         before = self._guardrail
         self._guardrail = before and before.step(self._trail)
-        still_high = self._guardrail and self._guardrail.watch.high_since
-        trouble = self._trouble() or (self._unanswered if still_high else None)
+        trouble = self._trouble() or (self._unanswered if self._kl_high_since() else None)
         if trouble and not self._unanswered:
             trouble = self._answer(trouble, row.step, decision)
         elif not trouble:
@@ -222,10 +221,12 @@ class StabilityPolicy:
         return Orders(beta=self._steered_beta(), snapshots=snapshots)
 
     def _pruned(self, points: dict[int, Memory], step: int) -> dict[int, Memory]:
-        watch, shift = self._guardrail and self._guardrail.watch, self._shift
-        suspicions = (watch and watch.high_since, self._vetoes.since, shift and shift.since)
+        suspicions = (self._kl_high_since(), self._vetoes.since, self._shift.since if self._shift else None)
         keep = worth_keeping(points, known_good_until(self._trail, step), filter(None, suspicions))
         return {saved: points[saved] for saved in keep}
+
+    def _kl_high_since(self) -> int | None:
+        return self._guardrail.watch.high_since if self._guardrail else None
 
     def _steered_beta(self) -> float | None:
         return self._guardrail.beta if self._guardrail and not self._settings.dry_run else None

@@ -14,19 +14,20 @@ _METRICS = ("learning_rate", "grad_norm", "kl", "entropy", "reward", "length")
 # Positive and heavy-tailed: these depart by a factor, the others by a difference.
 _FACTOR = {"learning_rate": 2.0, "grad_norm": 3.0, "kl": 3.0}
 _MIN_SHARE = 0.2
+_MIN_USUAL = 5  # fewer values do not show what is usual
 _DEVIATIONS = 4 * 1.4826  # four standard deviations, in median absolute deviations
 
 
 def departures(rows: tuple[StepMetrics, ...]) -> tuple[Departure, ...]:
     """Earliest first. The rows before the last LOOKBACK show what was usual."""
-    usual = max(len(rows) - LOOKBACK, min(len(rows) // 3, 5), 1)
+    usual = max(len(rows) - LOOKBACK, min(len(rows) // 3, _MIN_USUAL), 1)
     found = (_departure(metric, rows[:usual], rows[usual:]) for metric in _METRICS)
     return tuple(sorted((departure for departure in found if departure), key=lambda departure: departure.step))
 
 
 def _departure(metric: str, earlier: tuple[StepMetrics, ...], later: tuple[StepMetrics, ...]) -> Departure | None:
     usual = finite(getattr(row, metric) for row in earlier)[-LOOKBACK:]
-    if not usual:
+    if len(usual) < (1 if metric == "learning_rate" else _MIN_USUAL):
         return None
     centre = median(usual)
     margin = max(_DEVIATIONS * median(abs(value - centre) for value in usual), _MIN_SHARE * abs(centre))

@@ -150,3 +150,18 @@ def test_wrong_paths_are_bad_input(run):
     ):
         code, output = cli(*arguments)
         assert (code, message in output) == (2, True), output
+
+
+def test_what_the_first_format_stored_still_opens_whole(tmp_path):
+    stored = ROOT / "tests" / "fixtures" / "format-1"
+    assert cli("verify", stored)[0] == 0
+    assert cli("proof", stored / "records", "--out", tmp_path / "pack")[0] == 0
+    summary = (tmp_path / "pack" / "summary.md").read_text()
+    for part in (
+        "step 8 of 20, 32 rollouts",
+        "update 5 times",
+        "Post-mortem of step 8",
+        "4 rollouts at step 8",
+        "Sample 1",
+    ):
+        assert part in summary
