@@ -80,14 +80,15 @@ class Recorder:
         self.monitor.write_stack_versions(versions)
         self._beat()
         self._reporter.take_over()
-        self._reporter.refresh(self._info, self._digest, force=True)
+        self._reporter.write(self._info, self._digest)
 
     def _close(self, status: Status, reason: str | None) -> None:
         self._info = replace(self._info, status=status, reason=reason)
         jobs: dict[str, Callable[[], None]] = {
             "auditing": lambda: self._audit(self._recent[-1]) if self._recent else None,
-            "writing run.json": self._beat,
-            "writing the last report": lambda: self._reporter.refresh(self._info, self._digest, force=True),
+            "drawing the plot": lambda: self._reporter.draw(self._info, self._digest, force=True),
+            "writing run.json": self._beat,  # which also takes in the faults so far
+            "writing the last report": lambda: self._reporter.write(self._info, self._digest),
         }
         for where, job in jobs.items():
             with self._faults.shield(where):
@@ -99,8 +100,9 @@ class Recorder:
             with self._faults.shield("writing run.json"):
                 self._beat()
         if self._reporter.due(self._digest):
+            self._reporter.draw(self._info, self._digest)
             self._stamp()
-            self._reporter.refresh(self._info, self._digest)
+            self._reporter.write(self._info, self._digest)
 
     def _stamp(self) -> None:
         self._info = replace(self._info, heartbeat=layout.now(), faults=self._faults.entries())

@@ -35,23 +35,21 @@ class Reporter:
         wait = TEXT_SECONDS if digest.version != self._shown_version else layout.HEARTBEAT_SECONDS
         return time.monotonic() - self._written >= wait
 
-    def refresh(self, info: layout.RunInfo, digest: Digest, *, force: bool = False) -> None:
-        self._shown_version, self._written = digest.version, time.monotonic()
-        if digest.steps and digest.version != self._drawn_version and (force or self._written >= self._next_plot):
-            self._drawn_version = digest.version
+    def draw(self, info: layout.RunInfo, digest: Digest, *, force: bool = False) -> None:
+        if not digest.steps or digest.version == self._drawn_version:
+            return
+        if force or time.monotonic() >= self._next_plot:
+            self._drawn_version, began = digest.version, time.thread_time()
             with self._faults.shield("drawing the plot"):
-                self._draw(info, digest)
+                write_atomic(self._folder / layout.PLOT, trends_png(digest, info.guard.target_kl))
+            self._next_plot = time.monotonic() + PLOT_REST_FACTOR * (time.thread_time() - began)
+
+    def write(self, info: layout.RunInfo, digest: Digest) -> None:
+        self._shown_version, self._written = digest.version, time.monotonic()
         view = build_view(info, digest)
         self._write(self._folder / layout.REPORT, view)
         if self._owns_latest():
             self._write(self._reports / LATEST, view)
-
-    def _draw(self, info: layout.RunInfo, digest: Digest) -> None:
-        began = time.thread_time()
-        try:
-            write_atomic(self._folder / layout.PLOT, trends_png(digest, info.guard.target_kl))
-        finally:
-            self._next_plot = time.monotonic() + PLOT_REST_FACTOR * (time.thread_time() - began)
 
     def _owns_latest(self) -> bool:
         try:
