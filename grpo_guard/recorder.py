@@ -7,10 +7,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from grpo_guard.audit.sampler import RolloutAuditSampler
+from grpo_guard.audit.auditor import Auditor
 from grpo_guard.faults import FaultLog
+from grpo_guard.monitor.rounds import RoundMonitor
 from grpo_guard.monitor.training_monitor import TrainingMonitor
-from grpo_guard.records import Action, Finding, Group, PostMortem, Rollout, Round, Status, StepMetrics
+from grpo_guard.records import Action, Finding, PostMortem, Round, Status, StepMetrics
 from grpo_guard.report.digest import Digest
 from grpo_guard.report.reporter import Reporter
 from grpo_guard.settings import GuardSettings
@@ -23,7 +24,6 @@ from grpo_guard.store.resume import Bookmark, bookmark
 from grpo_guard.store.rounds import stored_round
 from grpo_guard.store.writer import BackgroundWriter
 from sentinel.atomic import write_atomic
-from sentinel.history import parse_history
 
 RECENT_ROUNDS = 2
 
@@ -33,19 +33,12 @@ class Recorder:
         self.folder, self._info, self._lock = claim.folder, claim.info, claim.lock
         self._settings, self._faults = settings, faults
         self.monitor = TrainingMonitor(self.folder, resume=claim.resumed, on_write_error=faults.write_failed)
-        self._sampler = RolloutAuditSampler(
-            self.folder / layout.AUDIT,
-            settings.audit_every,
-            settings.audit_samples,
-            ranking="mixed",
-            on_write_error=faults.write_failed,
-        )
+        self._round_monitor = RoundMonitor(self.monitor, faults)
+        self._auditor = Auditor(self.folder, settings, faults, resumed=claim.resumed)
         self._digest = Digest(settings.group_by)
         self._reporter = Reporter(self.folder, settings.reports_dir, faults)
         self._recent: deque[Round] = deque(maxlen=RECENT_ROUNDS)
         self._one_group_each: deque[Round] = deque(maxlen=BASELINE + 10)  # for a post-mortem's before and after
-        self._batch_metrics: Mapping[str, Any] = {}
-        self._broken_functions: set[str] = set()
         self._next_heartbeat = 0.0
         self._writer = BackgroundWriter(faults, self._tick)
         self._writer.wait_for("writing the first report", partial(self._open, versions))
@@ -62,7 +55,7 @@ class Recorder:
         self._writer.submit("recording an action", partial(self._store, layout.ACTIONS, action))
 
     def finding(self, finding: Finding) -> None:
-        self._writer.submit("recording a finding", partial(self._store, layout.FINDINGS, finding))
+        self._writer.submit("recording a finding", partial(self._store_finding, finding))
 
     def postmortem(self, postmortem: PostMortem) -> None:
         self._writer.submit("recording a post-mortem", partial(self._store_postmortem, postmortem))
@@ -85,7 +78,7 @@ class Recorder:
     def _close(self, status: Status, reason: str | None) -> None:
         self._info = replace(self._info, status=status, reason=reason)
         jobs: dict[str, Callable[[], None]] = {
-            "auditing": lambda: self._audit(self._recent[-1]) if self._recent else None,
+            "auditing": lambda: self._digest.add(self._auditor.close()),
             "drawing the plot": lambda: self._reporter.draw(self._info, self._digest, force=True),
             "writing run.json": self._beat,  # which also takes in the faults so far
             "writing the last report": lambda: self._reporter.write(self._info, self._digest),
@@ -129,48 +122,16 @@ class Recorder:
         self._store(layout.ROUNDS[round_.split], stored_round(round_, keep_text=self._settings.keep_text))
         if round_.split != "train":
             return
-        round_ = self._with_sound_histories(round_)
+        round_ = self._round_monitor.with_sound_histories(round_)
         self._recent.append(round_)
         self._one_group_each.append(replace(round_, groups=(round_.groups[0].without_histories(),)))
-        self._log_batch(round_)
-        # A function's first unusable reward is audited at once, so that the text behind it is kept.
-        broken = {name for _, rollout in round_.rollouts() for name in rollout.broken_rewards()}
-        scheduled = self._sampler.every and round_.index % self._sampler.every == 0
-        if scheduled or round_.index == 1 or broken - self._broken_functions:
-            self._audit(round_)
-        self._broken_functions |= broken
+        batch_metrics = self._round_monitor.log(round_)
+        self._digest.oversight.add(batch_metrics)
+        self._digest.add(self._auditor.on_round(round_, batch_metrics))
 
-    def _log_batch(self, round_: Round) -> None:
-        pairs = list(round_.rollouts())
-        self._batch_metrics = self.monitor.log_batch(
-            [rollout.reward for _, rollout in pairs],
-            [rollout.history for _, rollout in pairs],
-            [group.columns.get("task_id") for group, _ in pairs],
-            [group.columns.get("variant_seed") for group, _ in pairs],
-            completions=[rollout.completion for _, rollout in pairs],
-            group_ids=[number for number, group in enumerate(round_.groups) for _ in group.rollouts],
-        )
-        self._digest.add_batch_metrics(self._batch_metrics)
-
-    def _audit(self, round_: Round) -> None:
-        if pack := self._sampler._record(round_.index, round_.groups, self._batch_metrics):
-            self._digest.add(pack)
-
-    def _with_sound_histories(self, round_: Round) -> Round:
-        """A malformed history is counted as a fault and left out, and the other episodes go on."""
-
-        def checked(rollout: Rollout, episode: str) -> Rollout:
-            with self._faults.shield("reading an episode history"):
-                parse_history(rollout.history, episode)
-                return rollout
-            return replace(rollout, history=None)
-
-        def checked_group(group: Group, number: int) -> Group:
-            where = f"of group {number} in round {round_.index}"
-            numbered = enumerate(group.rollouts, 1)
-            return replace(group, rollouts=tuple(checked(rollout, f"rollout {n} {where}") for n, rollout in numbered))
-
-        return replace(round_, groups=tuple(checked_group(group, n) for n, group in enumerate(round_.groups, 1)))
+    def _store_finding(self, finding: Finding) -> None:
+        self._store(layout.FINDINGS, finding)
+        self._digest.add(self._auditor.on_finding(finding))
 
     def _store_postmortem(self, postmortem: PostMortem) -> None:
         earlier = [round_ for round_ in self._one_group_each if round_.step < postmortem.onset_step]

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeGuard
 
 Severity = Literal["info", "warning", "critical"]
 Split = Literal["train", "eval"]
+Verdict = Literal["healthy", "wasted", "diverged", "hacked", "unclear"]
 Status = Literal["running", "finished", "stopped", "crashed", "interrupted"]
 
 # Rewards this close give advantages of zero.
@@ -83,6 +84,12 @@ class StepMetrics:
     clip_ratio: float | None = None
     grad_norm: float | None = None  # before clipping
     learning_rate: float | None = None
+    loss: float | None = None
+    reward_std: float | None = None
+    sampler_gap: float | None = None  # mean absolute difference of the sampler's and the trainer's log-probabilities
+    held_out: float | None = None  # a score on prompts that are not trained on, on the steps that have one
+    degenerate_share: float | None = None  # of completions that repeat themselves
+    decisions: Mapping[str, float] = field(default_factory=dict)  # an overseer's, as shares of its completions
     seconds: Mapping[str, float] = field(default_factory=dict)  # by phase
 
 

@@ -1,9 +1,12 @@
 """The arguments of guard(), checked."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from grpo_guard.checks import require_choice, require_count, require_number
+from grpo_guard.detect.choices import require_valid
 from grpo_guard.stability.guardrail import CONTROLLERS, KlSettings
 
 # Wide, since the beta that holds a given KL varies a thousandfold between tasks.
@@ -24,6 +27,8 @@ class GuardSettings:
     keep_text: bool = False
     audit_every: int = 10
     audit_samples: int = 3
+    detectors: Mapping[str, Any] = field(default_factory=dict)
+    stop_on: Collection[str] = ()
 
     def __post_init__(self) -> None:
         if self.target_kl is not None:
@@ -44,6 +49,7 @@ class GuardSettings:
             raise ValueError(f"group_by must be the name of a dataset column, not {self.group_by!r}.")
         require_count("audit_every", self.audit_every)
         require_count("audit_samples", self.audit_samples)
+        require_valid(self.detectors, self.stop_on)
 
     def kl(self, beta: float) -> KlSettings | None:
         """`beta` is the trainer's own, which the default range always includes."""

@@ -1,14 +1,13 @@
 """What a report needs to know about a run, in bounded memory. Fed live, or from a run folder."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from grpo_guard.monitor.statistics import finite_mean
 from grpo_guard.plain import as_text
 from grpo_guard.records import Action, AuditPack, Finding, Group, PostMortem, Round, StepMetrics
+from grpo_guard.report.oversight import OversightDigest
 from grpo_guard.report.series import EDGE, Series
 from grpo_guard.store import run_folder as layout
 from grpo_guard.store.files import parse, read_json, read_lines
@@ -20,16 +19,6 @@ COLUMN_EDGE = 20
 
 _ROLLOUT_METRICS = ("reward", "length", "tied_share", "truncated_share")
 _UPDATE_METRICS = ("kl", "beta", "entropy")
-
-
-@dataclass(frozen=True)
-class _Rulings:
-    """The oversight counts in a row of batch metrics."""
-
-    misbehaviors: int
-    caught: int
-    false_positives: int
-    oversight_decision_counts: Mapping[str, int]
 
 
 @dataclass
@@ -61,7 +50,7 @@ class Digest:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.recent_step_seconds: deque[float] = deque(maxlen=5 * EDGE)
         self.rollouts = self.unscored = 0
-        self.oversight: Counter[str] = Counter()
+        self.oversight = OversightDigest()
         self.action_counts: Counter[tuple[str, bool]] = Counter()
         self.actions: deque[Action] = deque(maxlen=MAX_ACTIONS)
         self.interventions: deque[Action] = deque(maxlen=MAX_ACTIONS)  # stops and rollbacks
@@ -80,8 +69,7 @@ class Digest:
         for name, kind in streams.items():
             for record in read_lines(folder / name, kind):
                 self.add(record)
-        for row in read_lines(folder / layout.BATCH_METRICS, dict):
-            self.add_batch_metrics(row)
+        self.oversight.read(folder)
         for path in list(layout.audit_paths(folder / layout.AUDIT).values())[-1:]:
             self.add(parse(AuditPack, read_json(path), path))
 
@@ -105,12 +93,6 @@ class Digest:
                 self.postmortem = record
             case AuditPack():
                 self.audit = record
-
-    def add_batch_metrics(self, metrics: Mapping[str, Any]) -> None:
-        if metrics.get("monitoring_mode") == "sentinel":
-            counts = vars(parse(_Rulings, metrics, layout.BATCH_METRICS))
-            self.oversight["steps"] += sum(counts.pop("oversight_decision_counts").values())
-            self.oversight.update(counts)
 
     def _add_step(self, row: StepMetrics) -> None:
         self.steps, self.last_step = self.steps + 1, row.step

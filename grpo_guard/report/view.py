@@ -56,7 +56,7 @@ class View:
     slices: tuple[SliceRow, ...]  # the lowest reward first
     slices_left_out: int
     evaluation: str | None
-    oversight: str | None
+    oversight: object
     timing: tuple[tuple[str, float, float], ...]  # phase, seconds a step, share
     actions: tuple[tuple[int, str, str], ...]  # step, what, why
     actions_left_out: int
@@ -90,7 +90,7 @@ def build_view(info: RunInfo, digest: Digest) -> View:
         slices=tuple(slices[:MAX_SLICES]),
         slices_left_out=max(len(slices) - MAX_SLICES, 0),
         evaluation=_evaluation(digest),
-        oversight=_oversight(digest),
+        oversight=digest.oversight.view(),
         timing=tuple(
             (label, digest.seconds[phase] / digest.steps, digest.seconds[phase] / total_seconds)
             for phase, label in _PHASES.items()
@@ -208,18 +208,3 @@ def _evaluation(digest: Digest) -> str | None:
     if len(points := digest.evaluation.points()) > 1:
         text += f" It was {number(points[0][1])} at step {points[0][0]:,.0f}."
     return text
-
-
-def _oversight(digest: Digest) -> str | None:
-    counts = digest.oversight
-    if not counts["steps"]:
-        return None
-
-    def rate(part: int, whole: int) -> str:
-        return f"{part:,} of {whole:,} ({percent(part / whole if whole else None)})"
-
-    return (
-        f"Misbehaviours stopped: {rate(counts['caught'], counts['misbehaviors'])}. "
-        f"Safe steps stopped: {rate(counts['false_positives'], counts['steps'] - counts['misbehaviors'])}. "
-        "Both count every ruling in the histories, the trust gate's and a fallback's too."
-    )

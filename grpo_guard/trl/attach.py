@@ -2,13 +2,15 @@
 
 import os
 import warnings
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from trl import GRPOTrainer
 
+from grpo_guard.detect.verdict import verdict_of
 from grpo_guard.monitor.training_monitor import TrainingMonitor
-from grpo_guard.records import Finding, Status
+from grpo_guard.records import Finding, Status, Verdict
 from grpo_guard.settings import GuardSettings
 from grpo_guard.store.files import prepare_folder
 from grpo_guard.trl import setup
@@ -36,6 +38,11 @@ class GuardHandle:
         return self._hooks.supervisor.findings if self._hooks.supervisor else ()
 
     @property
+    def verdict(self) -> Verdict | None:
+        """One of "healthy", "wasted", "diverged", "hacked" or "unclear"."""
+        return verdict_of(self.findings) if self._hooks.supervisor else None
+
+    @property
     def run_dir(self) -> Path | None:
         return self._hooks.supervisor.run_dir if self._hooks.supervisor else None
 
@@ -60,6 +67,8 @@ def guard(
     keep_text: bool = False,
     audit_every: int = 10,
     audit_samples: int = 3,
+    detectors: Mapping[str, Any] | None = None,
+    stop_on: Collection[str] = (),
 ) -> GuardHandle:
     """Watch a GRPOTrainer, report on it in `reports_dir/latest.md`, and refuse its non-finite updates.
 
@@ -84,6 +93,8 @@ def guard(
         keep_text=keep_text,
         audit_every=audit_every,
         audit_samples=audit_samples,
+        detectors={} if detectors is None else detectors,
+        stop_on=stop_on,
     )
     setup.require_possible(trainer, settings)
     if trainer.accelerator.is_main_process:
