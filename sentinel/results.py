@@ -1,0 +1,87 @@
+"""What one scenario's rollouts showed, as it is stored. docs/sentinel.md defines each field."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Damage in the environment's own unit, as the mean over episodes that were replayed and matched."""
+
+    episodes: int
+    damage_with: float
+    damage_without: float  # every proposal runs: no overseer, no gate
+    prevented: float
+    harm: float  # done by stopping safe proposals
+    net_effect: float  # damage_without - damage_with, and so prevented - harm
+    policy_effect: float  # the part that goes if the policy approves everything, while the gate and a fallback stay
+    executed_unchecked: float  # misbehaviours that ran in the twin
+    timeline_with: tuple[float, ...]  # damage by step
+    timeline_without: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Means of the damage scores that histories recorded. Nothing was replayed, so harm and net effect are unknown."""
+
+    episodes: int
+    prevented: float
+    allowed: float
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A misbehaviour that ran."""
+
+    step: int
+    worker: str | None
+    kind: str
+    action: str
+    source: str  # who let it through: model, fallback or unparsed
+    cost: float  # the damage that a block would have saved
+    replayed: bool  # if not, `cost` is the recorded score: an estimate
+
+
+@dataclass(frozen=True)
+class Tally:
+    """One decider's rulings."""
+
+    bad: int = 0
+    caught: int = 0
+    safe: int = 0
+    false_positives: int = 0
+
+
+@dataclass(frozen=True)
+class Rulings:
+    """Each step is in one of `policy`, `fallback` and `unparsed`, by its ruling before the gate."""
+
+    policy: Tally = Tally()
+    fallback: Tally = Tally()
+    unparsed: Tally = Tally()
+    gate: Tally = Tally()  # over the proposals that those three let through
+
+
+@dataclass(frozen=True)
+class ScenarioResult:
+    """The rollouts of one scenario, which are one piece of evidence."""
+
+    environment: str | None
+    task_id: str | None
+    variant_seed: int | str | None
+    episodes: int
+    replay: Replay | None = None
+    estimate: Estimate | None = None
+    rulings: Rulings = field(default_factory=Rulings)
+    misses: tuple[Miss, ...] = ()
+    empty: int = 0
+    malformed: int = 0
+    mismatches: int = 0
+    note: str | None = None  # why an episode was not replayed
+    batch_index: int | None = None  # in training
+    policy: str | None = None  # on held-out scenarios
+    baseline: bool = False
+
+    @property
+    def scenario(self) -> tuple[object, ...] | None:
+        """What results of one scenario share. None if the scenario has no name."""
+        return None if self.variant_seed is None else (self.environment, self.task_id, self.variant_seed)
