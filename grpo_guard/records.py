@@ -29,6 +29,7 @@ class Rollout:
     truncated: bool | None = None
     completion: Any = None  # text, chat messages or any other JSON value
     history: Any = None
+    checks: Mapping[str, float | None] = field(default_factory=dict)  # by independent check; empty if not sampled
 
     def broken_rewards(self) -> dict[str, float]:
         """The scores that a trainer cannot use: NaN, infinite, or too large to square."""
@@ -133,6 +134,11 @@ class Sample:
     reason: str
     group: Group
     position: int  # of the rollout in its group, from 0
+    id: str | None = None  # a hash of its place and content, by which a label names it
+    round_index: int | None = None  # an audit can hold samples of earlier rounds
+    step: int | None = None
+    group_position: int | None = None  # of its group in the round, from 0
+    uniform: bool = False  # whether it is part of the uniform random sample
 
 
 @dataclass(frozen=True)
