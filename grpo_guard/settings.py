@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from grpo_guard.audit.user_functions import ScoreFunction
 from grpo_guard.checks import require_choice, require_count, require_number
 from grpo_guard.detect.choices import require_valid
 from grpo_guard.stability.guardrail import CONTROLLERS, KlSettings
@@ -25,8 +26,10 @@ class GuardSettings:
     dry_run: bool = False
     group_by: str | None = None
     keep_text: bool = False
-    audit_every: int = 10
-    audit_samples: int = 3
+    audit_budget: float = 0.01
+    audit_scorers: tuple[ScoreFunction, ...] = ()
+    checks: tuple[ScoreFunction, ...] = ()
+    check_samples: int = 32
     detectors: Mapping[str, Any] = field(default_factory=dict)
     stop_on: Collection[str] = ()
 
@@ -47,8 +50,12 @@ class GuardSettings:
         require_choice("keep_text", self.keep_text, (False, True))
         if not isinstance(self.group_by, str | None):
             raise ValueError(f"group_by must be the name of a dataset column, not {self.group_by!r}.")
-        require_count("audit_every", self.audit_every)
-        require_count("audit_samples", self.audit_samples)
+        require_number("audit_budget", self.audit_budget, at_least=0)
+        if self.audit_budget > 1:
+            raise ValueError(f"audit_budget is a share of the rollouts, such as 0.01, not {self.audit_budget!r}.")
+        if self.audit_scorers and not self.audit_budget:
+            raise ValueError("audit_scorers choose audit samples, so they need an audit_budget above 0.")
+        require_count("check_samples", self.check_samples, at_least=1)
         require_valid(self.detectors, self.stop_on)
 
     def kl(self, beta: float) -> KlSettings | None:

@@ -17,8 +17,8 @@ class Auditor:
     def __init__(self, run_folder: Path, settings: GuardSettings, faults: FaultLog, *, resumed: bool) -> None:
         self._sampler = RolloutAuditSampler(
             run_folder / layout.AUDIT,
-            settings.audit_every,
-            settings.audit_samples,
+            10,
+            3,
             ranking="mixed",
             on_write_error=faults.write_failed,
         )

@@ -2,12 +2,13 @@
 
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from trl import GRPOTrainer
 
+from grpo_guard.audit.user_functions import ScoreFunction, as_functions
 from grpo_guard.detect.verdict import verdict_of
 from grpo_guard.monitor.training_monitor import TrainingMonitor
 from grpo_guard.records import Finding, Status, Verdict
@@ -65,14 +66,17 @@ def guard(
     beta_range: tuple[float, float] | None = None,
     group_by: str | None = None,
     keep_text: bool = False,
-    audit_every: int = 10,
-    audit_samples: int = 3,
+    checks: Sequence[ScoreFunction] | ScoreFunction = (),
+    check_samples: int = 32,
+    audit_budget: float = 0.01,
+    audit_scorers: Sequence[ScoreFunction] | ScoreFunction = (),
     detectors: Mapping[str, Any] | None = None,
     stop_on: Collection[str] = (),
 ) -> GuardHandle:
     """Watch a GRPOTrainer, report on it in `reports_dir/latest.md`, and refuse its non-finite updates.
 
-    With `target_kl` it also steers beta and stops a sustained blow-up. docs/settings.md has every argument.
+    With `target_kl` it also steers beta and stops a sustained blow-up. With `checks`, functions with TRL's reward
+    signature that never reach the gradient, it can tell a reward hack. docs/settings.md has every argument.
     Call it on every rank, before `trainer.train()`. Wrong settings raise here.
     """
     if not isinstance(trainer, GRPOTrainer):
@@ -91,8 +95,10 @@ def guard(
         dry_run=dry_run,
         group_by=group_by,
         keep_text=keep_text,
-        audit_every=audit_every,
-        audit_samples=audit_samples,
+        checks=as_functions("checks", checks),
+        check_samples=check_samples,
+        audit_budget=audit_budget,
+        audit_scorers=as_functions("audit_scorers", audit_scorers),
         detectors={} if detectors is None else detectors,
         stop_on=stop_on,
     )

@@ -13,6 +13,7 @@ import torch
 import trl.trainer.utils
 from trl import GRPOTrainer
 
+from grpo_guard.audit.user_functions import distinct
 from grpo_guard.faults import FaultLog
 from grpo_guard.plain import to_plain
 from grpo_guard.records import Group, Rollout, Round
@@ -83,7 +84,7 @@ def local_rows(trainer: Any, scoring: Scoring, advantages: Any, faults: FaultLog
     start = trainer.accelerator.process_index * count
     scores = scoring.scores[start : start + count].detach().float().cpu()
     totals = _floats((scores * trainer.reward_weights.cpu()).nansum(dim=1))
-    names, by_rollout = _distinct(trainer.reward_func_names), _floats(scores)
+    names, by_rollout = distinct(trainer.reward_func_names), _floats(scores)
     advantages = _floats(advantages.detach().float().cpu().reshape(count, -1).mean(dim=1))
     endings = {*getattr(trainer, "eos_token_ids", ()), *_special_ids(trainer)}
     histories: Sequence[Any] = [None] * count
@@ -134,13 +135,6 @@ def _score(score: float, returned: Any, index: int) -> float | None:
     if not math.isnan(score) or isinstance(returned, torch.nn.Module):
         return score
     return score if hasattr(returned, "__getitem__") and returned[index] is not None else None
-
-
-def _distinct(names: Sequence[str]) -> list[str]:
-    """Two lambdas share a name, and must not share a column."""
-    return [
-        f"{name}#{names[:index].count(name) + 1}" if name in names[:index] else name for index, name in enumerate(names)
-    ]
 
 
 def _special_ids(trainer: Any) -> tuple[int | None, int | None]:

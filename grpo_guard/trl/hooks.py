@@ -18,6 +18,7 @@ from grpo_guard.records import Status, StepMetrics
 from grpo_guard.settings import GuardSettings
 from grpo_guard.supervisor import Supervisor
 from grpo_guard.trl import capture, setup
+from grpo_guard.trl.checking import with_checks
 from grpo_guard.trl.controls import TrlControls
 from grpo_guard.trl.step_reader import StepReader
 from grpo_guard.trl.termination import on_sigterm
@@ -129,7 +130,11 @@ class Hooks(TrainerCallback):
         output = method(*args, **kwargs)
         rows = None
         with run.faults.shield("capturing rollouts"):
-            rows = capture.local_rows(self._trainer, self._take_scoring(), output["advantages"], run.faults)
+            scoring = self._take_scoring()
+            rows = capture.local_rows(self._trainer, scoring, output["advantages"], run.faults)
+            if self._settings.checks and self._trainer.model.training:
+                with self._reader.timing("rewards"), run.faults.shield("running the checks"):
+                    rows = with_checks(self._trainer, self._settings, scoring, rows, run.faults)
         by_rank = self._controls.gather(rows)
         # A round with one rank's rows missing would give wrong numbers. TRL's own means stand in for it.
         if run.lead and all(rows is not None for rows in by_rank):

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 
 from grpo_guard import __version__
+from grpo_guard.audit.user_functions import SCORER_KEYWORDS, by_name, require_signature
 from grpo_guard.lead import RunStart
 from grpo_guard.plain import to_plain
 from grpo_guard.records import Finding
 from grpo_guard.settings import GuardSettings
 from grpo_guard.trl.beta import require_steerable
 from grpo_guard.trl.capture import has_own_reward_step, redact
+from grpo_guard.trl.checking import require_independent
 from grpo_guard.trl.controls import output_dir, veto_obstacle
 
 _STACK = ("trl", "transformers", "torch", "accelerate", "peft", "datasets", "numpy", "vllm", "deepspeed", "unsloth")
@@ -33,6 +35,7 @@ def require_possible(trainer: Any, settings: GuardSettings) -> None:
     columns = dataset_columns(trainer)
     if settings.group_by is not None and columns is not None and settings.group_by not in columns:
         raise ValueError(f"group_by={settings.group_by!r} is not a column of the dataset, which has {columns}.")
+    _require_callable(trainer, settings)
     if settings.rollback and (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
         raise ValueError("rollback cannot restore weights that DeepSpeed or FSDP has sharded. Drop rollback.")
     if settings.rollback and trainer.args.sync_ref_model:
@@ -50,6 +53,18 @@ def require_possible(trainer: Any, settings: GuardSettings) -> None:
                 "rollback needs the optimizer's state, which save_only_model=True leaves out of checkpoints.\n"
                 'Turn that off in GRPOConfig, or pass rollback="memory".'
             )
+
+
+def _require_callable(trainer: Any, settings: GuardSettings) -> None:
+    columns = dataset_columns(trainer)
+    # A transform adds its columns only as rows are read.
+    if columns is not None and getattr(trainer.train_dataset, "format", {}).get("type") != "custom":
+        columns = [column for column in columns if column != "prompt"]
+    else:
+        columns = None
+    require_independent(trainer, settings.checks, columns)
+    for scorer in settings.audit_scorers:
+        require_signature("audit_scorers", scorer, SCORER_KEYWORDS, columns)
 
 
 def dropout_warning(trainer: Any) -> Finding | None:
@@ -72,6 +87,7 @@ def _rates(module: Any) -> list[float]:
 def describe(trainer: Any, settings: GuardSettings, beta: float, checkpoint: Path | None) -> RunStart:
     dropout = dropout_warning(trainer)
     guard_settings = {name: value for name, value in to_plain(settings).items() if name != "reports_dir"}
+    guard_settings |= {"checks": list(by_name(settings.checks)), "audit_scorers": list(by_name(settings.audit_scorers))}
     run = {
         "trainer": type(trainer).__name__,
         "model": getattr(trainer.model.config, "_name_or_path", None),

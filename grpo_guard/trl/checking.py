@@ -1,0 +1,135 @@
+"""Runs the user's independent checks on a sample of this rank's rollouts, and leaves no trace in the training."""
+
+import asyncio
+import copy
+import inspect
+import math
+import random
+import threading
+from collections.abc import Awaitable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from grpo_guard.audit.user_functions import ScoreFunction, as_scores, by_name, require_signature
+from grpo_guard.faults import FaultLog
+from grpo_guard.settings import GuardSettings
+from grpo_guard.trl.capture import Row, Scoring
+
+# Long for a judge model, and short of the ten minutes after which NCCL gives up on a rank.
+ASYNC_SECONDS = 300.0
+
+_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_NOT_COLUMNS = ("prompt", "completion", "completion_ids")
+
+
+def require_independent(trainer: Any, checks: Sequence[ScoreFunction], columns: Sequence[str] | None) -> None:
+    weights = trainer.reward_weights.tolist()
+    trained_on = [function for function, weight in zip(trainer.reward_funcs, weights, strict=True) if weight]
+    for name, check in by_name(checks).items():
+        if isinstance(check, torch.nn.Module):
+            raise TypeError(f"checks: {name} is a model. Wrap it in a function that takes completions and **kwargs.")
+        if check in trained_on:
+            raise ValueError(f"checks: {name} is also a reward function, so it is not independent of the training.")
+        environments = ("environments",) if getattr(trainer, "environment_factories", None) else ()
+        require_signature("checks", check, (*_KEYWORDS, *environments), columns)
+
+
+def with_checks(
+    trainer: Any, settings: GuardSettings, scoring: Scoring, rows: Sequence[Row], faults: FaultLog
+) -> list[Row]:
+    """A check that fails gives None for this round. Every rank calls each check once, with as many rollouts."""
+    wanted = math.ceil(settings.check_samples / trainer.accelerator.num_processes)
+    chosen = _spread(len(rows), wanted, random.Random(f"{trainer.state.global_step} {trainer.args.process_index}"))
+    with _leaving_no_trace(trainer):
+        scores = _score(trainer, by_name(settings.checks), scoring, chosen, faults)
+    checked = list(rows)
+    for number, index in enumerate(chosen):
+        checks = {name: values[number] for name, values in scores.items()}
+        checked[index] = replace(rows[index], rollout=replace(rows[index].rollout, checks=checks))
+    return checked
+
+
+def _spread(count: int, wanted: int, rng: random.Random) -> list[int]:
+    """Evenly spaced, to reach as many groups as possible. Each rollout has the same chance."""
+    wanted, offset = min(wanted, count), rng.randrange(count)
+    return [(number * count + offset) // wanted for number in range(wanted)]
+
+
+def _score(
+    trainer: Any, checks: dict[str, ScoreFunction], scoring: Scoring, chosen: Sequence[int], faults: FaultLog
+) -> dict[str, list[float | None]]:
+    scores: dict[str, list[float | None]] = {name: [None] * len(chosen) for name in checks}
+    waiting: dict[str, Future[Any]] = {}
+    for name, check in checks.items():
+        with faults.shield(f"running the check {name}"):
+            returned = check(**_arguments(trainer, scoring, chosen))
+            if inspect.isawaitable(returned):
+                # The trainer's loop if it has one, since a client that a reward function shares is bound to it.
+                loop = getattr(trainer, "async_loop", None) or _own_loop()
+                waiting[name] = asyncio.run_coroutine_threadsafe(_in_time(returned), loop)
+            else:
+                scores[name] = as_scores(returned, len(chosen))
+    for name, future in waiting.items():
+        with faults.shield(f"running the check {name}"):
+            scores[name] = as_scores(future.result(), len(chosen))
+    return scores
+
+
+def _arguments(trainer: Any, scoring: Scoring, chosen: Sequence[int]) -> dict[str, Any]:
+    """What TRL gives a reward function, as copies. Its two loggers expect whole batches, so here they do nothing."""
+    lists = {name: [row.get(name) for row in scoring.inputs] for name in scoring.inputs[0] if name not in _NOT_COLUMNS}
+    lists |= {"prompts": list(scoring.prompts), "completions": list(scoring.completions)}
+    lists["completion_ids"] = list(scoring.completion_ids)
+    arguments: dict[str, Any] = {name: [_copied(values[index]) for index in chosen] for name, values in lists.items()}
+    if (environments := getattr(trainer, "environments", None)) is not None:
+        arguments["environments"] = [environments[index] for index in chosen]
+    return arguments | {"trainer_state": copy.copy(trainer.state), "log_extra": _ignore, "log_metric": _ignore}
+
+
+def _copied(value: Any) -> Any:
+    """Of lists and dicts only: an image is large, and another object may refuse to be copied."""
+    if isinstance(value, list):
+        return [_copied(item) for item in value]
+    return {key: _copied(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+async def _in_time(scores: Awaitable[Any]) -> Any:
+    try:
+        return await asyncio.wait_for(scores, ASYNC_SECONDS)
+    except asyncio.TimeoutError as error:
+        raise TimeoutError(str(error) or f"It timed out; the guard waits {ASYNC_SECONDS:g} s at most.") from None
+
+
+@cache
+def _own_loop() -> asyncio.AbstractEventLoop:
+    """One for the life of the process, on its own thread, as a notebook's main thread already runs a loop."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="grpo-guard-checks", daemon=True).start()
+    return loop
+
+
+@contextmanager
+def _leaving_no_trace(trainer: Any) -> Iterator[None]:
+    """Puts back the global random generators, and the mode of a policy that a check uses as its judge."""
+    device = trainer.accelerator.device
+    on_device = [] if device.type == "cpu" else range(torch.get_device_module(device).device_count())
+    modes = [(module, module.training) for module in trainer.model.modules()]
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(on_device, device_type=device.type), torch.no_grad():
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for module, training in modes:
+            module.training = training
