@@ -1,98 +1,123 @@
-"""Packs a run into one folder for a reviewer."""
+"""Packs a run into one folder or zip for a reviewer."""
 
 import shutil
+import stat
+import sys
 import uuid
-from dataclasses import replace
+import zipfile
+from contextlib import suppress
 from pathlib import Path
 
-from grpo_guard.plain import as_text
-from grpo_guard.proof.manifest import MANIFEST, RECORDS, SUMMARY, verify, write_manifest
-from grpo_guard.records import Action, AuditPack
-from grpo_guard.report.digest import Digest
-from grpo_guard.report.markdown import render, render_audit
-from grpo_guard.report.plot import trends_png
-from grpo_guard.report.text import cell
-from grpo_guard.report.view import build_view, verb
+import msgspec
+
+from grpo_guard.proof.artifacts import hash_artifact, hash_checkpoint
+from grpo_guard.proof.contents import MANIFEST, Unreadable, open_pack, own_folder
+from grpo_guard.proof.copying import copy_records
+from grpo_guard.proof.format1.assessment import assess, json_file, settings_file, summary_file
+from grpo_guard.proof.format1.evidence import RUN, Evidence, Run
+from grpo_guard.proof.format1.reading import document
+from grpo_guard.proof.format1.schema import CLAIMS, RECORDS, SETTINGS, SUMMARY, TERMS, Terms
+from grpo_guard.proof.manifest import SIGNATURE, check_files, listed_names, manifest_of
+from grpo_guard.proof.pages import write_pages
+from grpo_guard.proof.signing import SIGNER, PrivateKey, public_bytes, sign
 from grpo_guard.store import run_folder as layout
-from grpo_guard.store.files import StoreError, parse, prepare_folder, read_json, read_lines, whole_lines, write_json
+from grpo_guard.store.files import StoreError, prepare_folder
 
-PLOT = f"plots/{layout.PLOT}"
-_KEY_CONFIG = ("seed", "learning_rate", "beta", "loss_type", "num_generations", "max_completion_length")
+_UNIX = 3  # a zip entry's system, which otherwise is the packer's
 
 
-def build_pack(path: Path, out: Path | None = None) -> Path:
+def build_pack(
+    path: Path,
+    out: Path | None = None,
+    *,
+    text: bool = True,
+    kl_limit: float | None = None,
+    hack_limit: float = Terms().hack_limit,
+    checkpoint: Path | None = None,
+    dataset: Path | None = None,
+    key: PrivateKey | None = None,
+) -> Path:
     """Pack the run at `path`, or the newest run in it. The pack appears whole or not at all."""
     run = layout.find_run(path).resolve()
     out = (out or run.with_name(f"proof-{run.name}")).absolute()
     _require_replaceable(out, run)
-    draft = prepare_folder(out.parent) / f".{out.name}.{uuid.uuid4().hex}.tmp"
-    old = draft.with_suffix(".old")
+    terms = _terms(text, kl_limit, hack_limit, checkpoint, dataset)
+    workspace = prepare_folder(out.parent) / f".{out.name}.{uuid.uuid4().hex}.tmp"
+    draft = workspace / "pack"
     try:
-        _copy_records(run, draft / RECORDS)
-        _write_readable_files(draft)
-        write_manifest(draft)
-        if out.exists():
-            out.rename(old)
-        draft.rename(out)
-        shutil.rmtree(old, ignore_errors=True)
+        _fill(draft, run, terms, key)
+        made = _zipped(draft, workspace / "pack.zip") if out.suffix.lower() == ".zip" else draft
+        _require_replaceable(out, run)  # again, since a large run takes minutes
+        if out.is_dir():
+            out.rename(workspace / "old")
+        made.replace(out)
+    except Unreadable as error:
+        raise StoreError(f"{run / error.name.removeprefix(f'{RECORDS}/')}, {error.why}.") from None
     except StoreError as error:  # about the copy, which is about to go
         raise StoreError(str(error).replace(str(draft / RECORDS), str(run))) from None
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(workspace, ignore_errors=True)
     return out
+
+
+def _terms(
+    text: bool, kl_limit: float | None, hack_limit: float, checkpoint: Path | None, dataset: Path | None
+) -> Terms:
+    if kl_limit is not None and not 0 < kl_limit < 1e19:
+        raise StoreError(f"--kl-limit must be a finite number above 0, not {kl_limit}.")
+    if not 0 < hack_limit < 1:
+        raise StoreError(f"--hack-limit is a share between 0 and 1, such as 0.05, not {hack_limit}.")
+    return Terms(
+        kl_limit=kl_limit and float(kl_limit),
+        hack_limit=hack_limit,
+        text=text,
+        checkpoint=hash_checkpoint(checkpoint) if checkpoint else None,
+        dataset=hash_artifact(dataset) if dataset else None,
+    )
+
+
+def _fill(pack: Path, run: Path, terms: Terms, key: PrivateKey | None) -> None:
+    silent = layout.read_info(run).silent
+    copied = copy_records(run, pack / RECORDS, text=terms.text)
+    terms = msgspec.structs.replace(terms, silent=silent, **vars(copied))
+    evidence = Evidence(own_folder(pack))
+    assessment = assess(evidence, terms)
+    (pack / TERMS).write_bytes(json_file(terms))
+    (pack / CLAIMS).write_bytes(json_file(assessment))
+    (pack / SUMMARY).write_bytes(summary_file(assessment, evidence, terms))
+    (pack / SETTINGS).write_bytes(settings_file(evidence))
+    write_pages(pack)
+    if key:
+        (pack / SIGNER).write_bytes(public_bytes(key.public_key()))
+    contents = own_folder(pack)
+    manifest = manifest_of({name: contents.sha256(name) for name in listed_names(contents)})
+    (pack / MANIFEST).write_bytes(manifest)
+    if key:
+        (pack / SIGNATURE).write_bytes(sign(manifest, key))
+
+
+def _zipped(pack: Path, path: Path) -> Path:
+    """With no times or owners. The folder's name is fixed, so that the bytes do not depend on the zip's."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name in sorted(own_folder(pack).files):
+            entry = zipfile.ZipInfo(f"proof/{name}")
+            entry.compress_type, entry.create_system = zipfile.ZIP_DEFLATED, _UNIX
+            entry.external_attr, entry.file_size = (stat.S_IFREG | 0o644) << 16, (pack / name).stat().st_size
+            with (pack / name).open("rb") as source, archive.open(entry, "w") as target:
+                shutil.copyfileobj(source, target)
+    return path
 
 
 def _require_replaceable(out: Path, run: Path) -> None:
     """Only an empty folder, or an untouched pack of the same run, holds nothing that could be lost."""
     if out.resolve().is_relative_to(run):
         raise StoreError(f"{out} lies inside the run folder. Choose another place with --out.")
+    if run.is_relative_to(out.resolve()):
+        raise StoreError(f"{out} holds the run folder. Choose another place with --out.")
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
-    intact = (out / MANIFEST).is_file() and not verify(out).problems
-    if not intact or layout.read_info(out / RECORDS).run_id != layout.read_info(run).run_id:
-        raise StoreError(f"{out} exists, and is not an untouched pack of this run. Move it, or choose another --out.")
-
-
-def _copy_records(run: Path, records: Path) -> None:
-    """The run may still be writing. Its report and plot are left out, since the pack makes its own."""
-    for source in sorted(run.rglob("*")):
-        name = source.relative_to(run)
-        hidden = any(part.startswith(".") for part in name.parts)
-        if hidden or source.is_symlink() or not source.is_file() or str(name) in (layout.REPORT, layout.PLOT):
-            continue
-        (records / name).parent.mkdir(parents=True, exist_ok=True)
-        with source.open("rb") as original, (records / name).open("wb") as copy:
-            copy.writelines(whole_lines(original) if source.suffix == ".jsonl" else original)
-
-
-def _write_readable_files(pack: Path) -> None:
-    records = pack / RECORDS
-    info = layout.read_info(records)
-    digest = Digest(info.guard.group_by)
-    digest.read(records)
-    # A killed run's steps are ahead of its last heartbeat.
-    view = build_view(replace(info, step=max(digest.last_step, info.step)), digest)
-    actions = tuple(
-        (action.step, verb(action), action.reason) for action in read_lines(records / layout.ACTIONS, Action)
-    )
-    versions = read_json(records / layout.VERSIONS) if (records / layout.VERSIONS).exists() else {}
-    config = {name: value for name, value in info.settings.get("config", {}).items() if name in _KEY_CONFIG}
-    summary = render(
-        "pack.md.j2",
-        view=replace(view, actions=actions, actions_left_out=0),
-        plot=PLOT,
-        audit_folder=layout.AUDIT,
-        versions=[(cell(name), cell(version)) for name, version in parse(dict, versions, layout.VERSIONS).items()],
-        settings=[
-            (cell(name), cell(as_text(value), 120))
-            for name, value in {**info.settings.get("run", {}), **config, **info.settings.get("guard", {})}.items()
-        ],
-    )
-    (pack / SUMMARY).write_text(summary, encoding="utf-8")
-    write_json(pack / "settings.json", {**info.settings, "versions": versions})
-    for folder in ("plots", layout.AUDIT):
-        (pack / folder).mkdir()
-    (pack / PLOT).write_bytes(trends_png(digest, info.guard.target_kl))
-    for path in layout.audit_paths(records / layout.AUDIT).values():
-        page = render_audit(parse(AuditPack, read_json(path), path))
-        (pack / layout.AUDIT / f"{path.stem}.md").write_text(page, encoding="utf-8")
+    run_id = layout.read_info(run).run_id
+    with suppress(StoreError), open_pack(out, sys.maxsize) as contents:
+        if check_files(contents) == [] and document(contents, RUN, Run).run_id == run_id:
+            return
+    raise StoreError(f"{out} exists, and is not an untouched pack of this run. Move it, or choose another --out.")

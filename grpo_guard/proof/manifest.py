@@ -1,95 +1,60 @@
-"""A pack's manifest of SHA-256 hashes: writing it, and checking a pack against it."""
+"""A pack's manifest of SHA-256 hashes: writing it, and checking a pack's files against it."""
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from grpo_guard.store.files import StoreError, parse, read_json
+from grpo_guard.proof.contents import MANIFEST, Contents, Unreadable
 from grpo_guard.store.run_folder import require_known_format
 
-MANIFEST = "manifest.json"
-SUMMARY = "summary.md"
-RECORDS = "records"
 FORMAT_VERSION = 1
+SIGNATURE = "manifest.dsse.json"  # it signs the manifest, which therefore cannot list it
 
 
 @dataclass(frozen=True)
-class Manifest:
-    files: Mapping[str, str]  # path in the pack -> SHA-256
-    format_version: int = FORMAT_VERSION
-
-    def content(self) -> bytes:
-        return json.dumps(asdict(self), indent=2, sort_keys=True).encode() + b"\n"
-
-
-@dataclass(frozen=True)
-class Verification:
-    files: int
-    problems: tuple[tuple[str, str], ...]  # "changed", "missing" or "added", and the path
-    manifest_sha256: str | None
+class Problem:
+    # "wrong" is a file that matches the manifest, but not what the records or the key give.
+    kind: Literal["changed", "missing", "added", "unreadable", "wrong"]
+    name: str
+    detail: str = ""
 
 
-def write_manifest(pack: Path) -> None:
-    hashes = {name: _sha256(path) or "" for name, path in _entries(pack).items()}
-    (pack / MANIFEST).write_bytes(Manifest(hashes).content())
+def listed_names(contents: Contents) -> list[str]:
+    return sorted(set(contents.files) - {MANIFEST, SIGNATURE})
 
 
-def verify(pack: Path) -> Verification:
-    """Opens only the plain files that lie in the pack, never a path that the manifest names."""
-    if not any(os.path.lexists(pack / name) for name in (MANIFEST, SUMMARY, RECORDS)):
-        raise StoreError(f"{pack} is not a proof pack: it has no {MANIFEST}. `grpo-guard proof` builds one.")
-    entries = _entries(pack)
-    if MANIFEST not in entries:
-        return Verification(0, (("missing", MANIFEST),), None)
-    fingerprint = _sha256(entries.pop(MANIFEST))
-    manifest = _read(pack / MANIFEST) if fingerprint else None
-    if manifest is None:
-        return Verification(0, (("changed", MANIFEST),), fingerprint)
-    problems = [("changed", MANIFEST)] if hashlib.sha256(manifest.content()).hexdigest() != fingerprint else []
-    for name in sorted({*entries, *manifest.files}):
-        if name not in entries:
-            problems.append(("missing", name))
-        elif name not in manifest.files:
-            problems.append(("added", name))
-        elif _sha256(entries[name]) != manifest.files[name]:
-            problems.append(("changed", name))
-    return Verification(len(manifest.files), tuple(problems), fingerprint)
+def manifest_of(hashes: Mapping[str, str | None], format_version: int = FORMAT_VERSION) -> bytes:
+    """The checksum tells a damaged manifest from a damaged file. It is no defence: anyone can compute it."""
+    checksum = hashlib.sha256(json.dumps([format_version, hashes], sort_keys=True).encode()).hexdigest()
+    document = {"format_version": format_version, "files": hashes, "checksum": checksum}
+    return json.dumps(document, indent=2, sort_keys=True).encode() + b"\n"
 
 
-def _read(path: Path) -> Manifest | None:
-    """None if it is damaged. One from a later release is an error, and no sign of tampering."""
+def check_files(contents: Contents) -> list[Problem] | None:
+    """None if the manifest cannot be read. It opens what lies in the pack, never a path that the manifest names."""
     try:
-        row = read_json(path)
-    except StoreError:
+        stored = contents.read(MANIFEST)
+    except Unreadable:
         return None
-    if not isinstance(row, dict) or not isinstance(row.get("format_version"), int):
-        return None
-    require_known_format(row, FORMAT_VERSION, path)
     try:
-        return parse(Manifest, row, path)
-    except StoreError:
+        row = json.loads(stored)
+        version, hashes = row["format_version"], row["files"]
+    except (ValueError, RecursionError, KeyError, TypeError):
         return None
-
-
-def _entries(pack: Path) -> dict[str, Path]:
-    """All but folders. A link to a folder is an entry, and is not followed."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    paths = (Path(root, name) for root, folders, files in os.walk(pack, onerror=fail) for name in (*folders, *files))
-    return {path.relative_to(pack).as_posix(): path for path in paths if path.is_symlink() or not path.is_dir()}
-
-
-def _sha256(path: Path) -> str | None:
-    """None for a link, pipe or device."""
-    if path.is_symlink() or not path.is_file():
+    if type(version) is not int or version < 1:
         return None
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
+    require_known_format(row, FORMAT_VERSION, Path(MANIFEST))
+    if not isinstance(hashes, dict) or not all(isinstance(value, str) for value in hashes.values()):
+        return None
+    problems = [Problem("changed", MANIFEST)] if stored != manifest_of(hashes, version) else []
+    for name in sorted({*listed_names(contents), *hashes}):
+        if name not in contents.files:
+            problems.append(Problem("missing", name))
+        elif name not in hashes:
+            problems.append(Problem("added", name))
+        elif contents.sha256(name) != hashes[name]:
+            problems.append(Problem("changed", name))
+    return problems

@@ -1,0 +1,63 @@
+"""Hashes of a checkpoint or a dataset, which stay outside the pack."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
+
+from msgspec.structs import replace
+
+from grpo_guard.proof.contents import sha256_of
+from grpo_guard.proof.format1.schema import Artifact
+from grpo_guard.store.files import StoreError, read_json
+
+_MAX_NAMED = 5
+
+
+def hash_artifact(path: Path) -> Artifact:
+    """A folder's hash is that of its `sha256sum` listing, sorted by path. Hidden files are tools' caches."""
+    name = path.resolve().name if path.is_dir() else path.name
+    if path.is_file():
+        return Artifact(name, _sha256(path), path.stat().st_size, {})
+    if not path.is_dir() or not (files := dict(sorted(_files(path)))):
+        raise StoreError(f"{path} is not a file, or a folder that holds one.")
+    hashes = {name: _sha256(file) for name, file in files.items()}
+    listing = b"".join(os.fsencode(f"{digest}  {name}\n") for name, digest in hashes.items())
+    return Artifact(name, hashlib.sha256(listing).hexdigest(), sum(f.stat().st_size for f in files.values()), hashes)
+
+
+def hash_checkpoint(path: Path) -> Artifact:
+    """With the step and the run that it names, if a trainer and the guard saved it."""
+    artifact = hash_artifact(path)
+    with suppress(StoreError, KeyError, TypeError, ValueError):
+        artifact = replace(artifact, step=int(read_json(path / "trainer_state.json")["global_step"]))
+    with suppress(StoreError, KeyError, TypeError):
+        folder = read_json(path / "grpo_guard_state.json")["bookmark"]["folder"]
+        artifact = replace(artifact, run_id=PureWindowsPath(folder).name)  # which splits at either slash
+    return artifact
+
+
+def differences(packed: Artifact, copy: Artifact) -> str:
+    names = sorted(name for name in {*packed.files, *copy.files} if packed.files.get(name) != copy.files.get(name))
+    return f" (see {', '.join(names[:_MAX_NAMED])})" if packed.files and copy.files and names else ""
+
+
+def _files(folder: Path) -> Iterator[tuple[str, Path]]:
+    """A link to a file counts as that file, since a model hub's cache is made of them."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    for root, folders, names in os.walk(folder, onerror=fail):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for path in (Path(root, name) for name in (*folders, *names) if not name.startswith(".")):
+            if path.is_file():
+                yield path.relative_to(folder).as_posix(), path
+            elif path.is_symlink() or not path.is_dir():
+                raise StoreError(f"{path} cannot be hashed: it is a broken link, a link to a folder, or a device.")
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return sha256_of(file)

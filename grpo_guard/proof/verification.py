@@ -1,0 +1,131 @@
+"""Checks a pack: its files against the manifest, its claims against its records, and its signature."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from grpo_guard.proof.artifacts import differences, hash_artifact
+from grpo_guard.proof.contents import MANIFEST, MAX_MEBIBYTES, MEBIBYTE, Contents, Unreadable, open_pack
+from grpo_guard.proof.format1.assessment import assess, json_file, settings_file, summary_file
+from grpo_guard.proof.format1.evidence import RUN, Evidence
+from grpo_guard.proof.format1.reading import document
+from grpo_guard.proof.format1.schema import CLAIMS, RECORDS, SETTINGS, SUMMARY, TERMS, Assessment, Terms
+from grpo_guard.proof.manifest import SIGNATURE, Problem, check_files, listed_names
+from grpo_guard.proof.signing import SIGNER, PublicKey, check_signature
+from grpo_guard.store.files import StoreError
+
+# Far above what two SciPy builds differ by, and far below the three digits that a summary shows.
+TOLERANCE = 1e-7
+_EXCERPT = 50
+
+
+@dataclass(frozen=True)
+class Verification:
+    problems: tuple[Problem, ...]
+    files: int = 0
+    manifest_sha256: str | None = None
+    signer: str | None = None  # the fingerprint of the key, if the signature is valid
+    assessment: Assessment | None = None  # as recomputed
+
+
+def verify_pack(
+    path: Path,
+    *,
+    key: PublicKey | None = None,
+    checkpoint: Path | None = None,
+    dataset: Path | None = None,
+    max_bytes: int = MAX_MEBIBYTES * MEBIBYTE,
+) -> Verification:
+    with open_pack(path, max_bytes) as contents:
+        if not any(name in contents.files for name in (MANIFEST, SUMMARY, RUN)):
+            raise StoreError(f"{path} is not a proof pack: it has no {MANIFEST}. `grpo-guard proof` builds one.")
+        if (problems := check_files(contents)) is None:
+            return Verification((Problem("changed" if MANIFEST in contents.files else "missing", MANIFEST),))
+        signer, assessment = _signer(contents, key, problems), None
+        # From damaged records, a sound summary would look wrong.
+        if not any(problem.name == TERMS or problem.name.startswith(f"{RECORDS}/") for problem in problems):
+            assessment = _recompute(contents, {"checkpoint": checkpoint, "dataset": dataset}, problems)
+        named = {problem.name: problem for problem in reversed(problems)}  # the first word on each file
+        unique = tuple(problem for problem in problems if named[problem.name] is problem)
+        return Verification(unique, len(listed_names(contents)), contents.sha256(MANIFEST), signer, assessment)
+
+
+def _signer(contents: Contents, key: PublicKey | None, problems: list[Problem]) -> str | None:
+    signed = SIGNATURE in contents.files or SIGNER in contents.files
+    if not (signed or key) or any(problem.name == SIGNER for problem in problems):
+        return None
+    if isinstance(result := check_signature(contents, key), Problem):
+        problems.append(result)
+        return None
+    return result
+
+
+def _recompute(contents: Contents, copies: dict[str, Path | None], problems: list[Problem]) -> Assessment | None:
+    try:
+        terms, evidence = document(contents, TERMS, Terms), Evidence(contents)
+        assessment = assess(evidence, terms)
+        # The stored figures, if they agree, are rounded for the summary: no last digit can then tip another way.
+        stated = _stated(contents, assessment) or assessment
+        expected = {CLAIMS: json_file(stated), SUMMARY: summary_file(stated, evidence, terms)}
+        expected[SETTINGS] = settings_file(evidence)
+        problems += filter(None, (_compare(contents, name, content) for name, content in expected.items()))
+    except Unreadable as error:
+        problems.append(Problem("unreadable", error.name, error.why))
+        return None
+    except RecursionError:
+        problems.append(Problem("unreadable", RUN, "its settings are nested too deeply"))
+        return None
+    problems += _check_copies(terms, copies)
+    return assessment
+
+
+def _stated(contents: Contents, assessment: Assessment) -> Assessment | None:
+    try:
+        stated = document(contents, CLAIMS, Assessment)
+    except Unreadable:
+        return None
+    return stated if _close(msgspec.to_builtins(stated), msgspec.to_builtins(assessment)) else None
+
+
+def _close(stated: Any, computed: Any, scale: float = 0.0) -> bool:
+    """One end of an interval can lie near 0, so its tolerance is taken from the other."""
+    if isinstance(stated, dict) and isinstance(computed, dict):
+        return all(_close(stated[name], value) for name, value in computed.items())
+    if isinstance(stated, tuple) and isinstance(computed, tuple) and len(stated) == len(computed):
+        scale = max((abs(value) for value in computed if isinstance(value, float)), default=0.0)
+        return all(_close(one, other, scale) for one, other in zip(stated, computed, strict=True))
+    if isinstance(stated, float) and isinstance(computed, float):
+        return math.isclose(stated, computed, rel_tol=TOLERANCE, abs_tol=TOLERANCE * scale)
+    return bool(stated == computed)
+
+
+def _compare(contents: Contents, name: str, expected: bytes) -> Problem | None:
+    if name not in contents.files:
+        return Problem("missing", name)
+    lines = zip_longest(contents.lines(name), expected.splitlines(keepends=True), fillvalue=b"")
+    for number, (stored, computed) in enumerate(lines, 1):
+        if stored != computed:
+            said, given = _excerpts(stored.decode(errors="replace"), computed.decode())
+            return Problem("wrong", name, f'line {number} says "{said}", and the records give "{given}"')
+    return None
+
+
+def _excerpts(stored: str, computed: str) -> tuple[str, str]:
+    same = next((place for place, (a, b) in enumerate(zip(stored, computed, strict=False)) if a != b), len(computed))
+    start = max(0, same - _EXCERPT // 2)
+    return stored[start : start + _EXCERPT].strip(), computed[start : start + _EXCERPT].strip()
+
+
+def _check_copies(terms: Terms, copies: dict[str, Path | None]) -> Iterator[Problem]:
+    for kind, path in copies.items():
+        if path is None:
+            continue
+        if (packed := getattr(terms, kind)) is None:
+            yield Problem("missing", f"the {kind}'s hash", "the pack was made without it")
+        elif (copy := hash_artifact(path)).sha256 != packed.sha256:
+            yield Problem("wrong", str(path), f"it is not the pack's {kind}{differences(packed, copy)}")
