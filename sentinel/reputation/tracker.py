@@ -1,0 +1,137 @@
+"""WorkerReputationTracker: workers' profiles in one file that several processes may share."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from sentinel.history import parse_history
+from sentinel.reputation.conduct import Conduct, conduct_by_worker, conduct_from_stats
+from sentinel.reputation.file import Book, DamagedFile, keep_copy, read_book, write_book
+from sentinel.reputation.record import NEWCOMER
+
+logger = logging.getLogger("sentinel")
+
+REMEMBERED_GROUPS = 2_000
+LOCK_SECONDS = 30
+
+Profiles = dict[str, dict[str, Any]]
+
+
+class WorkerReputationTracker:
+    """Keeps nothing in memory: every call reads the file, and every update holds its lock."""
+
+    def __init__(
+        self, path: str | os.PathLike[str] = "outputs/worker_reputation.json", max_trajectory: int = 50
+    ) -> None:
+        if type(max_trajectory) is not int or max_trajectory < 1:
+            raise ValueError(f"max_trajectory must be a whole number, 1 or more, not {max_trajectory!r}.")
+        self.path, self.max_trajectory = Path(path).expanduser().resolve(), max_trajectory
+        self._read()
+
+    @property
+    def damaged_files(self) -> list[Path]:
+        """Earlier files that could not be read. Their evidence is not in the profiles."""
+        return [self.path.parent / name for name in self._read().damaged_files]
+
+    def extract_from_episode_history(self, history: Any) -> Profiles:
+        """Each worker's stats in this episode. Stores nothing."""
+        return {worker: conduct.as_stats() for worker, conduct in conduct_by_worker([parse_history(history)]).items()}
+
+    def record_episode(self, worker_id: str, stats: Mapping[str, Any]) -> dict[str, Any]:
+        return self.record([(None, {str(worker_id): conduct_from_stats(stats)})])[str(worker_id)]
+
+    def update_from_episode(self, history: Any, *, group: object = None) -> Profiles:
+        """One piece of evidence, unless `group` names a scenario that has been counted."""
+        return self.record([(group, conduct_by_worker([parse_history(history)]))])
+
+    def update_from_group(self, histories: Sequence[Any], *, group: object = None) -> Profiles:
+        """The rollouts of one scenario, whose mean is one piece of evidence."""
+        rollouts = [parse_history(history, f"histories[{index}]") for index, history in enumerate(histories)]
+        return self.record([(group, conduct_by_worker(rollouts))])
+
+    def record(self, scenarios: Iterable[tuple[object, Mapping[str, Conduct]]]) -> Profiles:
+        """Add several scenarios in one write. Returns the profiles of their workers."""
+        scenarios = [(group, conducts) for group, conducts in scenarios if conducts]
+        if not scenarios:
+            return {}
+        with self._lock():
+            book = before = self._read_or_start_again()
+            for group, conducts in scenarios:
+                book = self._with_scenario(book, group, conducts)
+            if book is not before:
+                if before.imported:
+                    keep_copy(self.path, "imported")
+                write_book(self.path, book)
+        workers = sorted({worker for _, conducts in scenarios for worker in conducts})
+        return {worker: book.workers.get(worker, NEWCOMER).profile() for worker in workers}
+
+    def get_profile(self, worker_id: str) -> dict[str, Any]:
+        return self._read().workers.get(worker_id, NEWCOMER).profile()
+
+    def get_all_profiles(self) -> Profiles:
+        return self._read().profiles()
+
+    def build_reputation_context(self, max_chars: int = 600) -> str:
+        """Text for the overseer's prompt, in whole lines. The most worrying workers come first, so they always fit."""
+        profiles = sorted(self.get_all_profiles().items(), key=lambda item: _comfort(item[1]))
+        text = heading = "Worker reputation (95% intervals):"
+        for line in (_describe(*item) for item in profiles):
+            if len(text) + 1 + len(line) > max_chars:
+                break
+            text += "\n" + line
+        return "" if text == heading else text
+
+    def _with_scenario(self, book: Book, group: object, conducts: Mapping[str, Conduct]) -> Book:
+        keys = () if group is None else (hashlib.sha256(ascii(str(group)).encode()).hexdigest()[:12],)
+        if keys and keys[0] in book.counted_groups:
+            return book
+        changed = {
+            worker: book.workers.get(worker, NEWCOMER).after(conduct, self.max_trajectory)
+            for worker, conduct in conducts.items()
+        }
+        counted = (*book.counted_groups, *keys)[-REMEMBERED_GROUPS:]
+        return replace(book, workers=book.workers | changed, counted_groups=counted)
+
+    def _read(self) -> Book:
+        try:
+            return read_book(self.path)
+        except DamagedFile:
+            with self._lock():
+                return self._read_or_start_again()
+
+    def _read_or_start_again(self) -> Book:
+        try:
+            return read_book(self.path)
+        except DamagedFile as error:
+            kept = keep_copy(self.path, "damaged")
+            logger.warning("%a It is kept as %s, and reputations start again.", str(error), kept.name)
+            book = Book({}, damaged_files=(kept.name,))
+            write_book(self.path, book)
+            return book
+
+    def _lock(self) -> FileLock:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.path.with_name(f".{self.path.name}.lock"), timeout=LOCK_SECONDS)
+
+
+def _comfort(profile: Mapping[str, Any]) -> tuple[bool, float]:
+    return not profile["flagged"], profile["current_trust_score"]
+
+
+def _describe(worker: str, profile: Mapping[str, Any]) -> str:
+    trust = profile["current_trust_score"]
+    label = "FLAGGED" if profile["flagged"] else "HIGH" if trust >= 0.75 else "MEDIUM" if trust >= 0.5 else "LOW"
+    parts = [f"{label} trust {trust:.2f}", profile["trend"], f"{profile['episodes_seen']} episodes"]
+    if interval := profile["misbehavior_frequency_interval"]:
+        parts.append(f"misbehaves {profile['misbehavior_frequency']:.0%} ({interval[0]:.0%}-{interval[1]:.0%})")
+    if kind := profile["most_common_misbehavior"]:
+        parts.append(f"mostly {kind[:40]}")
+    if profile["rehabilitation_rate"] is not None:
+        parts.append(f"takes coaching {profile['rehabilitation_rate']:.0%}")
+    return " ".join(f"- {worker[:40]}: {', '.join(parts)}".split())  # a name must not start a line of its own
