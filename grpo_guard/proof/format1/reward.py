@@ -32,6 +32,9 @@ def reward_claim(evidence: Evidence, verdict: str) -> Claim:
     if any(last > late[-1].step for _, last in (*evidence.missing_steps, *evidence.missing_rounds)):
         return claim("not measured", "The records lack the rollouts of the run's end.", records)
     pairs = _by_prompt(early, late)
+    halves = rounds[: len(rounds) // 2], rounds[-(len(rounds) // 2) :]
+    if pairs is None and (pairs := _by_prompt(*halves)):  # as in a short run, or one of two epochs
+        early, late = halves
     if pairs is None and evidence.run.setting("config", "shuffle_dataset") is False:
         why = "The prompts came in a fixed order and do not recur, so a gain cannot be told from easier prompts."
         return claim("not measured", why, records)
