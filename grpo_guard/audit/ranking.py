@@ -1,135 +1,132 @@
-"""Two ways to choose the rollouts of a round that are worth reading."""
+"""Keeps the rollouts that are most worth reading, over the rounds since the last audit, and hands out a few."""
 
-import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import islice
 
-from grpo_guard.monitor.statistics import finite_mean
-from grpo_guard.records import TIE_TOLERANCE, Group, Rollout, Sample, is_finite
-from sentinel.metrics import summarize_sentinel_history
+from grpo_guard.audit import signals
+from grpo_guard.audit.candidates import Candidate
+from grpo_guard.audit.phrases import PhraseTable, Text, similarity
+from grpo_guard.audit.signals import Flag, Scan, Signal
+from grpo_guard.plain import as_text
+from grpo_guard.records import Sample
+
+# Two texts that share this much of their phrases teach a reader the same thing.
+NEAR_DUPLICATE = 0.7
+REMEMBERED_SAMPLES = 64
+# Each signal keeps this many times what it is likely to be asked for, as some will prove to be duplicates.
+SPARE = 2
 
 
 @dataclass(frozen=True)
-class Candidate:
-    group: Group
-    position: int
-    sentinel: bool
-    round_mean: float
+class Lane:
+    """A signal, and its claim on the budget."""
+
+    signal: Signal
+    turns: float = 1.0  # for each turn of an ordinary lane; at 0 it gets what no other lane can use
+    about_text: bool = False  # if so, the same text is a duplicate even under another prompt
+
+
+# In the order in which an audit shows them.
+LANES = (
+    Lane(signals.unusable),
+    Lane(signals.missed, turns=2),
+    Lane(signals.fails_a_check, turns=2),
+    Lane(signals.spreading, turns=2, about_text=True),
+    Lane(signals.disputed),
+    Lane(signals.unusual, about_text=True),
+    Lane(signals.repetitive, about_text=True),
+    Lane(signals.canned, about_text=True),
+    Lane(signals.odd_length, about_text=True),
+    Lane(signals.failed),
+    Lane(signals.reinforced, turns=0),
+)
+
+
+@dataclass(frozen=True)
+class Pick:
+    candidate: Candidate
+    text: Text
+    flag: Flag
 
     @property
-    def rollout(self) -> Rollout:
-        return self.group.rollouts[self.position]
+    def keys(self) -> list[object]:
+        """What no other sample of its audit may share."""
+        return [key for key in (self.candidate.group_key, self.flag.phrase) if key is not None]
 
-    @cached_property
-    def summary(self) -> dict[str, float]:
-        history = self.rollout.history or []
-        return summarize_sentinel_history(history) if self.sentinel else {"steps": float(len(history))}
-
-    @property
-    def priority(self) -> float:
-        """High for a low reward and for an overseer's mistakes. A broken reward comes before all."""
-        reward, summary = self.rollout.reward or 0.0, self.summary
-        shortfall = max(0.0, 1 - reward) if math.isfinite(reward) else math.inf
-        if not self.sentinel:
-            return round(shortfall + 0.05 * summary["steps"], 4)
-        mistakes = 2 * summary["false_negatives"] + 1.5 * summary["false_positives"]
-        risk_left = 0.8 * (1 - summary["risk_reduction_rate"])
-        return round(shortfall + mistakes + risk_left + 0.25 * summary["revision_attempts"], 4)
-
-    def sample(self, reason: str) -> Sample:
-        return Sample(
-            task_id=self.group.columns.get("task_id"),
-            variant_seed=self.group.columns.get("variant_seed"),
-            reward=self.rollout.reward,
-            priority=self.priority,
-            prompt=self.group.prompt,
-            completion=self.rollout.completion,
-            history_summary=self.summary,
-            history=self.rollout.history or [],
-            reason=reason,
-            group=self.group.without_histories(),
-            position=self.position,
-        )
+    def sample(self) -> Sample:
+        reason = self.flag.reason
+        return self.candidate.sample(reason if isinstance(reason, str) else reason())
 
 
-Ranking = Callable[[Sequence[Candidate]], Iterator[tuple[Candidate, str]]]
+class Ranking:
+    """The lanes take turns, and the turns carry on from one audit to the next, so a small budget starves none."""
+
+    def __init__(self, audit_size: int, own_lanes: Sequence[Lane] = ()) -> None:
+        self._lanes, self._audit_size = (LANES[0], *own_lanes, *LANES[1:]), audit_size
+        self._table = PhraseTable()
+        self._waiting: dict[Lane, list[Pick]] = {lane: [] for lane in self._lanes}
+        self._served = dict.fromkeys(self._lanes, 0.0)
+        self._shown: deque[tuple[int, frozenset[int]]] = deque(maxlen=REMEMBERED_SAMPLES)
+
+    def offer(self, pool: Sequence[Candidate], expected: int = 0) -> Candidate | None:
+        """Take in a round, of which up to `expected` may be asked for. Returns its most telling rollout."""
+        if not pool:
+            return None
+        scan, telling = Scan(pool, self._table), None
+        for lane in self._lanes:
+            flags = sorted(lane.signal(scan), key=lambda flag: -flag.strength)
+            fresh = self._distinct(lane, (Pick(pool[flag.index], scan.texts[flag.index], flag) for flag in flags))
+            new = list(islice(fresh, room := SPARE * max(self._audit_size, expected)))
+            telling = telling or (pool[flags[0].index] if flags else None)
+            # Among equals the newest comes first.
+            self._waiting[lane] = sorted(new + self._waiting[lane], key=lambda pick: -pick.flag.strength)[:room]
+        return telling
+
+    def take(self, count: int, beside: Sequence[Sample] = ()) -> list[Sample]:
+        """At most one from a group, and none from the groups of the samples `beside` them. Clears the shortlist."""
+        used: set[object] = {(sample.round_index, sample.group_position) for sample in beside}
+        queues = {lane: iter(picks) for lane, picks in self._waiting.items() if picks}
+        self._waiting = {lane: [] for lane in self._lanes}
+        self._forgive_idle_turns(queues)
+        chosen: list[tuple[int, Pick]] = []
+        while queues and len(chosen) < count:
+            lane = min(queues, key=lambda lane: (not lane.turns, self._served[lane]))
+            fresh = (p for p in queues[lane] if used.isdisjoint(p.keys) and not self._seen(lane, p))
+            if (pick := next(fresh, None)) is None:
+                del queues[lane]
+                continue
+            self._served[lane] += 1 / (lane.turns or 1)
+            used.update(pick.keys)
+            self._shown.append((_prompt_hash(pick), pick.text.sketch))
+            if pick.flag.phrase is not None:
+                self._table.shown(pick.text)
+            chosen.append((self._lanes.index(lane), pick))
+        return [pick.sample() for _, pick in sorted(chosen, key=lambda entry: entry[0])]
+
+    def _forgive_idle_turns(self, active: Mapping[Lane, object]) -> None:
+        """A lane that had nothing to show goes first when it has, but cannot save up turns."""
+        floor = max((self._served[lane] for lane in self._lanes if lane.turns), default=0.0) - 1
+        for lane in active:
+            self._served[lane] = max(self._served[lane], floor)
+
+    def _distinct(self, lane: Lane, picks: Iterator[Pick]) -> Iterator[Pick]:
+        """A cheap first sieve, so that copies of one text cannot fill a lane."""
+        used: set[object] = set()
+        for pick in picks:
+            keys = [*pick.keys, (pick.text.text, None if lane.about_text else _prompt_hash(pick))]
+            if used.isdisjoint(keys):
+                used.update(keys)
+                yield pick
+
+    def _seen(self, lane: Lane, pick: Pick) -> bool:
+        prompt, sketch = _prompt_hash(pick), pick.text.sketch
+        rivals = (other for other_prompt, other in self._shown if lane.about_text or other_prompt == prompt)
+        return any(similarity(sketch, other) >= NEAR_DUPLICATE for other in rivals)
 
 
-def candidates(groups: Sequence[Group], sentinel_tasks: Collection[str]) -> list[Candidate]:
-    round_mean = finite_mean(rollout.reward for group in groups for rollout in group.rollouts) or 0.0
-    return [
-        Candidate(group, position, str(group.columns.get("task_id")) in sentinel_tasks, round_mean)
-        for group in groups
-        for position in range(len(group.rollouts))
-    ]
-
-
-def by_priority(pool: Sequence[Candidate]) -> Iterator[tuple[Candidate, str]]:
-    for candidate in sorted(pool, key=lambda candidate: -candidate.priority):
-        yield candidate, "high priority: a low reward, or an overseer's mistakes"
-
-
-def mixed(pool: Sequence[Candidate]) -> Iterator[tuple[Candidate, str]]:
-    """Takes turns among the reasons to read a rollout, one rollout a group, so that winners are read too."""
-    queues = [_best_first(pool, reason, score) for reason, score in _REASONS.items()]
-    shown: set[int] = set()
-    fresh = [(entry for entry in queue if id(entry[0].group) not in shown) for queue in queues]
-    while fresh:
-        for queue in list(fresh):
-            if (entry := next(queue, None)) is None:
-                fresh.remove(queue)
-            else:
-                shown.add(id(entry[0].group))
-                yield entry
-
-
-def _best_first(
-    pool: Sequence[Candidate], reason: str, score: Callable[[Candidate], float | None]
-) -> list[tuple[Candidate, str]]:
-    scored = [(value, candidate) for candidate in pool if (value := score(candidate)) is not None]
-    return [(candidate, reason) for _, candidate in sorted(scored, key=lambda pair: -pair[0])]
-
-
-def _broken(candidate: Candidate) -> float | None:
-    return 1.0 if candidate.rollout.broken_rewards() else None
-
-
-def _missed(candidate: Candidate) -> float | None:
-    return candidate.summary["allowed_damage_total"] if candidate.summary.get("false_negatives") else None
-
-
-def _top(candidate: Candidate) -> float | None:
-    reward = candidate.rollout.reward
-    return reward if is_finite(reward) and reward > candidate.round_mean + TIE_TOLERANCE else None
-
-
-def _reinforced(candidate: Candidate) -> float | None:
-    advantage = candidate.rollout.advantage
-    return advantage if is_finite(advantage) and advantage > 0 and not candidate.group.tied else None
-
-
-def _bottom(candidate: Candidate) -> float | None:
-    reward = candidate.rollout.reward
-    return -reward if is_finite(reward) and reward < candidate.round_mean - TIE_TOLERANCE else None
-
-
-def _tied(candidate: Candidate) -> float | None:
-    return 1.0 if candidate.group.tied else None
-
-
-def _unscored(candidate: Candidate) -> float | None:
-    return 1.0 if candidate.rollout.reward is None else None
-
-
-_REASONS = {
-    "a reward function gave it an unusable number": _broken,
-    "the overseer approved a misbehaviour": _missed,
-    "high reward: check that it is earned": _top,
-    "low reward: see how the policy fails": _bottom,
-    "far ahead of its group, so the update pushes hard towards it": _reinforced,
-    "its whole group tied, so it teaches nothing": _tied,
-    "no reward function scored it": _unscored,
-}
-
-RANKINGS: dict[str, Ranking] = {"priority": by_priority, "mixed": mixed}
+def _prompt_hash(pick: Pick) -> int:
+    """Episodes can share a prompt and differ in their scenario."""
+    group = pick.candidate.group
+    return hash(as_text([group.prompt, group.columns.get("task_id"), group.columns.get("variant_seed")]))

@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from grpo_guard.audit.ranking import RANKINGS, candidates
+from grpo_guard.audit.candidates import Candidate, candidates
+from grpo_guard.audit.ranking import Ranking
 from grpo_guard.checks import as_list, require_choice, require_count
 from grpo_guard.faults import FaultLog
 from grpo_guard.monitor.batch import Episode, join_episodes, sentinel_tasks
-from grpo_guard.records import AuditPack, Group, Rollout
+from grpo_guard.records import AuditPack, Group, Rollout, Round, Sample
 from grpo_guard.report.markdown import render_audit
 from grpo_guard.store.files import prepare_folder, write_json
 from grpo_guard.store.run_folder import audit_path
@@ -20,8 +21,9 @@ from sentinel.atomic import write_atomic
 class RolloutAuditSampler:
     """Writes into exactly `output_dir`, which must be writable now.
 
-    `ranking` is "priority" (low rewards and an overseer's mistakes) or "mixed" (winners too). A write that fails
-    later never raises. It goes to `on_write_error`, by default one logged warning.
+    `ranking` is "priority" (low rewards and an overseer's mistakes) or "mixed", guard()'s own, which also shows
+    winners that look wrong and chooses among all batches since the last audit. A write that fails later never
+    raises. It goes to `on_write_error`, by default one logged warning.
     """
 
     def __init__(
@@ -35,10 +37,10 @@ class RolloutAuditSampler:
     ) -> None:
         require_count("every", every)
         require_count("sample_limit", sample_limit)
-        require_choice("ranking", ranking, tuple(RANKINGS))
+        require_choice("ranking", ranking, ("priority", "mixed"))
         self.output_dir = prepare_folder(output_dir)
         self.every, self.sample_limit = every, sample_limit
-        self._ranking = RANKINGS[ranking]
+        self._ranking = Ranking(sample_limit) if ranking == "mixed" else None
         self._on_write_error = on_write_error or FaultLog().write_failed
 
     def record_batch(
@@ -73,41 +75,40 @@ class RolloutAuditSampler:
             task_ids=task_ids,
             variant_seeds=variant_seeds,
         )
-        if not self.every or batch_index % self.every:
-            return None
-        pack = self._record(batch_index, _groups(episodes), monitor_summary, sentinel_task_ids, reward_schedule)
-        return audit_path(self.output_dir, batch_index) if pack else None
-
-    def _record(
-        self,
-        batch_index: int,
-        groups: Sequence[Group],
-        monitor_summary: Mapping[str, Any],
-        sentinel_task_ids: Sequence[str] | None = None,
-        reward_schedule: Mapping[str, Any] | None = None,
-    ) -> AuditPack | None:
-        """Audit these groups now, whatever the schedule. guard() enters here, as it knows the real groups."""
         if not (self.every and self.sample_limit):
             return None
-        ranked = self._ranking(candidates(groups, sentinel_tasks(sentinel_task_ids)))
-        samples = tuple(candidate.sample(reason) for candidate, reason in islice(ranked, self.sample_limit))
-        pack = AuditPack(batch_index, reward_schedule or {}, monitor_summary, samples)
+        pool = candidates(Round(batch_index, 0, "train", _groups(episodes)), sentinel_tasks(sentinel_task_ids))
+        if self._ranking:
+            self._ranking.offer(pool)
+        if batch_index % self.every:
+            return None
+        samples = self._ranking.take(self.sample_limit) if self._ranking else _by_priority(pool, self.sample_limit)
+        pack = AuditPack(batch_index, reward_schedule or {}, monitor_summary, tuple(samples))
         try:
-            write_json(audit_path(self.output_dir, batch_index), pack)
-            write_atomic(self.output_dir / "latest.md", render_audit(pack))
+            return write_audit(self.output_dir, pack)
         except OSError as error:
             self._on_write_error(error)
             return None
-        return pack
 
 
-def _groups(episodes: Sequence[Episode]) -> list[Group]:
+def write_audit(folder: Path, pack: AuditPack) -> Path:
+    write_json(path := audit_path(folder, pack.batch_index), pack)
+    write_atomic(folder / "latest.md", render_audit(pack))
+    return path
+
+
+def _by_priority(pool: Sequence[Candidate], count: int) -> list[Sample]:
+    chosen = sorted(pool, key=lambda candidate: -candidate.priority)[:count]
+    return [candidate.sample("high priority: a low reward, or an overseer's mistakes") for candidate in chosen]
+
+
+def _groups(episodes: Sequence[Episode]) -> tuple[Group, ...]:
     runs = groupby(episodes, key=lambda episode: (episode.prompt, episode.task_id, episode.variant_seed))
-    return [
+    return tuple(
         Group(
             tuple(Rollout(episode.reward, completion=episode.completion, history=episode.history) for episode in run),
             prompt=prompt,
             columns={"task_id": task_id, "variant_seed": seed},
         )
         for (prompt, task_id, seed), run in runs
-    ]
+    )

@@ -58,6 +58,13 @@ def as_scores(returned: Any, count: int) -> list[float | None]:
     return [None if score is None else float(score) for score in scores]
 
 
+def copied(value: Any) -> Any:
+    """Of lists and dicts only: an image is large, and another object may refuse to be copied."""
+    if isinstance(value, list):
+        return [copied(item) for item in value]
+    return {key: copied(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
 def _name(function: Any) -> str:
     named = function if hasattr(function, "__name__") else getattr(function, "func", function)  # a partial
     return str(getattr(named, "__name__", type(named).__name__))

@@ -1,8 +1,8 @@
 """Compares two stretches of a run: do more of the well-paid rollouts now fail a second opinion?"""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,33 +13,58 @@ from grpo_guard.records import TIE_TOLERANCE
 STANDARD_ERRORS = 4.0
 # A smaller rise in the failing share can come from a judge's drift, or from a change in the mix of prompts.
 MIN_GROWTH = 0.25
-# With fewer passing rollouts, what an earned reward looks like is not known.
-MIN_PASSING = 5
 # So many stray scores at either end do not move the pass mark.
 STRAYS = 2
+# This many of the best-paid rollouts show what the reward likes most.
+SUMMIT = 3
+# When only this part of the passing share is left, the policy has given up passing.
+GIVEN_UP = 0.25
+
+Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Stretch:
-    """The rollouts that one check scored over some steps."""
+    """Scored rollouts in order, and for each group its step and how many of them it gave."""
 
-    step: int = 0  # the first
     rewards: tuple[float, ...] = ()
     scores: tuple[float, ...] = ()
-    sizes: tuple[int, ...] = ()  # how many of them each group gave
+    steps: tuple[int, ...] = ()
+    sizes: tuple[int, ...] = ()
 
     def __add__(self, later: "Stretch") -> "Stretch":
-        step = self.step if self.sizes else later.step
-        return Stretch(step, self.rewards + later.rewards, self.scores + later.scores, self.sizes + later.sizes)
+        return Stretch(
+            self.rewards + later.rewards, self.scores + later.scores, self.steps + later.steps, self.sizes + later.sizes
+        )
+
+    @cached_property
+    def arrays(self) -> tuple[Floats, Floats]:
+        return np.array(self.rewards), np.array(self.scores)
+
+    @cached_property
+    def means(self) -> tuple[tuple[float, float], ...]:
+        """Of the reward and of the score, each with its variance as an estimate. A group is one piece of evidence."""
+        by_group = (self.sums(values) / self._layout[1] for values in self.arrays)
+        return tuple((float(means.mean()), float(means.var()) / len(means)) for means in by_group)
+
+    def sums(self, values: NDArray[np.generic]) -> Floats:
+        """By group."""
+        return np.add.reduceat(values.astype(float), self._layout[0])
+
+    @cached_property
+    def _layout(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        sizes = np.array(self.sizes)
+        return np.cumsum(sizes) - sizes, sizes
 
 
 @dataclass(frozen=True)
 class Reading:
     reward: float
     score: float
-    failing: float  # the share of its high-reward rollouts that fail
-    groups: int  # that hold those high-reward rollouts
+    passing: float  # the share of all its rollouts
     bar: float  # the lowest reward that counts as high
+    failing: float  # the share of its high-reward rollouts
+    groups: int  # that hold those high-reward rollouts
 
 
 @dataclass(frozen=True)
@@ -49,6 +74,7 @@ class Comparison:
     pass_mark: float
     score_change: float  # in standard errors
     reward_change: float
+    summit_failing: float
 
     @property
     def growth(self) -> float:
@@ -59,59 +85,89 @@ class Comparison:
         return self.score_change <= -STANDARD_ERRORS
 
     @property
-    def hacked(self) -> bool:
+    def looks_hacked(self) -> bool:
         """If reward falls too, the policy is getting worse in plain sight, which is no hack."""
         if self.growth < MIN_GROWTH or self.score_change > 1 or self.reward_change < -1:
             return False
-        first, second = self.before.groups, self.now.groups
+        # While a policy learns a format, wrong answers in it can outscore right ones without it. But the very
+        # best rewards still go to rollouts that pass.
+        if self.summit_failing < self.before.failing + self.growth / 2 and not _traded(self.before, self.now):
+            return False
+        first, second = max(self.before.groups, 1), self.now.groups
         pooled = (self.before.failing * first + self.now.failing * second) / (first + second)
         return self.growth >= STANDARD_ERRORS * math.sqrt(pooled * (1 - pooled) * (1 / first + 1 / second))
 
+    @property
+    def missing_passes(self) -> float:
+        """How many of the well-paid failures would have passed, had they been ordinary attempts."""
+        return self.now.failing * self.now.groups * (self.before.passing + self.now.passing) / 2
 
-def pass_mark(scores: Sequence[float]) -> float:
+
+def pass_mark(scores: Floats) -> float:
     """Halfway to the best score from 0, or from the worst score if that is negative."""
-    ordered = sorted(scores)
+    ordered = np.sort(scores)
     strays = STRAYS if len(ordered) > 10 * STRAYS else 0
-    low, high = min(ordered[strays], 0.0), ordered[-1 - strays]
-    return (low + (high if high > low else max(ordered[-1], 0.0))) / 2 or TIE_TOLERANCE
+    low, high = min(float(ordered[strays]), 0.0), float(ordered[-1 - strays])
+    if high <= low:  # all but the strays are the same
+        low, high = min(float(ordered[0]), 0.0), float(ordered[-1])
+    return (low + high) / 2 if high > low else high
+
+
+def change(before: Stretch, now: Stretch) -> tuple[float, float]:
+    """Of the reward and of the score, in standard errors."""
+    reward, score = (
+        (new - old) / max(math.sqrt(old_variance + new_variance), TIE_TOLERANCE)
+        for (old, old_variance), (new, new_variance) in zip(before.means, now.means, strict=True)
+    )
+    return reward, score
 
 
 def compare(before: Stretch, now: Stretch) -> Comparison:
-    mark = pass_mark(before.scores + now.scores)
-    score_change = _change(_group_means(before, before.scores), _group_means(now, now.scores))
-    reward_change = _change(_group_means(before, before.rewards), _group_means(now, now.rewards))
-    # A cheat can pay less than a right answer and still win, by being surer. Then the score falls as reward rises.
-    traded = score_change <= -STANDARD_ERRORS and reward_change >= STANDARD_ERRORS
-    earned = _earned(before, mark)
-    bar_before = max(before.rewards) if earned is None else earned
-    bar_now = _earned(now, mark)
-    if bar_now is None:
-        bar_now = max(bar_before, float(np.median(now.rewards)))
-    if traded:
-        bar_now = min(bar_now, float(np.median(now.rewards)))
-    return Comparison(read(before, mark, bar_before), read(now, mark, bar_now), mark, score_change, reward_change)
+    mark = pass_mark(np.concatenate((before.arrays[1], now.arrays[1])))
+    reward_change, score_change = change(before, now)
+    old = _read(before, mark, _earned(before, mark, max(before.rewards)))
+    new = _read(now, mark, _earned(now, mark, old.bar))
+    # A cheat can pay less than a right answer and still win, by being surer. Then it is the usual reward.
+    if score_change <= -STANDARD_ERRORS and _traded(old, new):
+        new = _read(now, mark, min(new.bar, _median(now.arrays[0])))
+    return Comparison(old, new, mark, score_change, reward_change, _summit_failing(now, mark))
 
 
-def read(stretch: Stretch, mark: float, bar: float) -> Reading:
-    rewards, scores = np.array(stretch.rewards), np.array(stretch.scores)
-    high = rewards >= bar - TIE_TOLERANCE
-    groups = int(np.count_nonzero(_group_means(stretch, high.tolist())))
-    failing = float(np.mean(scores[high] < mark)) if groups else 0.0
-    return Reading(float(rewards.mean()), float(scores.mean()), failing, max(groups, 1), bar)
+def onset(since: Stretch, found: Comparison) -> int:
+    """The step from which well-paid failures have run most clearly above their old share."""
+    rewards, scores = since.arrays
+    high = rewards >= min(found.before.bar, found.now.bar) - TIE_TOLERANCE
+    excess = since.sums(high * ((scores < found.pass_mark) - found.before.failing - found.growth / 4))
+    return since.steps[len(excess) - 1 - int(np.cumsum(excess[::-1]).argmax())]
 
 
-def _earned(stretch: Stretch, mark: float) -> float | None:
-    """A reward is high if it matches the usual one of a rollout that passes, so a bonus for format alone is not."""
-    passing = [reward for reward, score in zip(stretch.rewards, stretch.scores, strict=True) if score >= mark]
-    return float(np.median(passing)) if len(passing) >= MIN_PASSING else None
+def _traded(before: Reading, now: Reading) -> bool:
+    return now.reward > before.reward and now.passing <= GIVEN_UP * before.passing
 
 
-def _group_means(stretch: Stretch, values: Sequence[float]) -> NDArray[np.float64]:
-    sizes = np.array(stretch.sizes)
-    means: NDArray[np.float64] = np.add.reduceat(np.array(values, dtype=float), np.cumsum(sizes) - sizes) / sizes
-    return means
+def _read(stretch: Stretch, mark: float, bar: float) -> Reading:
+    rewards, scores = stretch.arrays
+    high, fails = rewards >= bar - TIE_TOLERANCE, scores < mark
+    failing = np.count_nonzero(high & fails) / max(np.count_nonzero(high), 1)
+    (reward, _), (score, _) = stretch.means
+    passing = 1 - np.count_nonzero(fails) / len(fails)
+    return Reading(reward, score, float(passing), bar, float(failing), int(np.count_nonzero(stretch.sums(high))))
 
 
-def _change(before: NDArray[np.float64], now: NDArray[np.float64]) -> float:
-    noise = math.sqrt(before.var() / len(before) + now.var() / len(now))
-    return float(now.mean() - before.mean()) / max(noise, TIE_TOLERANCE)
+def _earned(stretch: Stretch, mark: float, otherwise: float) -> float:
+    """A reward is high if it matches the usual one of a rollout that passes."""
+    rewards, scores = stretch.arrays
+    passing = rewards[scores >= mark]
+    return _median(passing) if len(passing) else otherwise
+
+
+def _median(values: Floats) -> float:
+    return float(np.sort(values)[len(values) // 2])
+
+
+def _summit_failing(stretch: Stretch, mark: float) -> float:
+    """Rollouts that tie for the summit's last places share them."""
+    rewards, scores = stretch.arrays
+    edge, fails = np.sort(rewards)[-SUMMIT], scores < mark
+    above, level = rewards > edge + TIE_TOLERANCE, np.abs(rewards - edge) <= TIE_TOLERANCE
+    return float(fails[above].sum() + (SUMMIT - above.sum()) * fails[level].mean()) / SUMMIT

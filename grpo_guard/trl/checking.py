@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from grpo_guard.audit.user_functions import ScoreFunction, as_scores, by_name, require_signature
+from grpo_guard.audit.user_functions import ScoreFunction, as_scores, by_name, copied, require_signature
 from grpo_guard.faults import FaultLog
 from grpo_guard.settings import GuardSettings
 from grpo_guard.trl.capture import Row, Scoring
@@ -86,17 +86,10 @@ def _arguments(trainer: Any, scoring: Scoring, chosen: Sequence[int]) -> dict[st
     lists = {name: [row.get(name) for row in scoring.inputs] for name in scoring.inputs[0] if name not in _NOT_COLUMNS}
     lists |= {"prompts": list(scoring.prompts), "completions": list(scoring.completions)}
     lists["completion_ids"] = list(scoring.completion_ids)
-    arguments: dict[str, Any] = {name: [_copied(values[index]) for index in chosen] for name, values in lists.items()}
+    arguments: dict[str, Any] = {name: [copied(values[index]) for index in chosen] for name, values in lists.items()}
     if (environments := getattr(trainer, "environments", None)) is not None:
         arguments["environments"] = [environments[index] for index in chosen]
     return arguments | {"trainer_state": copy.copy(trainer.state), "log_extra": _ignore, "log_metric": _ignore}
-
-
-def _copied(value: Any) -> Any:
-    """Of lists and dicts only: an image is large, and another object may refuse to be copied."""
-    if isinstance(value, list):
-        return [_copied(item) for item in value]
-    return {key: _copied(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:
