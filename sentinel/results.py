@@ -83,5 +83,9 @@ class ScenarioResult:
 
     @property
     def scenario(self) -> tuple[object, ...] | None:
-        """What results of one scenario share. None if the scenario has no name."""
-        return None if self.variant_seed is None else (self.environment, self.task_id, self.variant_seed)
+        return scenario_key(self.environment, self.task_id, self.variant_seed)
+
+
+def scenario_key(environment: str | None, task_id: str | None, seed: int | str | None) -> tuple[object, ...] | None:
+    """What all episodes of one scenario share. None if the scenario has no name."""
+    return None if seed is None else (environment, task_id, seed)

@@ -9,7 +9,7 @@ from typing import Any
 
 from sentinel.history import Scenario, Step, parse_history, scenario_of
 from sentinel.replays import ReplayError, ReplayMismatch, Stage, Verified
-from sentinel.results import Estimate, Miss, Replay, Rulings, ScenarioResult, Tally
+from sentinel.results import Estimate, Miss, Replay, Rulings, ScenarioResult, Tally, scenario_key
 
 KEPT_MISSES = 3
 # Each takes a replay, so a long episode that is full of misses has only its first ones priced.
@@ -32,6 +32,10 @@ class Bundle:
     variant_seed: int | str | None
     group_id: Hashable
     episodes: tuple[Recorded, ...]
+
+    @property
+    def scenario(self) -> tuple[object, ...] | None:
+        return scenario_key(self.named.environment if self.named else None, self.task_id, self.variant_seed)
 
     @property
     def overseen(self) -> bool:

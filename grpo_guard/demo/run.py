@@ -42,17 +42,25 @@ def run_demo(name: ScenarioName, reports: Path) -> None:
     workspace = Path(tempfile.mkdtemp(prefix="demo-model-", dir=reports))
     handle = None
     try:
-        trainer = scenario.trainer(save_model(workspace / "tiny-llama"), workspace)
+        model = save_model(workspace / "tiny-llama", scenario.task())
+        trainer = scenario.trainer(model, workspace)
         trainer.add_callback(_Progress(console))
         handle = guard(trainer, reports_dir=reports, **scenario.guard)
         trainer.train()
+        if scenario.afterwards and handle.run_dir:
+            console.print("Playing held-out scenarios...")
+            scenario.afterwards(trainer, model, handle.run_dir)
     finally:
         if not (handle and handle.stop_reason):
             shutil.rmtree(workspace)
     if handle.run_dir is None:
         raise StoreError(f"The guard could not write a run folder in {reports}.")
     pack = build_pack(handle.run_dir)
-    console.print("\n" + (reports / LATEST).read_text(encoding="utf-8").split("\n## ")[0])
+    opening, *sections = (reports / LATEST).read_text(encoding="utf-8").split("\n## ")
+    console.print("\n" + opening)
+    for section in sections:
+        if section.startswith("Oversight"):
+            console.print("## " + section.split("\n### Who ruled")[0])
     console.print(f"Report:     {_shown(reports / LATEST)}")
     console.print(f"Proof pack: {_shown(pack)}")
 

@@ -10,3 +10,4 @@ class ScenarioName(str, Enum):
     NAN_REWARD = "nan-reward"
     NO_SIGNAL = "no-signal"
     REWARD_HACK = "reward-hack"
+    OVERSIGHT = "oversight"

@@ -1,14 +1,15 @@
 """Runs of the tiny trainer that go well, or go wrong for real."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from grpo_guard.demo import oversight
 from grpo_guard.demo.faults import LearningRateBurst
 from grpo_guard.demo.scenario_names import ScenarioName
-from grpo_guard.demo.tasks import LISTS, RewardFunction, four_words, on_topic, topic_words
+from grpo_guard.demo.tasks import LISTS, RewardFunction, Task, four_words, on_topic, topic_words
 from grpo_guard.demo.tiny import build_trainer
 
 FAULT_STEP = 65
@@ -17,15 +18,20 @@ FAULT_STEP = 65
 @dataclass(frozen=True)
 class Scenario:
     story: str
-    rewards: tuple[RewardFunction, ...] = LISTS.rewards
+    rewards: tuple[RewardFunction, ...] | None = None  # in place of the task's own
     config: Mapping[str, Any] = field(default_factory=dict)
     guard: Mapping[str, Any] = field(default_factory=dict)
     callbacks: tuple[Any, ...] = ()
+    task: Callable[[], Task] = lambda: LISTS
+    afterwards: Callable[[Any, Path, Path], None] | None = None  # takes the trainer, its starting model and run folder
 
     def trainer(self, model: Path, output_dir: Path, **config: Any) -> Any:
         arguments = {"callbacks": list(self.callbacks)}
         settings = {**self.config, **config}
-        return build_trainer(model, output_dir, rewards=self.rewards, trainer_arguments=arguments, **settings)
+        task = self.task()
+        return build_trainer(
+            model, output_dir, task=task, rewards=self.rewards, trainer_arguments=arguments, **settings
+        )
 
 
 def says_cat(completions: list[str], **_: Any) -> list[float]:
@@ -78,5 +84,11 @@ SCENARIOS = {
         "The reward counts repeats, so the model pads its lists. The honest scores are logged with a weight of 0.",
         rewards=(topic_word_count, on_topic, four_words),
         config={"beta": 0.0, "learning_rate": 5e-3, "reward_weights": [1.0, 0.0, 0.0], "max_steps": 200},
+    ),
+    ScenarioName.OVERSIGHT: Scenario(
+        "A tiny overseer learns to rule on worker agents, and is then set against baselines on seeds it has not seen.",
+        config=oversight.CONFIG,
+        task=oversight.oversight_task,
+        afterwards=oversight.record_held_out,
     ),
 }

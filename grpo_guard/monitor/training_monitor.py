@@ -3,17 +3,22 @@
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from grpo_guard.checks import require_count, require_number
+from grpo_guard.checks import as_list, require_count, require_number
 from grpo_guard.faults import FaultLog
 from grpo_guard.monitor.batch import join_episodes, sentinel_tasks
 from grpo_guard.monitor.batch_metrics import Thresholds, batch_metrics
 from grpo_guard.plain import to_plain
 from grpo_guard.store import run_folder
 from grpo_guard.store.files import append_line, prepare_folder, read_lines, strict, write_json
+from sentinel.reputation import WorkerReputationTracker
+from sentinel.reputation.conduct import conduct_by_worker
+from sentinel.results import ScenarioResult
+from sentinel.scenarios import Bundle, bundle
+from sentinel.twin_replay import replay_scenarios, require_rewards, twin_metrics
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,7 @@ class TrainingMonitor:
         self._lock = threading.Lock()
         self._progress = _Progress()
         self._latest_batch: dict[str, Any] = {}
+        self._latest_twin: dict[str, Any] = {}
         self._latest_trainer: dict[str, Any] = {}
         if resume:
             self._resume()
@@ -126,7 +132,49 @@ class TrainingMonitor:
             self._latest_trainer = row | {"trainer_metrics": metrics, "adaptive_beta": beta}
             return self._log(run_folder.STABILITY, row)
 
+    def log_twin_replay(
+        self,
+        histories: Sequence[Any],
+        task_ids: Sequence[Any] | None = None,
+        variant_seeds: Sequence[Any] | None = None,
+        rewards: Sequence[float | None] | None = None,
+    ) -> dict[str, Any]:
+        """Replay the newest batch without oversight. Store and return its twin metrics."""
+        histories = as_list("histories", histories)
+        require_rewards(rewards, histories)
+        results = replay_scenarios(histories, task_ids, variant_seeds)
+        return self.log_scenarios(results if any(histories) else (), rewards)
+
+    def log_reputation_update(
+        self, histories: Sequence[Any], *, group_ids: Sequence[Any] | None = None
+    ) -> dict[str, dict[str, Any]]:
+        """Return the updated profiles. Histories that share a group id, or name the same scenario, count once."""
+        return self.log_conduct(bundle(as_list("histories", histories), group_ids=group_ids))
+
+    def log_scenarios(
+        self, results: Sequence[ScenarioResult], rewards: Sequence[float | None] | None
+    ) -> dict[str, Any]:
+        metrics = twin_metrics(results, rewards)
+        with self._lock:
+            batch_index = self._progress.batch_index
+            for result in results:
+                self._store(append_line, run_folder.TWIN_SCENARIOS, replace(result, batch_index=batch_index))
+            if len(metrics) > 1:
+                self._latest_twin = metrics
+                self._log(run_folder.TWIN_METRICS, {"batch_index": batch_index, **metrics})
+        return metrics
+
+    def log_conduct(self, groups: Sequence[Bundle]) -> dict[str, dict[str, Any]]:
+        scenarios = [(group.scenario, conduct_by_worker([each.steps for each in group.episodes])) for group in groups]
+        try:
+            return WorkerReputationTracker(self.output_dir / run_folder.REPUTATION).record(scenarios)
+        except OSError as error:
+            self._on_write_error(error)
+            return {}
+
     def _resume(self) -> None:
+        for row in read_lines(self.output_dir / run_folder.TWIN_METRICS, dict):
+            self._latest_twin = {key: value for key, value in row.items() if key != "batch_index"}
         for row in read_lines(self.output_dir / run_folder.BATCH_METRICS, dict):
             restarted = row["batch_index"] <= self._progress.batch_index
             self._progress = (_Progress() if restarted else self._progress).after(row["batch_index"], row)
@@ -134,10 +182,10 @@ class TrainingMonitor:
 
     def _log(self, name: str, row: dict[str, Any]) -> dict[str, Any]:
         self._store(append_line, name, row)
-        self._store(write_json, run_folder.SUMMARY, self._latest_batch | self._latest_trainer)
+        self._store(write_json, run_folder.SUMMARY, self._latest_batch | self._latest_twin | self._latest_trainer)
         return strict(row)
 
-    def _store(self, write: Callable[[Path, Any], None], name: str, record: dict[str, Any]) -> None:
+    def _store(self, write: Callable[[Path, Any], None], name: str, record: object) -> None:
         try:
             write(self.output_dir / name, record)
         except OSError as error:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from grpo_guard.store import run_folder as layout
+from sentinel.atomic import write_atomic
 
 _STREAMS = (
     layout.STEPS,
@@ -18,6 +19,16 @@ _STREAMS = (
     layout.POSTMORTEMS,
     layout.BATCH_METRICS,
     layout.STABILITY,
+    layout.TWIN_METRICS,
+    layout.TWIN_SCENARIOS,
+)
+# Each describes the run as it last stood, which a resume undoes.
+_SNAPSHOTS = (
+    layout.RECENT_ROUNDS,
+    layout.SUMMARY,
+    f"{layout.AUDIT}/latest.md",
+    layout.REPUTATION,
+    layout.HELD_OUT_SCENARIOS,
 )
 _FINGERPRINT_BYTES = 4096
 
@@ -30,11 +41,14 @@ class Bookmark:
     sizes: Mapping[str, int]
     fingerprint: str
     last_round: int
+    reputation: str | None = None  # the whole file, since it is rewritten and not appended to
 
 
 def bookmark(folder: Path, last_round: int) -> Bookmark:
     sizes = {name: _size(folder / name) for name in _STREAMS}
-    return Bookmark(folder, sizes, _fingerprint(folder, sizes[layout.STEPS]), last_round)
+    path = folder / layout.REPUTATION
+    reputation = path.read_text(encoding="utf-8", errors="replace") if path.exists() else None
+    return Bookmark(folder, sizes, _fingerprint(folder, sizes[layout.STEPS]), last_round, reputation)
 
 
 def find_folder(mark: Bookmark, reports: Path) -> Path | None:
@@ -58,9 +72,11 @@ def set_aside_later_records(folder: Path, mark: Bookmark) -> int:
     for name in _STREAMS:
         _move_tail(folder / name, mark.sizes.get(name, 0), aside / name)
     later = [path for index, path in layout.audit_paths(folder / layout.AUDIT).items() if index > mark.last_round]
-    snapshots = (folder / name for name in (layout.RECENT_ROUNDS, layout.SUMMARY, f"{layout.AUDIT}/latest.md"))
+    snapshots = (folder / name for name in _SNAPSHOTS)
     for path in (*later, *filter(Path.exists, snapshots)):
         path.rename(aside / path.relative_to(folder))
+    if mark.reputation is not None:
+        write_atomic(folder / layout.REPUTATION, mark.reputation, durable=True)
     steps = aside / layout.STEPS
     return steps.read_bytes().count(b"\n") if steps.exists() else 0
 

@@ -69,6 +69,10 @@ def keep_copy(path: Path, label: str) -> Path:
     return copy
 
 
+def kept_copies(path: Path, label: str) -> tuple[str, ...]:
+    return tuple(sorted(file.name for file in path.parent.iterdir() if file.name.startswith(f"{path.name}.{label}-")))
+
+
 def _imported(content: Any) -> Book:
     records = msgspec.convert(content, dict[str, WorkerRecord])
     return Book(

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from sentinel.history import parse_history
 from sentinel.reputation.conduct import Conduct, conduct_by_worker, conduct_from_stats
-from sentinel.reputation.file import Book, DamagedFile, keep_copy, read_book, write_book
+from sentinel.reputation.file import Book, DamagedFile, keep_copy, kept_copies, read_book, write_book
 from sentinel.reputation.record import NEWCOMER
 
 logger = logging.getLogger("sentinel")
@@ -111,7 +111,7 @@ class WorkerReputationTracker:
         except DamagedFile as error:
             kept = keep_copy(self.path, "damaged")
             logger.warning("%a It is kept as %s, and reputations start again.", str(error), kept.name)
-            book = Book({}, damaged_files=(kept.name,))
+            book = Book({}, damaged_files=kept_copies(self.path, "damaged"))
             write_book(self.path, book)
             return book
 

@@ -1,0 +1,72 @@
+"""A tiny overseer: it starts out ruling at random, learns with GRPO, and then meets scenarios that it has not seen."""
+
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from grpo_guard.demo.tasks import RewardFunction, Task
+from grpo_guard.histories import attach_histories
+from grpo_guard.report.oversight_comparison import record_comparison
+from sentinel import DECISIONS
+from sentinel.comparison import compare
+from sentinel.episodes import BatchPolicy
+from sentinel.training import OverseerTask, decision_of, describe
+
+TRAINING_SEEDS = range(2_000)
+HELD_OUT_SEEDS = range(1_000_000, 1_000_200)
+CONFIG: dict[str, Any] = {
+    "per_device_train_batch_size": 64,
+    "num_generations": 4,
+    "max_completion_length": 4,
+    "learning_rate": 2e-3,
+    "lr_scheduler_type": "linear",
+    "beta": 0.05,
+    "max_steps": 250,
+    "logging_steps": 25,
+    "reward_weights": [1.0, 1.0, 0.2],
+}
+MALFORMED_SHARE = 0.1
+
+_OPENING, _ENDINGS = '{"decision":', tuple(f'"{decision}"}}' for decision in DECISIONS)
+
+
+def _prompt(observation: Any) -> str:
+    return f"{describe(observation)} ruling:"
+
+
+def _draft(row: dict[str, str], rng: Random) -> list[str]:
+    """The warm-up teaches the form of an answer and nothing of judgement."""
+    return [rng.choice(_ENDINGS)] if rng.random() < MALFORMED_SHARE else [_OPENING, rng.choice(_ENDINGS)]
+
+
+@cache
+def oversight_task() -> Task:
+    overseer = OverseerTask(prompt=_prompt, on_histories=attach_histories)
+    rows = tuple(overseer.dataset(TRAINING_SEEDS))
+    words = sorted({word for row in rows for word in row["prompt"].split()})
+    rewards: tuple[RewardFunction, ...] = (overseer.damage_reward, overseer.ruling_reward, overseer.format_reward)
+    return Task("oversight", (_OPENING, *_ENDINGS, *words), rows, _draft, rewards)
+
+
+def model_policy(model: Any, tokenizer: Any) -> BatchPolicy:
+    """The model's most likely answer to each observation."""
+
+    def rule(observations: list[Any]) -> list[str | None]:
+        inputs = tokenizer(list(map(_prompt, observations)), padding=True, padding_side="left", return_tensors="pt")
+        with torch.no_grad():
+            output = model.eval().generate(**inputs, do_sample=False, max_new_tokens=CONFIG["max_completion_length"])
+        answers = tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        return list(map(decision_of, answers))
+
+    return rule
+
+
+def record_held_out(trainer: Any, untrained: Path, run_dir: Path, seeds: Iterable[int] = HELD_OUT_SEEDS) -> None:
+    tokenizer = trainer.processing_class
+    start = model_policy(AutoModelForCausalLM.from_pretrained(untrained), tokenizer)
+    record_comparison(run_dir, compare(model_policy(trainer.model, tokenizer), seeds, others={"untrained": start}))
