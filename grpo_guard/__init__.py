@@ -16,18 +16,20 @@ if not getattr(sentinel, "_PART_OF_GRPO_GUARD", False):
 
 if TYPE_CHECKING:
     from grpo_guard.audit.sampler import RolloutAuditSampler
+    from grpo_guard.diagnosis import diagnose
     from grpo_guard.histories import attach_histories
     from grpo_guard.monitor.training_monitor import TrainingMonitor
     from grpo_guard.stability.callback import GRPOStabilityCallback
     from grpo_guard.trl.attach import guard
 
-__all__ = ["GRPOStabilityCallback", "RolloutAuditSampler", "TrainingMonitor", "attach_histories", "guard"]
+__all__ = ["GRPOStabilityCallback", "RolloutAuditSampler", "TrainingMonitor", "attach_histories", "diagnose", "guard"]
 
 _MODULES = {
     "GRPOStabilityCallback": "stability.callback",
     "RolloutAuditSampler": "audit.sampler",
     "TrainingMonitor": "monitor.training_monitor",
     "attach_histories": "histories",
+    "diagnose": "diagnosis",
     "guard": "trl.attach",
 }
 _TRAIN_EXTRA = ("accelerate", "torch", "transformers", "trl")

@@ -5,12 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from grpo_guard.detect.broken_rewards import BrokenRewards
-from grpo_guard.detect.ledger import Ledger
+from grpo_guard.detect.live import LiveDetection, SavedDetection
 from grpo_guard.faults import FaultLog, logger
-from grpo_guard.monitor.statistics import with_rollouts
 from grpo_guard.recorder import Recorder
-from grpo_guard.records import Action, Finding, Group, PostMortem, Round, Status, StepMetrics
+from grpo_guard.records import Action, Finding, PostMortem, Round, Status, StepMetrics
 from grpo_guard.settings import GuardSettings
 from grpo_guard.stability.policy import Orders, SavedPolicy, StabilityPolicy
 from grpo_guard.store import run_folder as layout
@@ -43,8 +41,7 @@ class GuardState:
     bookmark: Bookmark | None
     rounds: Mapping[str, int]
     policy: SavedPolicy
-    broken_rewards: BrokenRewards
-    findings: tuple[Finding, ...]
+    detection: SavedDetection
     beta: float  # as the user set it
     learning_rate: float  # the configured one that the checkpoint's schedule stands for
     format_version: int = layout.FORMAT_VERSION
@@ -59,10 +56,10 @@ class Lead:
         if saved and saved.learning_rate != start.learning_rate:
             factor = self._meet_new_learning_rate(saved.learning_rate)
         self._rounds = {"train": 0, "eval": 0}
-        self._groups: list[Group] = []  # generated since the last step
-        self._broken_rewards = saved.broken_rewards if saved else BrokenRewards()
         self._postmortem: PostMortem | None = None
-        self._ledger = Ledger(saved.findings if saved else ())
+        self._detection = LiveDetection(
+            settings, start.max_steps, faults, saved.detection if saved else SavedDetection()
+        )
         self.recorder: Recorder | None = None  # the guard still acts when it cannot write
         with faults.shield("opening the run folder"):
             claim = self._claim(saved)
@@ -79,16 +76,14 @@ class Lead:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        return self._ledger.findings
+        return self._detection.ledger.findings
 
     def on_round(self, round_: Round) -> None:
         self._rounds[round_.split] += 1
         round_ = replace(round_, index=self._rounds[round_.split])
         if self.recorder:
             self.recorder.round(round_)
-        if round_.split == "train":
-            self._groups += round_.groups
-            self._broken_rewards = self._broken_rewards.step(round_)
+        self._detection.on_round(round_)
 
     def on_veto(self, step: int, reason: str) -> None:
         self._act(self._policy.veto(step, reason))
@@ -101,9 +96,7 @@ class Lead:
 
     def on_step(self, row: StepMetrics) -> tuple[Orders, list[Finding]]:
         """The orders for every rank, and the findings that have changed."""
-        groups, self._groups = self._groups, []
-        row = with_rollouts(row, groups)
-        guardrail = None
+        row, guardrail = self._detection.complete(row), None
         try:
             decision = self._policy.decide(row)
             guardrail = decision.guardrail
@@ -113,14 +106,17 @@ class Lead:
         self._postmortem = decision.postmortem or self._postmortem
         for action in decision.actions:
             self._act(action)
-        holding = [*self._start.warnings, *self._broken_rewards.findings(row.step), *decision.findings]
-        news = self._ledger.update(row.step, holding)
+        orders = decision.orders
+        news = self._detection.step(row, [*self._start.warnings, *decision.findings], orders.restore_step)
+        if not orders.stop and orders.restore_step is None and (reason := self._detection.stop_reason(row.step, news)):
+            self._act(Action("stop", row.step, reason, applied=not self._settings.dry_run))
+            orders = orders if self._settings.dry_run else replace(orders, stop=reason)
         if self.recorder:
             for finding in news:
                 self.recorder.finding(finding)
             if decision.postmortem:
                 self.recorder.postmortem(decision.postmortem)
-        return decision.orders, news
+        return orders, news
 
     def protect_checkpoints(self, step: int, due_for_deletion: Collection[Path]) -> None:
         if not self._acts:
@@ -137,8 +133,7 @@ class Lead:
             mark,
             self._rounds,
             self._policy.save(step),
-            self._broken_rewards,
-            self.findings,
+            self._detection.saved(),
             self._start.beta,
             self._learning_rate,
         )
@@ -147,7 +142,7 @@ class Lead:
 
     def close(self, status: Status, reason: str | None) -> None:
         if self.recorder:
-            for finding in self._ledger.unpublished():
+            for finding in self._detection.ledger.unpublished():
                 self.recorder.finding(finding)
             self.recorder.close(status, reason)
         if status == "finished":

@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from grpo_guard.detect.verdict import implied_verdict, open_findings
 from grpo_guard.records import Finding
 
 # An open finding's numbers change at every step. They are stored again after this many steps, and less often
 # as the finding ages, so that a long run stores few.
 MIN_STEPS_BETWEEN_UPDATES = 10
+ROLLED_BACK = "The guard rolled it back."
 
 
 class Ledger:
@@ -28,6 +30,16 @@ class Ledger:
                 news.append(replace(known, cleared_step=step))
         self._findings |= {finding.key: finding for finding in news}
         return news + [stored for finding in current.values() if (stored := self._hold(step, finding))]
+
+    def roll_back(self, step: int) -> list[Finding]:
+        """A fault that was rolled back becomes a warning, and is over. Returns the findings that changed."""
+        undone = [
+            replace(finding, severity="warning", evidence=f"{finding.evidence} {ROLLED_BACK}", cleared_step=step)
+            for finding in open_findings(self.findings)
+            if finding.severity == "critical" and implied_verdict(finding) == "diverged"
+        ]
+        self._findings |= {finding.key: finding for finding in undone}
+        return undone
 
     def unpublished(self) -> list[Finding]:
         """The open findings whose newest numbers have not been stored."""

@@ -1,1 +1,1 @@
-"""Reading the metrics that trainers log."""
+"""Readers for foreign logs. Nothing in a file is ever evaluated as code."""

@@ -1,36 +1,133 @@
-"""The one table of metric names: a logged row goes in, StepMetrics comes out."""
+"""The one table of metric names, for TRL old and new, Unsloth, ms-swift, verl and our own files."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from grpo_guard.records import StepMetrics
 
-# The first name that holds a number wins.
+# In lower case, with "_" for every separator and without a leading "train_". The first name that is present wins.
 ALIASES = {
-    "reward": ("reward",),
-    "length": ("completions/mean_length", "completion_length"),
-    "tied_share": ("frac_reward_zero_std",),
-    "truncated_share": ("completions/clipped_ratio",),
-    "kl": ("kl", "objective/kl"),
-    "entropy": ("entropy", "policy/entropy"),
-    "clip_ratio": ("clip_ratio/region_mean", "clip_ratio", "objective/clip_ratio"),
-    "grad_norm": ("grad_norm",),
-    "learning_rate": ("learning_rate",),
+    "step": ("global_step", "training_global_step", "trainer_global_step", "step", "batch_index", "iteration", "steps"),
+    "reward": (
+        *("reward", "critic_score_mean", "critic_rewards_mean", "reward_mean", "mean_reward", "rewards_mean"),
+        *("avg_reward", "average_reward", "total_reward", "rewards_total_reward", "rewards", "objective_scores"),
+    ),
+    "reward_std": ("reward_std", "rewards_std", "std_reward"),
+    "length": ("completions_mean_length", "completion_length", "response_length_mean", "response_length", "length"),
+    "tied_share": ("frac_reward_zero_std", "zero_gradient_group_fraction", "tied_share"),
+    "truncated_share": (
+        *("completions_clipped_ratio", "clipped_completions_ratio", "response_length_clip_ratio"),
+        *("response_clip_ratio", "truncated_share"),
+    ),
+    # Not verl's ppo_kl, which is measured against the previous policy.
+    "kl": ("kl", "objective_kl", "actor_kl_loss", "actor_reward_kl_penalty", "critic_kl", "kl_divergence", "kl_mean"),
+    "beta": ("beta", "actor_kl_coef"),
+    "entropy": (
+        "entropy",
+        "policy_entropy",
+        "entropy_mean",
+        "actor_entropy",
+        "actor_entropy_loss",
+        "policy_entropy_avg",
+    ),
+    "clip_ratio": ("clip_ratio_region_mean", "clip_ratio", "objective_clip_ratio", "actor_pg_clipfrac"),
+    "grad_norm": ("grad_norm", "actor_grad_norm"),
+    "learning_rate": ("learning_rate", "actor_lr", "lr"),
+    "loss": ("loss", "training_loss", "actor_pg_loss"),
+    "sampler_gap": ("sampling_sampling_logp_difference_mean", "training_rollout_probs_diff_mean", "sampler_gap"),
+    "held_out": ("eval_reward", "eval_reward_mean", "val_reward", "held_out"),
+    "degenerate_share": ("degenerate_share",),
+    # The rest only help to read the others.
+    "epoch": ("epoch", "training_epoch"),
+    "top_advantage": ("critic_advantages_max",),
+    "groups": ("reward_group_count",),
+    "eval_mark": ("eval_runtime", "eval_loss"),
+    "end_mark": ("runtime", "train_runtime"),
 }
+HINTS = frozenset(("epoch", "top_advantage", "groups", "eval_mark", "end_mark"))
+
+_RANKS = {name: (field, rank) for field, names in ALIASES.items() for rank, name in enumerate(names)}
+_LAST = 99
+_SEPARATORS = re.compile(r"[\s/._-]+")
+_PREFIX = re.compile(r"^(?:train|metrics|logs?)_")
+_FUNCTION = re.compile(r"(?:(?:train|metrics|logs?)\s*[/_.]\s*)?rewards\s*([/_.])\s*(.+)", re.IGNORECASE)
+_VALIDATION = re.compile(r"val_core_.+_mean@\d+|val_test_score_.+")  # verl's, one for each data source
+_DECISION = re.compile(r"(?:decision_distribution|decisions)/(.+)")
+_NO_FUNCTIONS = ("chosen", "rejected", "accuracies", "margins")  # DPO's
+
+
+@dataclass(frozen=True)
+class Meaning:
+    field: str  # of StepMetrics, or a hint
+    part: str = ""  # the key within `rewards` or `decisions`
+    rank: int = 0
+
+
+@lru_cache(maxsize=4096)
+def meaning(name: str) -> Meaning | None:
+    if name == "_step":  # W&B counts its own calls
+        return Meaning("step", rank=_LAST)
+    whole = _SEPARATORS.sub("_", name.strip().lower())
+    key = _PREFIX.sub("", whole)
+    if name == "train_loss" or whole in ("runtime", "_runtime"):  # the closing mean, and W&B's clock
+        return None
+    if key in _RANKS:
+        field, rank = _RANKS[key]
+        return Meaning(field, rank=rank)
+    if _VALIDATION.fullmatch(key):
+        return Meaning("held_out", rank=_LAST)
+    if decision := _DECISION.fullmatch(name):
+        return Meaning("decisions", decision[1])
+    return _function(name.strip())
+
+
+def _function(name: str) -> Meaning | None:
+    if not (match := _FUNCTION.fullmatch(name)):
+        return None
+    function, *statistic = re.split(rf"\s*{re.escape(match[1])}\s*(mean|std|min|max)$", match[2])
+    if statistic[:1] not in ([], ["mean"]) or function in _NO_FUNCTIONS:
+        return None
+    return Meaning("rewards", function, rank=not statistic)
+
+
+def known_columns(names: Iterable[str]) -> dict[tuple[str, str], str]:
+    """The name to read for each (field, part)."""
+    found = sorted(((m, name) for name in names if (m := meaning(name))), key=lambda pair: pair[0].rank)
+    columns: dict[tuple[str, str], str] = {}
+    for sense, name in found:
+        columns.setdefault((sense.field, sense.part), name)
+    return columns
+
+
+def has_reward(names: Iterable[str]) -> bool:
+    return any(field in ("reward", "rewards") for field, _ in known_columns(names))
+
+
+def arranged(layout: Sequence[tuple[str, str]], values: Iterable[float]) -> dict[str, Any]:
+    """By field, with parts in a dictionary of their own."""
+    fields: dict[str, Any] = {}
+    for (field, part), value in zip(layout, values, strict=True):
+        if part:
+            fields.setdefault(field, {})[part] = value
+        else:
+            fields[field] = value
+    return fields
 
 
 def parse_row(step: int, row: Mapping[str, Any]) -> StepMetrics:
-    values: dict[str, Any] = {field: _first_number(row, names) for field, names in ALIASES.items()}
-    parts = (key for key in row if key.startswith("rewards/") and key.endswith("/mean"))
-    rewards = {key.removeprefix("rewards/").removesuffix("/mean"): _first_number(row, (key,)) for key in parts}
-    return StepMetrics(step, rewards=rewards, **values)
+    """For a live trainer's log, whose values may be tensors."""
+    numbers = {name: number for name, value in row.items() if meaning(name) and (number := _float(value)) is not None}
+    columns = {key: name for key, name in known_columns(numbers).items() if key[0] not in HINTS}
+    fields = arranged(list(columns), map(numbers.__getitem__, columns.values()))
+    fields["step"] = step
+    return StepMetrics(**fields)
 
 
-def _first_number(row: Mapping[str, Any], names: tuple[str, ...]) -> float | None:
-    for name in names:
-        if (value := row.get(name)) is not None:
-            try:
-                return float(value)
-            except (TypeError, ValueError):
-                continue
-    return None
+def _float(value: Any) -> float | None:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return None

@@ -42,6 +42,7 @@ class Digest:
         self.group_by = group_by
         self.version = 0  # rises with every record
         self.steps = self.last_step = 0
+        self.inputs: set[str] = set()  # the fields of StepMetrics that have had a value
         self.series = {name: Series(heavy_tailed=name in ("kl", "beta")) for name in _ROLLOUT_METRICS + _UPDATE_METRICS}
         self.functions: defaultdict[str, Series] = defaultdict(Series)
         self.slices: defaultdict[str, Slice] = defaultdict(Slice)
@@ -96,6 +97,7 @@ class Digest:
 
     def _add_step(self, row: StepMetrics) -> None:
         self.steps, self.last_step = self.steps + 1, row.step
+        self.inputs.update(name for name, value in vars(row).items() if value not in (None, {}))
         generated = any(getattr(row, name) is not None for name in _ROLLOUT_METRICS)
         for name in _UPDATE_METRICS + (_ROLLOUT_METRICS if generated else ()):
             self.series[name].add(row.step, getattr(row, name) if name != "beta" else row.beta or None)

@@ -3,18 +3,21 @@
 import math
 from dataclasses import dataclass
 
+from grpo_guard.detect.choices import not_checked
 from grpo_guard.monitor.statistics import finite_mean
 from grpo_guard.records import Action, AuditPack, Finding, PostMortem
 from grpo_guard.report.digest import Digest, Slice
-from grpo_guard.report.reading import open_findings, read_run
+from grpo_guard.report.reading import Reading, read_findings, told, unchecked
 from grpo_guard.report.series import Series
 from grpo_guard.report.text import bar, count_of, duration, number, percent, sparkline
-from grpo_guard.store.run_folder import RunInfo
+from grpo_guard.store.files import parse
+from grpo_guard.store.run_folder import RUN, RunInfo
 
 SPARKLINE_WIDTH = 36
 MAX_SLICES = 12
 
 _ENDINGS = {"stopped": "Stopped by the guard", "crashed": "Crashed", "interrupted": "Interrupted"}
+_RARELY_NEEDED = ("decision_collapse", "format_only_gain", "sampler_mismatch")
 _PHASES = {"generation": "generation", "rewards": "rewards", "update": "update", "other": "evals, saves, data"}
 _VERBS = {
     "stop": ("stopped the run", "would have stopped the run"),
@@ -50,6 +53,7 @@ class View:
     progress: str
     deeds: str
     look_at: tuple[str, ...]
+    normal: tuple[str, ...]
     not_checked: tuple[str, ...]
     trends: tuple[Trend, ...]
     group_by: str | None
@@ -66,10 +70,10 @@ class View:
 
 
 def build_view(info: RunInfo, digest: Digest) -> View:
-    reading, status = read_run(digest), "not responding" if info.silent else info.status
+    reading, status = read_findings(digest.findings.values()), "not responding" if info.silent else info.status
     title, health = reading.title, reading.answer
     if ending := ("Not responding" if info.silent else _ENDINGS.get(info.status)):
-        title = f"{ending} {'at' if status == 'stopped' else 'after'} step {info.step:,}"
+        title = f"Verdict: {reading.verdict}. {ending} {'at' if status == 'stopped' else 'after'} step {info.step:,}"
         cause = info.reason or "The process has given no sign of life, so it was probably killed."
         health = f"No. {cause}" if status == "stopped" else f"It did not finish. {cause}"
     slices = sorted(
@@ -83,7 +87,8 @@ def build_view(info: RunInfo, digest: Digest) -> View:
         health=health,
         progress=_progress(info, digest, status),
         deeds=_deeds(info, digest),
-        look_at=_look_at(info, digest, reading.pointers),
+        look_at=_look_at(info, digest, reading),
+        normal=tuple(f"{finding.evidence} {finding.advice}".strip() for finding in reading.normal),
         not_checked=_not_checked(info, digest),
         trends=_trends(digest),
         group_by=digest.group_by,
@@ -98,7 +103,7 @@ def build_view(info: RunInfo, digest: Digest) -> View:
         ),
         actions=tuple((action.step, verb(action), action.reason) for action in digest.actions),
         actions_left_out=digest.action_counts.total() - len(digest.actions),
-        cleared=tuple(finding for finding in digest.findings.values() if finding.cleared_step is not None),
+        cleared=reading.cleared,
         postmortem=digest.postmortem,
         audit=digest.audit,
     )
@@ -139,17 +144,11 @@ def _deeds(info: RunInfo, digest: Digest) -> str:
     return f"Dry run. {text}" if settings.dry_run else text
 
 
-def _look_at(info: RunInfo, digest: Digest, pointers: tuple[str, ...]) -> tuple[str, ...]:
-    items = []
-    for finding in open_findings(digest):
-        told = finding.severity == "critical" and finding.evidence in (info.reason or "")
-        since = f" since step {finding.onset_step:,}" if finding.onset_step else ""
-        items.append(
-            f"{finding.severity.capitalize()}{since}: {'' if told else finding.evidence + ' '}{finding.advice}"
-        )
+def _look_at(info: RunInfo, digest: Digest, reading: Reading) -> tuple[str, ...]:
+    said = f"{info.reason}" if info.status in _ENDINGS else reading.answer
+    items = [told(finding, evidence=finding.evidence not in said) for finding in reading.problems]
     if digest.postmortem:
         items.append(f"The post-mortem of step {digest.postmortem.step:,}, below.")
-    items += pointers
     if info.faults:
         items.append("The guard itself had faults, listed at the end. Its records may have gaps.")
     if digest.audit and digest.audit.samples:
@@ -158,11 +157,12 @@ def _look_at(info: RunInfo, digest: Digest, pointers: tuple[str, ...]) -> tuple[
 
 
 def _not_checked(info: RunInfo, digest: Digest) -> tuple[str, ...]:
-    items = ["Reward hacking: no curve shows it, so read the samples."]
-    if digest.steps and not digest.series["kl"].count:
-        items.append("KL: the trainer logs none, as when beta is 0.")
-    elif not info.guard.target_kl:
-        items.append("KL blow-up: that needs a target_kl.")
+    settings = info.settings.get("guard", {})
+    chosen = parse(dict, settings.get("detectors", {}), f"{RUN}, settings.guard.detectors")
+    reasons = not_checked(digest.inputs, chosen, has_check=bool(settings.get("checks")))
+    # Most runs have no use for these, and their absence is no blind spot.
+    reasons = {kind: why for kind, why in reasons.items() if kind not in _RARELY_NEEDED or why == "muted"}
+    items = unchecked(reasons) if digest.steps else []
     if digest.steps < info.step:
         items.append(f"{count_of(info.step - digest.steps, 'step')} that the records do not hold.")
     if digest.unscored:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from grpo_guard.detect.ledger import ROLLED_BACK
+from grpo_guard.detect.updates import GRADIENT_ADVICE
 from grpo_guard.monitor.statistics import finite
 from grpo_guard.records import Finding, Severity, StepMetrics
 from grpo_guard.stability.blowup import KL_RISE
@@ -14,10 +16,6 @@ VETO_WINDOW = 10
 # Long enough that the controller's first overshoot is no warning.
 STEADY_STEPS = 25
 
-_GRADIENT_ADVICE = (
-    "Look for a reward function that returns NaN or infinity. Otherwise lower learning_rate, or use bf16 over fp16."
-)
-
 
 @dataclass(frozen=True)
 class Trouble:
@@ -29,7 +27,7 @@ class Trouble:
 
     def finding(self, step: int, *, rolled_back: bool) -> Finding:
         severity: Severity = "warning" if rolled_back else "critical"
-        evidence = f"{self.evidence} The guard rolled it back." if rolled_back else self.evidence
+        evidence = f"{self.evidence} {ROLLED_BACK}" if rolled_back else self.evidence
         return Finding(self.kind, severity, self.onset_step, step, evidence, self.advice, self.subject)
 
 
@@ -55,21 +53,21 @@ class Vetoes:
         if len(steps) < VETO_LIMIT:
             return None
         evidence = f"The gradient was not finite in {len(steps)} of the last {len(self.recent)} rounds."
-        return Trouble("non_finite", steps[0], evidence, _GRADIENT_ADVICE, "gradient")
+        return Trouble("non_finite", steps[0], evidence, GRADIENT_ADVICE, "gradient")
 
     def warnings(self, step: int) -> list[Finding]:
         if not self.count:
             return []
         evidence = f"The gradient was not finite at step {self.first_step}"
         evidence += f" and {self.count - 1} more." if self.count > 1 else "."
-        return [Finding("non_finite", "warning", self.first_step, step, evidence, _GRADIENT_ADVICE, "gradient")]
+        return [Finding("non_finite", "warning", self.first_step, step, evidence, GRADIENT_ADVICE, "gradient")]
 
 
 def kl_blowup(guardrail: Guardrail | None, trail: Trail) -> Trouble | None:
     if not guardrail or not (evidence := guardrail.stop_reason(trail)):
         return None
     advice = "Resume from before it with a lower learning_rate, or a higher beta."
-    return Trouble("kl_blowup", guardrail.watch.high_since or trail.rows[-1].step, evidence, advice, "guardrail")
+    return Trouble("kl_blowup", guardrail.watch.high_since or trail.rows[-1].step, evidence, advice)
 
 
 def collapse(trail: Trail) -> Fall | None:
@@ -86,7 +84,7 @@ def collapse(trail: Trail) -> Fall | None:
 def reward_collapse(fall: Fall) -> Trouble:
     evidence = f"Reward fell from {fall.before:.3g} to {fall.after:.3g} and stayed there."
     advice = "Check that the reward functions still work, and lower learning_rate."
-    return Trouble("reward_collapse", fall.onset_step, evidence, advice, "guardrail")
+    return Trouble("reward_collapse", fall.onset_step, evidence, advice)
 
 
 @dataclass(frozen=True)
@@ -117,7 +115,7 @@ class RewardShift:
         if not all((row.reward or 0.0) > self._midpoint for row in trail.scored[-3:]):
             return None
         evidence = f"Reward is back after a dip to {self.fall.after:.3g} that the policy did not cause, but trained on."
-        return Trouble("reward_collapse", self.since, evidence, "Find out what disturbed the rewards.", "guardrail")
+        return Trouble("reward_collapse", self.since, evidence, "Find out what disturbed the rewards.")
 
     def warning(self, step: int) -> Finding:
         evidence = (

@@ -1,0 +1,92 @@
+"""All the findings of a guarded run: from its steps, from its rollouts, and from the stability policy."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from grpo_guard.detect import choices
+from grpo_guard.detect.broken_rewards import BrokenRewards
+from grpo_guard.detect.degenerate_text import degenerate_share
+from grpo_guard.detect.engine import Engine, EngineState
+from grpo_guard.detect.hacking import HackWatch
+from grpo_guard.detect.ledger import Ledger
+from grpo_guard.faults import FaultLog
+from grpo_guard.monitor.statistics import finite, with_rollouts
+from grpo_guard.plain import as_text
+from grpo_guard.records import Finding, Group, Round, StepMetrics
+from grpo_guard.settings import GuardSettings
+from sentinel.choices import UNPARSED, choice_metrics
+
+_MAX_DECISIONS = 8
+_MAX_DECISION_CHARACTERS = 40
+
+
+@dataclass(frozen=True)
+class SavedDetection:
+    engine: EngineState = field(default_factory=EngineState)
+    broken_rewards: BrokenRewards = field(default_factory=BrokenRewards)
+    hacks: HackWatch = field(default_factory=HackWatch)
+    findings: tuple[Finding, ...] = ()
+    held_out: tuple[float, ...] = ()
+
+
+class LiveDetection:
+    def __init__(self, settings: GuardSettings, planned_steps: int, faults: FaultLog, saved: SavedDetection) -> None:
+        self._settings, self._faults = settings, faults
+        self._engine = Engine(settings.detectors, planned_steps or None, faults, saved.engine)
+        self._broken_rewards, self._hacks = saved.broken_rewards, saved.hacks
+        self.ledger = Ledger(saved.findings)
+        self._groups: list[Group] = []  # generated since the last step
+        self._held_out = list(saved.held_out)  # scores since the last step
+
+    def saved(self) -> SavedDetection:
+        parts = (self._engine.state, self._broken_rewards, self._hacks)
+        return SavedDetection(*parts, self.ledger.findings, tuple(self._held_out))
+
+    def on_round(self, round_: Round) -> None:
+        if round_.split == "eval":
+            self._held_out += finite(rollout.reward for _, rollout in round_.rollouts())
+            return
+        self._groups += round_.groups
+        self._broken_rewards = self._broken_rewards.step(round_)
+        if self._settings.detectors.get(choices.HACKING) is not False:
+            with self._faults.shield("looking for reward hacking"):
+                self._hacks = self._hacks.step(round_)
+
+    def complete(self, row: StepMetrics) -> StepMetrics:
+        """`row` with what the rounds since the last step show. An evaluation thus counts for the step after it."""
+        groups, held_out, self._groups, self._held_out = self._groups, self._held_out, [], []
+        row = replace(with_rollouts(row, groups), held_out=sum(held_out) / len(held_out) if held_out else None)
+        with self._faults.shield("reading the completions"):
+            completions = [rollout.completion for group in groups for rollout in group.rollouts]
+            row = replace(row, degenerate_share=degenerate_share(completions), decisions=_decisions(groups))
+        return row
+
+    def step(self, row: StepMetrics, others: Iterable[Finding], restored: int | None) -> list[Finding]:
+        """Returns the findings that have changed. Where one of `others` has the same key as a detector's, it holds."""
+        undone = []
+        with self._faults.shield("running the detectors"):
+            self._engine.step(row)
+            if restored is not None:
+                self._engine.roll_back(restored)
+                undone = self.ledger.roll_back(row.step)
+        of_rollouts = (*self._broken_rewards.findings(row.step), *self._hacks.findings(row.step))
+        return undone + self.ledger.update(row.step, (*self._engine.holding, *of_rollouts, *others))
+
+    def stop_reason(self, step: int, news: Iterable[Finding]) -> str | None:
+        """Only a finding that has just opened or worsened stops the run, so that it can be resumed."""
+        for finding in news:
+            fresh = finding.raised_step == step and finding.cleared_step is None
+            if fresh and choices.stops_run(finding, self._settings.stop_on):
+                return f"{finding.evidence} You chose to stop on {finding.kind}."
+        return None
+
+
+def _decisions(groups: Sequence[Group]) -> dict[str, float]:
+    """Those of the completions that played an oversight episode, or failed to parse and so have an empty one."""
+    played = [rollout for group in groups for rollout in group.rollouts if isinstance(rollout.history, list)]
+    openings = [rollout.history[0] for rollout in played if rollout.history]
+    if openings and not any(isinstance(step, dict) and step.keys() & {"audit", "decision"} for step in openings):
+        return {}
+    shares = choice_metrics([as_text(rollout.completion) for rollout in played])["decision_distribution"]
+    commonest = sorted(shares.items(), key=lambda item: (item[0] != UNPARSED, -item[1]))[:_MAX_DECISIONS]
+    return {name[:_MAX_DECISION_CHARACTERS]: share for name, share in commonest}

@@ -1,0 +1,47 @@
+"""Numbers as Python, spreadsheets and people write them."""
+
+import re
+from collections.abc import Iterable
+
+_BLANKS = frozenset(("", "-", "--", "–", "—", "n/a", "na", "#n/a", "<na>", "none", "null", "no log", "undefined"))  # noqa: RUF001
+_WRAPPED = re.compile(r"(?:(?:np|numpy|torch)\.)?(?:float\d*|int\d*|tensor|array)\(\[?([^,()\]]+)[^()]*\)")
+_GROUPING = re.compile("[ '\u00a0\u2009\u202f\u2019]")
+# Such as 1,234: a thousand, or a little over one.
+_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_DECIMAL = re.compile(r"[-+]?\d*([.,])\d+(?:[eE][-+]?\d+)?")
+_GROUPED = {".": re.compile(r"[-+]?\d{1,3}(,\d{3})+(\.\d*)?"), ",": re.compile(r"[-+]?\d{1,3}(\.\d{3})+(,\d*)?")}
+
+
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """The marks that these cells can only be using as a decimal mark."""
+    bare = (cell.strip().rstrip("%") for cell in cells)
+    return {match[1] for cell in bare if (match := _DECIMAL.fullmatch(cell)) and not _EITHER.fullmatch(cell)}
+
+
+def parse_number(text: str, mark: str | None = None) -> float | None:
+    """None for a blank. `mark` is the file's decimal mark, if known. A ValueError says what is wrong."""
+    bare = text.strip().strip("'\"").replace("\u2212", "-")
+    if bare.lower() in _BLANKS:
+        return None
+    if wrapped := _WRAPPED.fullmatch(bare):
+        return parse_number(wrapped[1], ".")
+    scale = 100 if bare.endswith("%") else 1
+    if bare.startswith("(") and bare.endswith(")"):  # an accountant's minus
+        bare = f"-{bare[1:-1]}"
+    bare = _with_point(_GROUPING.sub("", bare.rstrip("%")), mark)
+    try:
+        return float(bare.replace("∞", "inf")) / scale
+    except ValueError:
+        raise ValueError("is not a number") from None
+
+
+def _with_point(text: str, mark: str | None) -> str:
+    if _EITHER.fullmatch(text):
+        if mark is None and "," in text:
+            raise ValueError("may have a decimal comma or a thousands separator; save the file with decimal points")
+        return text.replace(",", ".") if (mark or ".") in text else re.sub("[.,]", "", text)
+    if _DECIMAL.fullmatch(text):
+        return text.replace(",", ".")
+    if _GROUPED[","].fullmatch(text):
+        return text.replace(".", "").replace(",", ".")
+    return text.replace(",", "") if _GROUPED["."].fullmatch(text) else text
