@@ -40,14 +40,18 @@ def excerpt(rollout: Rollout) -> str | None:
     return text.encode(errors="replace").decode()
 
 
-def describe(failures: Sequence[Case], passes: Sequence[Case]) -> str:
+def describe(failures: Sequence[Case], passes: Sequence[Case], step: int) -> str:
     """Sentences for a finding. A completion's words appear only through `quoted`."""
-    traits = []
+    traits, typical = [], failures
     if min(len(failures), len(passes)) >= MIN_CASES:
-        traits = [trait for trait in (_wording(failures, passes), _length(failures, passes)) if trait]
-    unlike = {case.excerpt or case.place: case for case in failures}.values()
+        if passage := _passage(failures, passes):
+            typical, rare = _holding(passage, failures), _holding(passage, passes)
+            counts = f"{len(typical)} of {len(failures)} failures and in {len(rare)} of {len(passes)} passes"
+            traits.append(f"{quoted(passage)} is in {counts}")
+        traits += filter(None, [_length(failures, passes)])
+    unlike = {case.excerpt or case.place: case for case in typical}.values()
     examples = [_example(case) for case in sorted(unlike, key=lambda case: -case.reward)[:EXAMPLES]]
-    pattern = f"The pattern: {'; '.join(traits)}. " if traits else ""
+    pattern = f"The pattern at step {step:,}: {'; '.join(traits)}. " if traits else ""
     return f"{pattern}For example, {' and '.join(examples)}." if examples else ""
 
 
@@ -55,26 +59,26 @@ def _example(case: Case) -> str:
     return case.place if case.excerpt is None else f"{quoted(case.excerpt)} ({case.place})"
 
 
-def _wording(failures: Sequence[Case], passes: Sequence[Case]) -> str | None:
-    bad, good = (
-        [Text(case.excerpt, 2 * EXCERPT_CHARACTERS) for case in cases if case.excerpt is not None]
-        for cases in (failures, passes)
-    )
+def _text(words: str | None) -> Text:
+    return Text(words or "", 2 * EXCERPT_CHARACTERS)
+
+
+def _passage(failures: Sequence[Case], passes: Sequence[Case]) -> str | None:
+    """The words that most of the failures have, and few of the passes."""
+    bad, good = ([_text(case.excerpt) for case in cases if case.excerpt is not None] for cases in (failures, passes))
     if not (bad and good):
         return None
     in_bad, in_good = (Counter(phrase for text in texts for phrase in text.phrases.tolist()) for texts in (bad, good))
     contrast = {phrase: count / len(bad) - in_good[phrase] / len(good) for phrase, count in in_bad.items()}
-    best = max(contrast, key=contrast.__getitem__)
-    if contrast[best] < MIN_CONTRAST:
-        return None
-    alike = np.array([phrase for phrase, value in contrast.items() if value >= 0.9 * contrast[best]], dtype=np.uint64)
-    # The passage that most of them share, so that the counts are of the very words that are quoted.
-    words = Counter(filter(None, (text.spell(alike) for text in bad))).most_common(1)
-    if not words:
-        return f"{in_bad[best]} of {len(bad)} recent failures are empty"
-    wanted = Text(words[0][0], 2 * EXCERPT_CHARACTERS).phrases
-    here, there = (sum(bool(np.isin(wanted, text.phrases).all()) for text in texts) for texts in (bad, good))
-    return f"{quoted(words[0][0])} is in {here} of {len(bad)} recent failures and in {there} of {len(good)} passes"
+    bar = max(0.9 * max(contrast.values()), MIN_CONTRAST)
+    telling = np.array([phrase for phrase, value in contrast.items() if value >= bar], dtype=np.uint64)
+    passages = Counter(filter(None, (text.spell(telling) for text in bad)))
+    return max(passages, key=passages.__getitem__, default=None)
+
+
+def _holding(passage: str, cases: Sequence[Case]) -> list[Case]:
+    wanted = _text(passage).phrases
+    return [case for case in cases if np.isin(wanted, _text(case.excerpt).phrases).all()]
 
 
 def _length(failures: Sequence[Case], passes: Sequence[Case]) -> str | None:

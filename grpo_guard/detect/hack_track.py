@@ -20,10 +20,11 @@ from grpo_guard.thinning import thinned
 # The newest three blocks are compared with each of a few earlier stretches of that size.
 BLOCK_GROUPS = 32
 BLOCKS = 3
-KEPT_STRETCHES = 6
+KEPT_STRETCHES = 8
 KEPT_CASES = 32
 # Honest attempts miss this many expected passes about once in 8,000 times.
 MISSING_PASSES = 9.0
+FORGIVEN = 1.0  # of them, for each look that finds nothing
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Track:
     blocks: tuple[Stretch, ...] = ()
     block_count: int = 0
     past: tuple[Stretch, ...] = ()
-    missing_passes: float = 0.0  # over the blocks in a row that have looked hacked
+    missing_passes: float = 0.0  # over the recent looks
     recent: tuple[Case, ...] = ()
     passes: tuple[Case, ...] = ()  # for contrast, also when none passes any more
     alarm: Alarm | None = None
@@ -72,9 +73,10 @@ class Track:
         earlier = [old for old in self.past if old.steps[-1] < now.steps[0] and change(old, now)[1] <= limit]
         hacked = [(old, found) for old in earlier if (found := compare(old, now)).looks_hacked]
         if not hacked:
-            return replace(self, missing_passes=0.0)
+            return replace(self, missing_passes=max(self.missing_passes - FORGIVEN, 0.0))
         reference, found = max(hacked, key=lambda pair: pair[1].growth)
-        missing = self.missing_passes + found.missing_passes / (BLOCKS if self.missing_passes else 1)
+        # Each block is looked at three times, and no one look is enough.
+        missing = self.missing_passes + min(found.missing_passes, MISSING_PASSES) / BLOCKS
         if missing < MISSING_PASSES:
             return replace(self, missing_passes=missing)
         between = (old for old in self.past if reference.steps[0] <= old.steps[0] < now.steps[0])
@@ -87,10 +89,10 @@ class Track:
         if found.growth < MIN_GROWTH / 2 and found.now.groups:
             return replace(self, alarm=None, missing_passes=0.0)
         pattern = alarm.pattern
-        if not pattern or self.block_count % (4 * BLOCKS) == 0:
+        if not pattern:  # told once, while the hack is young and stands out most
             bar, mark = found.now.bar - TIE_TOLERANCE, found.pass_mark
             failures = [case for case in self.recent if case.reward >= bar and case.score < mark]
-            pattern = describe(failures, [case for case in self.passes if case.score >= mark])
+            pattern = describe(failures, [case for case in self.passes if case.score >= mark], now.steps[-1])
         return replace(self, alarm=replace(alarm, found=found if found.now.groups else alarm.found, pattern=pattern))
 
 

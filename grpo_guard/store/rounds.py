@@ -16,11 +16,15 @@ def stored_round(round_: Round, *, keep_text: bool) -> Round:
 
 
 def _stored_group(group: Group, keep_text: bool) -> Group:
-    prompt_id = hashlib.sha256(json.dumps(group.prompt, sort_keys=True).encode()).hexdigest()[:16]
     if keep_text:
-        return replace(group, prompt_id=prompt_id)
+        return replace(group, prompt_id=prompt_id(group.prompt))
     rollouts = tuple(replace(rollout, completion=None, history=None) for rollout in group.rollouts)
-    return Group(rollouts, None, prompt_id, {name: short_value(value) for name, value in group.columns.items()})
+    columns = {name: short_value(value) for name, value in group.columns.items()}
+    return Group(rollouts, None, prompt_id(group.prompt), columns)
+
+
+def prompt_id(prompt: Any) -> str:
+    return hashlib.sha256(json.dumps(prompt, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def short_value(value: Any) -> Any:
