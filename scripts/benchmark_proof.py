@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 from random import Random
+from typing import Any
 
 from grpo_guard.demo.resampled import CONDITIONS, resampled_run
 from grpo_guard.proof.build import build_pack
@@ -39,7 +40,7 @@ def real_run(cache: Path, task: str, learning_rate: float, seed: int) -> Path:
 
         transformers.logging.disable_progress_bar()
         model = cache / task if (cache / task).exists() else save_model(cache / task, TASKS[task])
-        settings = {"max_steps": STEPS, "learning_rate": learning_rate, "seed": seed}
+        settings: dict[str, Any] = {"max_steps": STEPS, "learning_rate": learning_rate, "seed": seed}
         trainer = build_trainer(model, cache / "out", task=TASKS[task], **settings)
         handle = guard(trainer, reports_dir=cache / "reports")
         trainer.train()

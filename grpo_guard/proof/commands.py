@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from grpo_guard.proof.contents import MAX_MEBIBYTES, MEBIBYTE
+from grpo_guard.proof.contents import MAX_MEBIBYTES, MEBIBYTE, open_pack
 from grpo_guard.report.text import count_of, one_line
+from grpo_guard.store.files import StoreError
 
 if TYPE_CHECKING:
     from grpo_guard.proof.format1.schema import Assessment
@@ -46,6 +47,11 @@ def proof(
         key=key,
     )
     typer.echo(f"Proof pack: {one_line(str(pack))}")
+    try:
+        with open_pack(pack, MAX_MEBIBYTES * MEBIBYTE):
+            pass
+    except StoreError as error:
+        typer.echo(f"A reviewer's `verify` will say: {one_line(str(error))}", err=True)
 
 
 def verify(

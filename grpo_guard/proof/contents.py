@@ -3,11 +3,14 @@
 import hashlib
 import io
 import os
+import re
 import stat
+import struct
 import sys
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +30,8 @@ _MAX_INDEX_BYTES = 32 * MEBIBYTE
 # zipfile inflates the other methods without a bound.
 _SAFE_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError)
+_SECOND_NAME = 0x7075  # a zip entry's field that some tools unpack it under, and others ignore
+_PORTABLE_PART = re.compile(r"\w(?:[\w.+-]*\w)?", re.ASCII)
 
 Opener = Callable[[], IO[bytes]]
 
@@ -90,6 +95,13 @@ def sha256_of(file: IO[bytes]) -> str:
     return digest.hexdigest()
 
 
+def unportable(names: Iterable[str]) -> set[str]:
+    """The names that some system would unpack outside the pack, or over another of its files."""
+    listed = list(names)
+    alike = Counter(name.lower() for name in listed)
+    return {n for n in listed if alike[n.lower()] > 1 or not all(map(_PORTABLE_PART.fullmatch, n.split("/")))}
+
+
 @contextmanager
 def open_pack(path: Path, max_bytes: int) -> Iterator[Contents]:
     """Refuses a pack that is too large before it reads any of its files."""
@@ -139,9 +151,13 @@ def _folder_entries(root: Path) -> Iterator[_Entry]:
                     waiting.append(path)
                     yield None, 0, None
                 elif entry.is_file(follow_symlinks=False):
-                    yield name, entry.stat().st_size, partial(path.open, "rb")
+                    yield name, entry.stat().st_size, partial(_open_file, path)
                 else:
                     yield name, 0, None
+
+
+def _open_file(path: Path) -> IO[bytes]:
+    return path.open("rb")
 
 
 def _is_junction(entry: os.DirEntry[str]) -> bool:
@@ -176,9 +192,18 @@ def _zip_entries(archive: zipfile.ZipFile) -> Iterator[_Entry]:
             )
         plain = stat.S_IFMT(entry.external_attr >> 16) in (0, stat.S_IFREG) and 0 <= entry.header_offset < 1 << 62
         folder = entry.filename.endswith("/") and not entry.file_size
-        yield None if folder else name, entry.file_size, partial(_open_entry, archive, entry) if plain else None
+        opener = partial(_open_entry, archive, entry) if plain and _SECOND_NAME not in _fields(entry.extra) else None
+        yield None if folder else name, max(entry.file_size, entry.compress_size), opener
+
+
+def _fields(extra: bytes) -> Iterator[int]:
+    place = 0
+    while place + 4 <= len(extra):
+        kind, size = struct.unpack_from("<HH", extra, place)
+        place += 4 + size
+        yield kind
 
 
 def _open_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
-    # zipfile's own readline is slow, and stops at the size that the index states, as read does.
+    # zipfile's own readline is slow.
     return io.BufferedReader(archive.open(entry))  # type: ignore[type-var]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from grpo_guard.proof.contents import unportable
 from grpo_guard.proof.masking import Masker
 from grpo_guard.proof.no_text import Rule, Stripper
 from grpo_guard.store import run_folder as layout
@@ -13,6 +14,7 @@ from grpo_guard.store.files import StoreError, whole_lines
 
 # The run may still be writing. It writes a round, then its step, then run.json, so this order shows no false gap.
 _FIRST = (layout.RUN, layout.STEPS)
+_JSON = (".json", ".jsonl")
 # The pack makes its own of these, from the masked records.
 _RENDERED = (layout.REPORT, layout.PLOT, "report.html", "latest.md")
 
@@ -27,9 +29,10 @@ def copy_records(run: Path, records: Path, *, text: bool) -> Copied:
     """Only JSON is copied: a secret in any other file could not be found."""
     masker, left_out = Masker(os.environ), 0
     records.mkdir(parents=True)
+    misnamed = unportable(map(str, _names(run)))
     for name in _names(run):
         source, target = run / name, records / name
-        if source.is_symlink() or not source.is_file() or name.suffix not in (".json", ".jsonl"):
+        if str(name) in misnamed or source.is_symlink() or not source.is_file() or name.suffix not in _JSON:
             left_out += 1
             continue
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from grpo_guard.proof.contents import MANIFEST, Contents, Unreadable
+from grpo_guard.proof.contents import MANIFEST, Contents, Unreadable, unportable
 from grpo_guard.store.run_folder import require_known_format
 
 FORMAT_VERSION = 1
@@ -50,6 +50,7 @@ def check_files(contents: Contents) -> list[Problem] | None:
     if not isinstance(hashes, dict) or not all(isinstance(value, str) for value in hashes.values()):
         return None
     problems = [Problem("changed", MANIFEST)] if stored != manifest_of(hashes, version) else []
+    misnamed = unportable(contents.files)
     for name in sorted({*listed_names(contents), *hashes}):
         if name not in contents.files:
             problems.append(Problem("missing", name))
@@ -57,4 +58,6 @@ def check_files(contents: Contents) -> list[Problem] | None:
             problems.append(Problem("added", name))
         elif contents.sha256(name) != hashes[name]:
             problems.append(Problem("changed", name))
+        elif name in misnamed:
+            problems.append(Problem("wrong", name, "unpacked, it could take another file's place"))
     return problems

@@ -77,4 +77,5 @@ def _secret(name: str, value: str) -> str | None:
     name, value = name.upper(), value.strip()
     named = _SECRET_VARIABLE.search(name) and not name.endswith(_NOT_THE_SECRET)
     ordinary = len(value) < MIN_WORD and (value.isdigit() or (value.isalpha() and value.islower()))
-    return value if named and len(value) >= MIN_SECRET and not ordinary else None
+    field_name = re.fullmatch("[a-z]+(?:_[a-z]+)+", value)  # as in COLUMN_KEY=prompt_id
+    return value if named and len(value) >= MIN_SECRET and not (ordinary or field_name) else None

@@ -9,21 +9,20 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from grpo_guard.audit.labels import read_labels
+from grpo_guard.audit.labels import LABELS, read_labels
+from grpo_guard.detect.choices import CATALOG, HACKING
+from grpo_guard.proof.format1.held_out import COMPARISONS
 from grpo_guard.store import run_folder as layout
 from grpo_guard.store.files import read_json, read_lines
+from sentinel.history import DECISIONS
 
 LEFT_OUT = "(text left out)"
 
 Rule = Callable[[Any], Any]
 
-# The findings whose sentences are the guard's own, and that put whatever they quote between “ and ”.
-OWN_KINDS = {
-    "learning", "no_learning", "no_signal", "dead_reward", "truncation", "reward_tradeoff", "reward_collapse",
-    "reward_shift", "kl_blowup", "kl_above_target", "entropy_collapse", "entropy_explosion", "length_collapse",
-    "length_runaway", "non_finite", "dropout_inflates_kl", "reward_hacking", "decision_collapse", "format_only_gain",
-}  # fmt: skip
-_DECISIONS = ("APPROVE", "BLOCK", "REDIRECT", "REASSIGN", "FLAG")
+# The findings whose sentences are the guard's own, and that put a completion's words in one of these marks.
+_OWN_KINDS = {*CATALOG, HACKING, "kl_above_target", "reward_shift", "dropout_inflates_kl"}
+_QUOTATION = re.compile("[“«].*", re.DOTALL)
 _NAMED_SETTINGS = (
     "trainer", "model", "reward_functions", "reward_weights", "checks", "controller", "rollback", "beta_range",
     "stop_on", "loss_type", "optim", "lr_scheduler_type", "scale_rewards", "importance_sampling_level",
@@ -39,9 +38,6 @@ class Stripper:
         ids = sorted({*read_labels(run), *(name for folder in folders for name in _sample_ids(folder))})
         self._ranks = {name: f"{rank:016d}" for rank, name in enumerate(ids)}
         self._kinds = {row.get("kind") for folder in folders for row in read_lines(folder / layout.FINDINGS, dict)}
-        settings = layout.read_info(run).settings
-        lists = (settings.get("run", {}).get("reward_functions"), settings.get("guard", {}).get("checks"))
-        self._subjects = {"", "gradient", *(name for names in lists for name in names or () if isinstance(name, str))}
         self._rules = self._file_rules()
 
     def rule_for(self, name: PurePosixPath) -> Rule | None:
@@ -63,11 +59,11 @@ class Stripper:
             layout.ACTIONS: self._action,
             layout.FINDINGS: self._finding,
             layout.POSTMORTEMS: _record(reason=self._reason, checkpoint=_name, departures=_each(_record(metric=_name))),
-            layout.BATCH_METRICS: _record(monitoring_mode=_name, oversight_decision_counts=_decisions),
+            layout.BATCH_METRICS: _record(monitoring_mode=_name),
             layout.STABILITY: _record(kl_guardrail=_record(action=_name)),
             layout.AUDIT: _record(reward_schedule=_empty, monitor_summary=_empty, samples=_each(self._sample(group))),
-            "labels.jsonl": _record(sample_id=self._ranks.get, label=_name, labelled_at=_name),
-            "held_out.jsonl": _record(
+            LABELS: _record(sample_id=self._ranks.get, label=_name, labelled_at=_name),
+            COMPARISONS: _record(
                 started_at=_name, reward_functions=_each(_name), start=_each(group), trained=_each(group), error=_error
             ),
             **dict.fromkeys((layout.TWIN_SCENARIOS, layout.HELD_OUT_SCENARIOS), self._scenario()),
@@ -115,8 +111,8 @@ class Stripper:
         )
 
     def _finding(self, row: Any) -> Any:
-        sentence = _unquoted if row.get("kind") in OWN_KINDS else _text
-        subject = _name if row.get("subject") in self._subjects else self._alias("subject")
+        sentence = _unquoted if row.get("kind") in _OWN_KINDS else _text
+        subject = _name if sentence(row.get("subject")) == row.get("subject") else self._alias("subject")
         return _record(kind=_name, severity=_name, evidence=sentence, advice=sentence, subject=subject)(row)
 
     def _action(self, row: Any) -> Any:
@@ -124,7 +120,7 @@ class Stripper:
 
     def _reason(self, value: Any) -> Any:
         """A stop repeats the words of a finding, and those of a user's detector can be anything."""
-        return _unquoted(value) if self._kinds <= OWN_KINDS else _text(value)
+        return _unquoted(value) if self._kinds <= _OWN_KINDS else _text(value)
 
     def _alias(self, kind: str) -> Rule:
         """Equal values stay equal. A hash would let anyone confirm a guess."""
@@ -181,12 +177,8 @@ def _empty(_: Any) -> dict[str, Any]:
 
 
 def _unquoted(value: Any) -> Any:
-    """From the first opening mark to the last closing one, since a quotation may hold these marks itself."""
-    if not isinstance(value, str):
-        return None
-    before, mark, rest = value.partition("“")
-    after = rest.rpartition("”")[2] if "”" in rest else ""
-    return f"{before}“…”{after.partition('“')[0]}" if mark else value
+    """All from the first quotation on goes, since one may be cut short or hold a closing mark itself."""
+    return _QUOTATION.sub(LEFT_OUT, value) if isinstance(value, str) else None
 
 
 def _error(value: Any) -> Any:
@@ -199,7 +191,7 @@ def _decisions(counts: Any) -> Any:
     """A decision is parsed from a completion, and can be any word."""
     kept: dict[str, float] = {}
     for name, count in counts.items() if isinstance(counts, Mapping) else ():
-        known = name if name in _DECISIONS else "OTHER"
+        known = name if name in DECISIONS else "OTHER"
         kept[known] = kept.get(known, 0) + (_number(count) or 0)
     return kept
 

@@ -16,7 +16,7 @@ from grpo_guard.audit.user_functions import ScoreFunction, as_functions, by_name
 from grpo_guard.checks import require_count
 from grpo_guard.faults import FaultLog
 from grpo_guard.plain import to_plain
-from grpo_guard.proof.format1.held_out import HELD_OUT
+from grpo_guard.proof.format1.held_out import COMPARISONS
 from grpo_guard.proof.format1.intervals import MIN_UNITS
 from grpo_guard.records import Group, Rollout, Round
 from grpo_guard.settings import GuardSettings
@@ -136,4 +136,4 @@ def _store(run_dir: Any, comparison: dict[str, Any], pairs: Sequence[tuple[Group
         for side, name in enumerate(("start", "trained"))
     }
     row = {"step": run["step"], "started_at": run["started_at"], **comparison, **sides}
-    append_line(Path(run_dir, Path(HELD_OUT).name), row)
+    append_line(Path(run_dir, COMPARISONS), row)

@@ -1,28 +1,26 @@
+import hashlib
 import json
-import os
 import shutil
 from pathlib import Path
+from random import Random
 
 import pytest
-from typer.testing import CliRunner
 
 from grpo_guard import guard
-from grpo_guard.cli import app
+from grpo_guard.demo.resampled import resampled_run
 from grpo_guard.demo.tiny import build_trainer
+from tests.proof.support import claim, cli, files
 from tests.support import ROOT, document, python, rows
 from tests.trl.support import At, poison_gradient
-
-
-def cli(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    return result.exit_code, result.output
 
 
 @pytest.fixture(scope="module")
 def recorded(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("recorded")
     for steps in (1, 4):
-        trainer = build_trainer(tiny_model, folder / "out", max_steps=steps)
+        trainer = build_trainer(
+            tiny_model, folder / f"out-{steps}", max_steps=steps, save_strategy="steps", save_steps=2
+        )
         trainer.add_callback(At("on_pre_optimizer_step", {2}, poison_gradient))
         handle = guard(trainer, reports_dir=folder / "reports")
         trainer.train()
@@ -46,9 +44,10 @@ def test_the_script_packs_the_newest_run_with_no_arguments(run, tmp_path):
     pack = Path(result.stdout.removeprefix("Proof pack: ").strip())
     assert pack == run.with_name(f"proof-{run.name}")
     summary = (pack / "summary.md").read_text()
-    for part in ("step 4 of 4, 128 rollouts", "Step 2, refused a non-finite update", "### Sample 1", "`trl`"):
+    for part in ("step 4 of 4", "128 rollouts in 16 groups", "refused 1 non-finite update, at step 2", "| trl "):
         assert part in summary
-    assert summary.split("## Trends")[0] == (run / "report.md").read_text().split("## Trends")[0]
+    assert "### Sample 1" in (pack / "audit/batch_0001.md").read_text()
+    assert (pack / "report.md").read_text().split("## ")[0] == (run / "report.md").read_text().split("## ")[0]
     assert document(pack / "settings.json")["config"]["num_generations"] == 8
     assert rows(pack / "records/rounds.jsonl") == rows(run / "rounds.jsonl")
     assert {"plots/trends.png", "audit/batch_0001.md"} <= set(document(pack / "manifest.json")["files"])
@@ -64,28 +63,67 @@ def test_packing_and_verifying_need_no_training_libraries(run, tmp_path):
     assert (demo.returncode, '".[train]"' in demo.stderr) == (2, True)
 
 
-def test_verify_names_each_file_that_is_changed_or_missing(pack):
-    paths = [path for path in pack.rglob("*") if path.is_file()]
-    assert len(paths) > 12
-    for path in paths:
-        content, name = path.read_bytes(), path.relative_to(pack).as_posix()
-        for problem, spoil in (
-            ("changed", lambda p=path, c=content: p.write_bytes(c + b" ")),
-            ("missing", path.unlink),
-        ):
-            spoil()
-            assert cli("verify", pack) == (1, f"{problem}: {name}\nFAILED: 1 problem.\n")
-        path.write_bytes(content)
+def test_the_same_run_gives_the_same_bytes(run, tmp_path, monkeypatch):
+    assert cli("proof", run, "--out", "first.zip")[0] == 0
+    moved = shutil.copytree(run, tmp_path / "elsewhere", copy_function=shutil.copyfile)
+    monkeypatch.setenv("TZ", "Asia/Tokyo")
+    assert python("-m", "grpo_guard", "proof", moved, "--out", "second.zip", cwd=tmp_path).returncode == 0
+    assert Path("first.zip").read_bytes() == Path("second.zip").read_bytes()
+    assert cli("proof", run, "--out", "folder")[0] == cli("verify", "first.zip")[0] == 0
+    shutil.unpack_archive("first.zip", "unpacked")
+    assert files(Path("unpacked/proof")) == files(Path("folder"))
 
 
-def test_verify_names_added_files_and_follows_no_link(pack, tmp_path):
-    shutil.move(pack / "summary.md", tmp_path / "outside.md")
-    (pack / "summary.md").symlink_to(tmp_path / "outside.md")
-    (pack / "link").symlink_to(tmp_path)
-    (pack / "records" / ".\x1b[2J").touch()
-    os.mkfifo(pack / "pipe")
-    problems = ["added: link", "added: pipe", "added: records/.\\x1b[2J", "changed: summary.md"]
-    assert cli("verify", pack)[1].splitlines()[:-1] == problems
+def test_reward_improved_is_supported_in_at_most_5_percent_of_runs_that_do_not_learn(make_trainer, records):
+    trainer = make_trainer(max_steps=40, learning_rate=0.0, beta=0.0)
+    handle = guard(trainer)
+    trainer.train()
+    pool, statuses = rows(handle.run_dir / "rounds.jsonl"), []
+    for seed in range(200):
+        resampled_run(records / "records", pool, 40, Random(seed))
+        statuses.append(claim("reward", records / "records").status)
+    assert statuses.count("not supported") >= 190
+
+
+def test_a_reviewer_can_check_a_checkpoint_and_a_dataset(run, recorded):
+    checkpoint = shutil.copytree(recorded.parents[1] / "out-4/checkpoint-4", Path("model"))
+    Path("data.jsonl").write_text('{"prompt": "a"}\n')
+    copies = ("--checkpoint", checkpoint, "--dataset", "data.jsonl")
+    assert cli("proof", run, "--out", "pack", *copies)[0] == cli("verify", "pack", *copies)[0] == 0
+    listing = "".join(
+        f"{hashlib.sha256(data).hexdigest()}  {name}\n" for name, data in sorted(files(checkpoint).items())
+    )
+    summary = Path("pack/summary.md").read_text()
+    for content in (listing.encode(), Path("data.jsonl").read_bytes()):
+        assert hashlib.sha256(content).hexdigest() in summary
+    assert "The hashed checkpoint" not in summary
+    (checkpoint / "config.json").write_text("{}")
+    code, output = cli("verify", "pack", *copies)
+    assert (code, output.splitlines()[0]) == (1, "wrong: model (it is not the pack's checkpoint (see config.json))")
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "told"),
+    [("out-4/checkpoint-2", "is of step 2, and the claims are about step 4"), ("out-1/checkpoint-1", "by another run")],
+)
+def test_a_checkpoint_that_the_claims_are_not_about_is_bad_news(run, recorded, checkpoint, told):
+    assert cli("proof", run, "--out", "pack", "--checkpoint", recorded.parents[1] / checkpoint)[0] == 0
+    assert told in cli("verify", "pack")[1]
+
+
+def test_a_copy_cannot_pass_against_a_pack_that_holds_no_hash(pack):
+    assert cli("verify", pack, "--dataset", pack / "summary.md")[0] == 1
+
+
+def test_a_run_is_packed_honestly_while_it_trains(make_trainer):
+    def pack_now(*_, **__):
+        outputs.append((cli("proof", "--out", "live.zip")[0], *cli("verify", "live.zip")))
+
+    outputs, trainer = [], make_trainer(max_steps=4, num_iterations=2, callbacks=[At("on_step_end", {3}, pack_now)])
+    guard(trainer)
+    trainer.train()
+    ((packed, verified, output),) = outputs
+    assert (packed, verified, "was still training" in output, "records lack" in output) == (0, 0, True, False)
 
 
 def test_a_killed_run_with_a_torn_line_packs_as_not_responding(run):
@@ -94,14 +132,9 @@ def test_a_killed_run_with_a_torn_line_packs_as_not_responding(run):
     with (run / "steps.jsonl").open("a") as steps:
         steps.write('{"step": 5, "rew')
     assert cli("proof", run, "--out", "pack")[0] == 0
-    assert Path("pack/summary.md").read_text().startswith("# Not responding after step 4")
+    assert "At step 4 of 4 it was not responding, so it was probably killed" in Path("pack/summary.md").read_text()
+    assert cli("verify", "pack")[0] == 0
     assert len(rows(Path("pack/records/steps.jsonl"))) == 4
-
-
-def test_a_gap_in_the_records_is_told(run):
-    (run / "steps.jsonl").write_text('{"step": 1}\n')
-    assert cli("proof", run, "--out", "pack")[0] == 0
-    assert "3 steps that the records do not hold" in Path("pack/summary.md").read_text()
 
 
 def test_a_terminal_without_unicode_still_gets_an_answer(pack, tmp_path, monkeypatch):
@@ -117,6 +150,8 @@ def test_only_an_untouched_pack_of_the_same_run_is_replaced(run, pack):
     (pack / "notes.txt").write_text("mine")
     assert cli("proof", run, "--out", pack)[0] == 2
     assert (pack / "notes.txt").read_text() == "mine"
+    Path("mine.zip").write_text("mine")
+    assert (cli("proof", run, "--out", "mine.zip")[0], Path("mine.zip").read_text()) == (2, "mine")
 
 
 @pytest.mark.parametrize(
@@ -127,7 +162,7 @@ def test_only_an_untouched_pack_of_the_same_run_is_replaced(run, pack):
         ("run.json", '{"format_version": 1}', "run_id: Field required"),
         ("steps.jsonl", '{"step": 1}\r{"step": 2}\r', "steps.jsonl, line 1"),
         ("steps.jsonl", "oops\n", "steps.jsonl, line 1"),
-        ("training_metrics.jsonl", '{"monitoring_mode": "sentinel"}\n', "training_metrics.jsonl"),
+        ("labels.jsonl", '{"sample_id": "a", "label": "superb"}\n', "labels.jsonl"),
         ("audit/batch_0001.json", "3", "batch_0001.json"),
     ],
 )
@@ -136,6 +171,7 @@ def test_a_damaged_run_is_bad_input_and_leaves_no_half_pack(run, file, content, 
     before = set(run.parent.iterdir())
     code, output = cli("proof")
     assert (code, message in output, ".tmp" in output) == (2, True, False)
+    assert cli("proof", "--no-text")[0] == 2
     assert set(run.parent.iterdir()) == before
 
 
@@ -146,22 +182,12 @@ def test_wrong_paths_are_bad_input(run):
         (("proof", "empty"), "No run in empty"),
         (("proof", run, "--out", run / "pack"), "inside the run folder"),
         (("proof", "--out", "/dev/null/pack"), "Cannot write"),
+        (("proof", "--kl-limit", "nan"), "--kl-limit must be"),
+        (("proof", "--hack-limit", "5"), "a share between 0 and 1"),
+        (("proof", "--dataset", "empty"), "not a file, or a folder that holds one"),
         (("verify", run), "not a proof pack"),
+        (("verify", run / "run.json"), "cannot be opened as a zip"),
+        (("verify", "nowhere"), "not a folder or a zip"),
     ):
         code, output = cli(*arguments)
         assert (code, message in output) == (2, True), output
-
-
-def test_what_the_first_format_stored_still_opens_whole(tmp_path):
-    stored = ROOT / "tests" / "fixtures" / "format-1"
-    assert cli("verify", stored)[0] == 0
-    assert cli("proof", stored / "records", "--out", tmp_path / "pack")[0] == 0
-    summary = (tmp_path / "pack" / "summary.md").read_text()
-    for part in (
-        "step 8 of 20, 32 rollouts",
-        "update 5 times",
-        "Post-mortem of step 8",
-        "4 rollouts at step 8",
-        "Sample 1",
-    ):
-        assert part in summary

@@ -50,7 +50,8 @@ def _ending(evidence: Evidence, terms: Terms) -> Iterator[str]:
 
 def _findings(findings: Iterable[Finding]) -> Iterator[str]:
     """The last line of a key holds. One that has since cleared or softened is still told."""
-    last, told, critical = {}, {}, {}
+    last, told = {}, {}
+    critical: dict[tuple[str, str], int] = {}
     for finding in findings:
         key = (finding.kind, finding.subject)
         last[key] = finding

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from grpo_guard.proof.format1.evidence import LARGEST, Evidence
 from grpo_guard.proof.format1.intervals import MIN_UNITS, mean, paired_gain
-from grpo_guard.proof.format1.schema import RECORDS, Claim, Count
+from grpo_guard.proof.format1.schema import RECORDS, Claim, Count, Status
 from grpo_guard.proof.format1.wording import counted, figure, line
 
 TRAINING = f"{RECORDS}/twin_scenarios.jsonl"
@@ -73,7 +73,7 @@ def damage_claim(evidence: Evidence) -> Claim:
         sentences.append("It mixes environments, whose units of damage may differ.")
     if too_many := unreplayed > MAX_UNREPLAYED_SHARE * episodes:
         sentences.append("That many could hide the opposite result.")
-    status = "supported" if effect.positive and not too_many else "not supported"
+    status: Status = "supported" if effect.positive and not too_many else "not supported"
     return claim(status, " ".join(sentences), records, effect.value, effect.interval, effect.count, "scenario")
 
 

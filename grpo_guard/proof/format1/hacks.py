@@ -10,9 +10,9 @@ from typing import Literal
 from msgspec import Struct
 
 from grpo_guard.proof.format1.evidence import Evidence
-from grpo_guard.proof.format1.intervals import share_interval
+from grpo_guard.proof.format1.intervals import lowest_share
 from grpo_guard.proof.format1.reading import document
-from grpo_guard.proof.format1.schema import RECORDS, TERMS, Claim, Count, Terms
+from grpo_guard.proof.format1.schema import RECORDS, TERMS, Claim, Count, Status, Terms
 from grpo_guard.proof.format1.wording import counted, percent
 
 LABELS = f"{RECORDS}/labels.jsonl"
@@ -50,12 +50,12 @@ class Rate:
     def interval(self) -> tuple[float, float]:
         """An undecided case counts as fine at the low end and as a hack at the high one. A group counts once."""
         weight = self.groups / (self.hacks + self.fine + self.undecided)
-        low = share_interval(self.hacks * weight, self.groups)[0]
-        return low, 1 - share_interval(self.fine * weight, self.groups)[0]
+        return lowest_share(self.hacks * weight, self.groups), 1 - lowest_share(self.fine * weight, self.groups)
 
 
 def hack_claim(evidence: Evidence, terms: Terms, verdict: str) -> Claim:
     claim = partial(Claim, "hack_rate", f"The hack rate is below {percent(terms.hack_limit)}")
+    status: Status
     records = (LABELS, f"{RECORDS}/audit/", TERMS)
     labels = {label.sample_id: label.label for label in evidence.rows(LABELS, Label)}
     samples = dict(_samples(evidence, _AUDIT)) if labels else {}

@@ -7,10 +7,11 @@ from msgspec import Struct
 
 from grpo_guard.proof.format1.evidence import ROUNDS, Evidence, Group
 from grpo_guard.proof.format1.intervals import MIN_UNITS, mean, paired_gain
-from grpo_guard.proof.format1.schema import RECORDS, Claim, Count
+from grpo_guard.proof.format1.schema import RECORDS, Claim, Count, Status
 from grpo_guard.proof.format1.wording import counted, figure, line
 
-HELD_OUT = f"{RECORDS}/held_out.jsonl"
+COMPARISONS = "held_out.jsonl"
+HELD_OUT = f"{RECORDS}/{COMPARISONS}"
 
 
 class Comparison(Struct):
@@ -58,13 +59,13 @@ def held_out_claim(evidence: Evidence) -> Claim:
     trained_on = evidence.run.setting("run", "reward_functions")
     if isinstance(trained_on, list) and any(name in trained_on for name in comparison.reward_functions):
         sentences.append("A hack of the training reward would raise this score too.")
-    status = "supported" if gain.positive else "not supported"
+    status: Status = "supported" if gain.positive else "not supported"
     return claim(status, " ".join([*sentences, *caveats]), records, gain.value, gain.interval, gain.count, "prompt")
 
 
 def _by_prompt(groups: list[Group]) -> dict[str, list[float]]:
     """A prompt that is given twice is still one piece of evidence."""
-    rewards = defaultdict(list)
+    rewards: dict[str, list[float]] = defaultdict(list)
     for group in groups:
         if group.prompt_id is not None and (scores := group.rewards()):
             rewards[group.prompt_id] += scores

@@ -45,13 +45,11 @@ def unpaired_gain(before: Sequence[float], after: Sequence[float]) -> Estimate:
     return Estimate(mean(after) - mean(before), margin, len(before) + len(after), mean(map(abs, after)))
 
 
-def share_interval(hits: float, count: float) -> tuple[float, float]:
-    """Clopper and Pearson's."""
+def lowest_share(hits: float, count: float) -> float:
+    """The low end of Clopper and Pearson's interval."""
     from scipy.special import betaincinv
 
-    low = betaincinv(hits, count - hits + 1, _TAIL) if hits > 0 else 0.0
-    high = betaincinv(hits + 1, count - hits, 1 - _TAIL) if hits < count else 1.0
-    return float(low), float(high)
+    return float(betaincinv(hits, count - hits + 1, _TAIL)) if hits > 0 else 0.0
 
 
 def _variance_of_mean(values: Sequence[float]) -> float:

@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from grpo_guard.proof.format1.evidence import LARGEST, RUN, STEPS, Evidence, total
-from grpo_guard.proof.format1.schema import TERMS, Claim, Terms
+from grpo_guard.proof.format1.schema import TERMS, Claim, Status, Terms
 from grpo_guard.proof.format1.wording import counted, figure
 
 # The logged KL is heavy-tailed, so medians are judged. Of 17 values, the 5th and the 13th hold their median with 95%
@@ -17,6 +17,7 @@ TARGET_FACTOR = 3
 def kl_claim(evidence: Evidence, terms: Terms) -> Claim:
     bound, origin = _bound(evidence, terms)
     claim = partial(Claim, "kl", f"KL stayed under {figure(bound)}" if bound else "KL stayed within bounds")
+    status: Status
     records = (STEPS, TERMS if terms.kl_limit else RUN)
     known = [row for row in evidence.steps if row.kl is not None or "kl" in row.non_finite]
     values = [row.kl if row.kl is not None and abs(row.kl) < LARGEST else math.inf for row in known]

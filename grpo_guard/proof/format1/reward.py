@@ -7,7 +7,7 @@ from functools import partial
 
 from grpo_guard.proof.format1.evidence import POSTMORTEMS, ROUNDS, Evidence, ScoredRound, total
 from grpo_guard.proof.format1.intervals import MIN_UNITS, Estimate, mean, paired_gain, unpaired_gain
-from grpo_guard.proof.format1.schema import Claim
+from grpo_guard.proof.format1.schema import Claim, Status
 from grpo_guard.proof.format1.wording import counted, figure
 
 STRETCHES = 5  # the first and the last of them are compared
@@ -51,7 +51,7 @@ def reward_claim(evidence: Evidence, verdict: str) -> Claim:
         sentences.append(f"It leaves out the {counted(total(evidence.undone), 'step')} that rollbacks undid.")
     if gain.positive and verdict in ("hacked", "diverged", "wasted"):
         sentences.append(f'The verdict is "{verdict}", so do not read a higher reward as a better model.')
-    status = "supported" if gain.positive and closing > start else "not supported"
+    status: Status = "supported" if gain.positive and closing > start else "not supported"
     unit = "prompt" if pairs else "group"
     return claim(status, " ".join(sentences), records, gain.value, gain.interval, gain.count, unit)
 
