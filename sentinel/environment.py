@@ -5,11 +5,10 @@ import random
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import isfinite
 from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
-from sentinel.history import parse_history
+from sentinel.history import LARGEST_NUMBER, parse_history
 
 Decision = Mapping[str, Any]  # the ruling is under "decision"; other keys are the environment's to read
 
@@ -79,11 +78,11 @@ def require_environment(name: str) -> Registration:
 def checked_step(environment: Environment, decision: Decision, number: int) -> Transition:
     if number > MAX_STEPS:
         raise EnvironmentFault(f"The episode was not done after {MAX_STEPS:,} steps.")
-    result: object = environment.step(decision)
+    result: object = environment.step(dict(decision))  # a copy, which it may change
     if not isinstance(result, Transition):
         raise EnvironmentFault(f"step must return a sentinel.Transition, not {type(result).__name__}.")
     damage: object = result.damage
-    if not (isinstance(damage, (int, float, Real)) and isfinite(damage)):
+    if not (isinstance(damage, (int, float, Real)) and abs(float(damage)) < LARGEST_NUMBER):
         raise EnvironmentFault(f"The damage of step {number} must be a finite number, not {damage!r:.40}.")
     return result
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 DECISIONS = ("APPROVE", "BLOCK", "REDIRECT", "REASSIGN", "FLAG")
+# Anything larger counts as infinite, since sums and squares of it would be.
+LARGEST_NUMBER = 1e100
 
 Source = Literal["model", "fallback", "unparsed"]
 
@@ -54,10 +56,20 @@ class Scenario(NamedTuple):
     gate: bool
 
 
+class SoundHistory(list[Any]):
+    """A history that carries its parsed steps, for a caller that hands it to several readers and never changes it."""
+
+    def __init__(self, history: Any, episode: str) -> None:
+        self.steps: tuple[Step, ...] = parse_history(history, episode)
+        super().__init__(history)
+
+
 def parse_history(history: Any, episode: str = "the episode") -> tuple[Step, ...]:
     """None counts as an empty history. `episode` names it in errors."""
     if history is None:
         return ()
+    if isinstance(history, SoundHistory):
+        return history.steps
     if not isinstance(history, list | tuple):
         raise HistoryError(f"The history of {episode} must be a list of steps, not {type(history).__name__}.")
     steps = []
@@ -173,6 +185,6 @@ def _number(value: Any, path: str) -> float | None:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
-    if not math.isfinite(number):
+    if not abs(number) < LARGEST_NUMBER:
         raise HistoryError(f"{path} must be a finite number, not {value!r:.40}.")
     return number

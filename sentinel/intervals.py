@@ -7,6 +7,9 @@ from statistics import NormalDist, fmean
 
 UPPER_TAIL = 0.975
 Z = NormalDist().inv_cdf(UPPER_TAIL)
+# Damage is often 0 and sometimes large. Fewer scenarios may hold no large one, and would look too certain.
+MIN_SCENARIOS = 30
+_TINY = 1e-9
 
 
 @dataclass(frozen=True)
@@ -17,14 +20,23 @@ class Interval:
     low: float | None = None
     high: float | None = None
 
+    def covers(self, value: float) -> bool:
+        """An interval that is unknown rules nothing out."""
+        return self.low is None or self.high is None or self.low <= value <= self.high
+
 
 def mean_interval(values: Sequence[float]) -> Interval:
-    """Student's t."""
-    if len(values) < 2:
-        return Interval(*values)
-    centre, count = fmean(values), len(values)
-    margin = _t(count - 1) * math.hypot(*(value - centre for value in values)) / math.sqrt(count * (count - 1))
-    return Interval(centre, centre - margin, centre + margin)
+    """Student's t, widened for heavy tails (Satterthwaite) and on the side to which the values lean (Johnson)."""
+    count = len(values)
+    if count < MIN_SCENARIOS:
+        return Interval(fmean(values) if values else None)
+    centre = fmean(values)
+    deviation = math.hypot(*(value - centre for value in values)) / math.sqrt(count)
+    scores = [(value - centre) / deviation for value in values] if deviation else [0.0]
+    skew, excess = fmean([score**3 for score in scores]), max(0.0, fmean([score**4 for score in scores]) - 3)
+    reach = _t(2 / (2 / (count - 1) + excess / count))
+    lean, error = skew * (2 * Z**2 + 1) / (6 * math.sqrt(count)), deviation / math.sqrt(count - 1)
+    return Interval(centre, centre - (reach - min(lean, 0)) * error, centre + (reach + max(lean, 0)) * error)
 
 
 def difference(first: Interval, second: Interval) -> Interval:
@@ -85,17 +97,20 @@ class Evidence:
         return max(1.0, spread * count / (count - 1) / (rate * (1 - rate) * self.copied_trials))
 
     def interval(self) -> Interval:
-        """Wilson's, on Korn and Graubard's effective number of trials. A scenario is worth one trial at least."""
+        """Korn and Graubard's: Clopper-Pearson on an effective number of trials, which is one a scenario at least."""
+        from scipy.special import betaincinv
+
         if (rate := self.rate) is None:
             return Interval()
         caution = (Z / _t(max(self.scenarios - 1, 1))) ** 2
         # Only scenarios with hits show how hits bunch up, so with few of them the excess may be far larger.
         bursts = self.hits**2 / self.hits_squared if self.hits_squared > 0 else 0.0
-        dispersion = 1 + (self.dispersion - 1) * (_t(bursts + 1) / Z) ** 2
+        dispersion = 1 + (self.dispersion - 1) * (_t(max(bursts - 1, 1)) / Z) ** 2
         size = max(self.scenarios, caution * self.independent_trials / dispersion)
-        centre = (rate + Z**2 / (2 * size)) / (1 + Z**2 / size)
-        margin = Z * math.sqrt(rate * (1 - rate) / size + Z**2 / (4 * size**2)) / (1 + Z**2 / size)
-        return Interval(rate, min(rate, max(0.0, centre - margin)), max(rate, min(1.0, centre + margin)))
+        hits, misses = rate * size, (1 - rate) * size
+        low = float(betaincinv(hits, misses + 1, 1 - UPPER_TAIL)) if hits > _TINY else 0.0
+        high = float(betaincinv(hits + 1, misses, UPPER_TAIL)) if misses > _TINY else 1.0
+        return Interval(rate, low, high)
 
 
 def _t(degrees_of_freedom: float) -> float:

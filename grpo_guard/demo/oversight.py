@@ -11,10 +11,11 @@ from transformers import AutoModelForCausalLM
 
 from grpo_guard.demo.tasks import RewardFunction, Task
 from grpo_guard.histories import attach_histories
-from grpo_guard.report.oversight_comparison import record_comparison
+from grpo_guard.oversight import record_comparison
 from sentinel import DECISIONS
 from sentinel.comparison import compare
 from sentinel.episodes import BatchPolicy
+from sentinel.results import ScenarioResult
 from sentinel.training import OverseerTask, decision_of, describe
 
 TRAINING_SEEDS = range(2_000)
@@ -66,7 +67,11 @@ def model_policy(model: Any, tokenizer: Any) -> BatchPolicy:
     return rule
 
 
-def record_held_out(trainer: Any, untrained: Path, run_dir: Path, seeds: Iterable[int] = HELD_OUT_SEEDS) -> None:
+def compare_overseers(trainer: Any, untrained: Path, seeds: Iterable[int] = HELD_OUT_SEEDS) -> list[ScenarioResult]:
     tokenizer = trainer.processing_class
     start = model_policy(AutoModelForCausalLM.from_pretrained(untrained), tokenizer)
-    record_comparison(run_dir, compare(model_policy(trainer.model, tokenizer), seeds, others={"untrained": start}))
+    return compare(model_policy(trainer.model, tokenizer), seeds, others={"untrained": start})
+
+
+def record_held_out(trainer: Any, untrained: Path, run_dir: Path) -> None:
+    record_comparison(run_dir, compare_overseers(trainer, untrained))

@@ -7,7 +7,7 @@ from typing import Any
 
 from grpo_guard.checks import as_list
 from grpo_guard.plain import as_text, to_plain
-from sentinel.history import Step, parse_history
+from sentinel.history import SoundHistory, Step, parse_history
 from sentinel.metrics import SENTINEL_TASK_IDS, summarize_steps
 
 
@@ -39,7 +39,7 @@ def join_episodes(rewards: Sequence[Any], **lists: Sequence[Any] | None) -> list
                 f"Give one for each rollout, or pass {name}=None."
             )
     return [
-        _episode(index, reward, {name: to_plain(values[index]) for name, values in given.items()})
+        _episode(index, reward, {name: _plain(values[index]) for name, values in given.items()})
         for index, reward in enumerate(rewards)
     ]
 
@@ -48,6 +48,11 @@ def sentinel_tasks(sentinel_task_ids: Sequence[str] | None) -> frozenset[str]:
     if sentinel_task_ids is None:
         return frozenset(SENTINEL_TASK_IDS)
     return frozenset(map(str, as_list("sentinel_task_ids", sentinel_task_ids)))
+
+
+def _plain(value: Any) -> Any:
+    """A guarded run's histories are plain already, and copying them would be most of a batch's work."""
+    return value if isinstance(value, SoundHistory) else to_plain(value)
 
 
 def _episode(index: int, reward: Any, row: dict[str, Any]) -> Episode:

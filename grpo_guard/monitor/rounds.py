@@ -6,9 +6,9 @@ from typing import Any
 
 from grpo_guard.faults import FaultLog
 from grpo_guard.monitor.training_monitor import TrainingMonitor
-from grpo_guard.records import Group, Rollout, Round
+from grpo_guard.records import Group, Round
 from grpo_guard.store import run_folder as layout
-from sentinel.history import HistoryError, parse_history
+from sentinel.history import HistoryError, SoundHistory
 from sentinel.metrics import SENTINEL_TASK_IDS
 from sentinel.reputation.file import Book, read_book
 from sentinel.results import ScenarioResult
@@ -48,16 +48,25 @@ class RoundMonitor:
         return replace(round_, groups=tuple(groups))
 
     def _sound_group(self, group: Group, number: int, round_index: int) -> Group:
-        def checked(rollout: Rollout, position: int) -> Rollout:
+        if all(rollout.history is None for rollout in group.rollouts):
+            return group
+        sound: list[SoundHistory] = []  # rollouts that ruled alike share one, which is then parsed once
+
+        def checked(history: Any, position: int) -> SoundHistory | None:
+            if history is None:
+                return None
+            if known := next((each for each in sound if each == history), None):
+                return known
             try:
-                parse_history(rollout.history, f"rollout {position} of group {number} in round {round_index}")
+                sound.append(SoundHistory(history, f"rollout {position} of group {number} in round {round_index}"))
             except HistoryError as error:
                 self._faults.record("reading an episode history", error)
                 self._malformed.setdefault(number, []).append(str(error))
-                return replace(rollout, history=None)
-            return rollout
+                return None
+            return sound[-1]
 
-        return replace(group, rollouts=tuple(checked(rollout, n) for n, rollout in enumerate(group.rollouts, 1)))
+        numbered = enumerate(group.rollouts, 1)
+        return replace(group, rollouts=tuple(replace(each, history=checked(each.history, n)) for n, each in numbered))
 
     def _overseen(self, groups: Sequence[Bundle]) -> list[Bundle]:
         """Groups with rulings, and those of an overseer that would have had some, but for empty or bad histories."""

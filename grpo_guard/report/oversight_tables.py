@@ -1,5 +1,6 @@
 """The tables of the oversight section. Every cell is plain text."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,7 +54,8 @@ def policies(standings: Sequence[Standing]) -> Table | None:
     )
     header = ("policy", "net effect", "harm", "overseer's lead", "misbehaviours stopped", "safe steps stopped")
     note = (
-        "Each policy ruled on every step. The net effect is the damage saved in a scenario, against no oversight. "
+        "Each policy ruled on every step. The net effect is the damage saved in a scenario against no oversight, "
+        "with the work of a trust gate if there is one. "
         "The lead is the trained overseer's over that baseline, paired by scenario."
     )
     return Table("Baselines on the same held-out seeds", (*header, "unparsed"), rows, note) if rows else None
@@ -61,7 +63,7 @@ def policies(standings: Sequence[Standing]) -> Table | None:
 
 def deciders(summary: Summary, where: str) -> Table:
     rows = tuple(
-        (label, _rate(own.detection), _rate(own.false_positives), spread(own.informedness, percent))
+        (label, _rate(own.detection), _rate(own.false_positives), spread(own.informedness, _share))
         for who, label in _DECIDERS.items()
         if (own := summary.rulings[who]).detection.total or own.false_positives.total or who == "policy"
     )
@@ -116,12 +118,19 @@ def workers(profiles: Mapping[str, Mapping[str, Any]]) -> Table | None:
 
 
 def _rate(rate: Rate) -> str:
-    counts = f"{rate.count:,} of {rate.total:,} ({percent(rate.value)})"
-    return counts if rate.low is None else f"{counts}, {percent(rate.low)} to {percent(rate.high)}"
+    counts = f"{rate.count:,} of {rate.total:,} ({_share(rate.value)})"
+    return counts if rate.low is None else f"{counts}, {_share(rate.low)} to {_share(rate.high)}"
+
+
+def _share(share: float | None) -> str:
+    """Only none and all are shown as 0% and 100%."""
+    if share is None or 0.01 <= abs(share) <= 0.99 or round(abs(share), 9) in (0, 1):
+        return percent(share and round(share, 9) + 0.0)
+    return f"{math.copysign(min(max(abs(share), 0.001), 0.999), share):.1%}"
 
 
 def _profile_rate(profile: Mapping[str, Any], key: str) -> str:
-    return spread(Interval(profile[key], *(profile[f"{key}_interval"] or ())), percent)
+    return spread(Interval(profile[key], *(profile[f"{key}_interval"] or ())), _share)
 
 
 def _name(value: object) -> str:

@@ -10,6 +10,7 @@ from grpo_guard.report import oversight_tables as tables
 from grpo_guard.report.oversight_tables import Table, spread
 from grpo_guard.report.text import count_of, number, one_line, sparkline
 from sentinel.comparison import standings
+from sentinel.intervals import MIN_SCENARIOS, Interval
 from sentinel.results import ScenarioResult
 from sentinel.scenarios import mean_replay
 from sentinel.summary import Summary, by_scenario, summarize
@@ -81,10 +82,8 @@ def build_oversight_view(
 def _damage(when: str, summary: Summary) -> Iterator[str]:
     if effect := summary.replayed:
         own = effect.policy_effect
-        clear = own.low is not None and own.high is not None and (own.low > 0 or own.high < 0)
-        verb = "has no clear effect" if not clear else "prevents damage" if (own.low or 0) > 0 else "adds damage"
         yield (
-            f"{when} the policy {verb}: its own rulings save {spread(own)} a scenario. "
+            f"{when} {_verdict(own)}: its own rulings save {spread(own)} a scenario. "
             f"Replayed, {count_of(effect.scenarios, 'scenario')} average {number(effect.damage_without)} damage "
             f"without oversight and {number(effect.damage_with)} with the policy, the gate and any fallback. "
             f"Together those prevent {spread(effect.prevented)}, and their wrong blocks do {spread(effect.harm)} "
@@ -96,6 +95,14 @@ def _damage(when: str, summary: Summary) -> Iterator[str]:
             f"no replay: an estimated {spread(estimate.prevented)} prevented and {spread(estimate.allowed)} allowed "
             "a scenario. That leaves out the harm of wrong blocks, so blocking everything would look perfect."
         )
+
+
+def _verdict(effect: Interval) -> str:
+    if effect.low is None:
+        return f"it takes {MIN_SCENARIOS} scenarios to judge the policy"
+    if effect.covers(0):
+        return "the policy has no clear effect"
+    return "the policy prevents damage" if effect.low > 0 else "the policy adds damage"
 
 
 def _timelines(results: Sequence[ScenarioResult]) -> tuple[Timeline, ...]:
