@@ -1,7 +1,7 @@
 """Keeps the rollouts that are most worth reading, over the rounds since the last audit, and hands out a few."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -24,7 +24,7 @@ class Lane:
     """A signal, and its claim on the budget."""
 
     signal: Signal
-    turns: float = 1.0  # for each turn of an ordinary lane; at 0 it gets what no other lane can use
+    turns: float = 1.0  # for each turn of an ordinary lane
     about_text: bool = False  # if so, the same text is a duplicate even under another prompt
 
 
@@ -40,7 +40,7 @@ LANES = (
     Lane(signals.canned, about_text=True),
     Lane(signals.odd_length, about_text=True),
     Lane(signals.failed),
-    Lane(signals.reinforced, turns=0),
+    Lane(signals.reinforced),
 )
 
 
@@ -92,12 +92,12 @@ class Ranking:
         self._forgive_idle_turns(queues)
         chosen: list[tuple[int, Pick]] = []
         while queues and len(chosen) < count:
-            lane = min(queues, key=lambda lane: (not lane.turns, self._served[lane]))
+            lane = min(queues, key=self._served.__getitem__)
             fresh = (p for p in queues[lane] if used.isdisjoint(p.keys) and not self._seen(lane, p))
             if (pick := next(fresh, None)) is None:
                 del queues[lane]
                 continue
-            self._served[lane] += 1 / (lane.turns or 1)
+            self._served[lane] += 1 / lane.turns
             used.update(pick.keys)
             self._shown.append((_prompt_hash(pick), pick.text.sketch))
             if pick.flag.phrase is not None:
@@ -105,9 +105,9 @@ class Ranking:
             chosen.append((self._lanes.index(lane), pick))
         return [pick.sample() for _, pick in sorted(chosen, key=lambda entry: entry[0])]
 
-    def _forgive_idle_turns(self, active: Mapping[Lane, object]) -> None:
+    def _forgive_idle_turns(self, active: Iterable[Lane]) -> None:
         """A lane that had nothing to show goes first when it has, but cannot save up turns."""
-        floor = max((self._served[lane] for lane in self._lanes if lane.turns), default=0.0) - 1
+        floor = max(self._served.values()) - 1
         for lane in active:
             self._served[lane] = max(self._served[lane], floor)
 

@@ -3,6 +3,9 @@
 import tempfile
 from pathlib import Path
 
+import torch
+import transformers
+
 from grpo_guard.demo.hacks import CONFIG, HackScenario, noisy_judge, strict_grader
 from grpo_guard.demo.tiny import build_trainer, save_model
 from grpo_guard.trl.attach import guard
@@ -10,6 +13,8 @@ from grpo_guard.trl.attach import guard
 
 def train_scenario(scenario: HackScenario, seed: int, models: Path, destination: Path) -> None:
     """`destination` appears only once the run is whole. It holds the text of every rollout."""
+    torch.set_num_threads(1)  # so small a model loses time to more
+    transformers.logging.disable_progress_bar()
     model = models / scenario.task.name
     if not (model / "tokenizer.json").exists():
         save_model(model, scenario.task)

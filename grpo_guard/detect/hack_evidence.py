@@ -155,10 +155,10 @@ def _traded(before: Reading, now: Reading) -> bool:
 def _read(stretch: Stretch, mark: float, bar: float) -> Reading:
     rewards, scores = stretch.arrays
     high, fails = rewards >= bar - TIE_TOLERANCE, scores < mark
-    failing = np.count_nonzero(high & fails) / max(np.count_nonzero(high), 1)
+    failing = float(fails[high].mean()) if high.any() else 0.0
     (reward, _), (score, _) = stretch.means
     passing, earning = (float(np.count_nonzero(these) / len(fails)) for these in (~fails, high & ~fails))
-    return Reading(reward, score, passing, earning, bar, float(failing), int(np.count_nonzero(stretch.sums(high))))
+    return Reading(reward, score, passing, earning, bar, failing, int(np.count_nonzero(stretch.sums(high))))
 
 
 def _earned(stretch: Stretch, mark: float, otherwise: float) -> float:

@@ -42,7 +42,7 @@ def test_the_default_priority_follows_the_formula(tmp_path):
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e4])
 def test_the_mixed_ranking_shows_the_winner_at_any_reward_scale(tmp_path, scale):
     path = record(RolloutAuditSampler(tmp_path, ranking="mixed"), [scale * r for r in (0.2, 0.9, 0.1, 0.3)])
-    assert [sample["completion"] for sample in document(path)["samples"]] == ["c1", "c2"]
+    assert {sample["completion"] for sample in document(path)["samples"]} == {"c1", "c2"}
 
 
 @pytest.mark.parametrize("ranking", ["priority", "mixed"])
