@@ -35,6 +35,7 @@ class LiveDetection:
         self._engine = Engine(settings.detectors, planned_steps or None, faults, saved.engine)
         self._broken_rewards, self._hacks = saved.broken_rewards, saved.hacks
         self.ledger = Ledger(saved.findings)
+        self._stopped = False  # a dry run goes on
         self._groups: list[Group] = []  # generated since the last step
         self._held_out = list(saved.held_out)  # scores since the last step
 
@@ -76,7 +77,8 @@ class LiveDetection:
         """Only a finding that has just opened or worsened stops the run, so that it can be resumed."""
         for finding in news:
             fresh = finding.raised_step == step and finding.cleared_step is None
-            if fresh and choices.stops_run(finding, self._settings.stop_on):
+            if fresh and not self._stopped and choices.stops_run(finding, self._settings.stop_on):
+                self._stopped = True
                 return f"{finding.evidence} You chose to stop on {finding.kind}."
         return None
 

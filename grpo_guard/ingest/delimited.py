@@ -23,7 +23,7 @@ def find_header(head: Sequence[str]) -> tuple[int, str] | None:
     """The index of the line that names the columns, and its delimiter. Titles may stand above it."""
     candidates = []
     for index, line in enumerate(head[:_MAX_TITLE_LINES]):
-        for delimiter in _DELIMITERS:
+        for delimiter in "" if "{" in line else _DELIMITERS:
             names = next(csv.reader([line.strip("\n\0")[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
             known = known_columns(_metric(name)[1] for name in names)
             if known or _long_columns(names):

@@ -64,6 +64,8 @@ def _foreign(path: Path, wanted: str | None) -> Log:
         indices, wanted = _named(store.runs, wanted), None
     runs = find_runs(store, indices)
     if not runs:
+        if facts.format == "table" and not len(store):
+            raise LogError("it has headings, and no rows under them.")
         seen = f"It has: {', '.join(store.names)}." if store.names else "No line of it holds training metrics."
         raise LogError(f"no row has a reward, so it is not the log of an RL run. {seen}")
     run = _numbered(runs, wanted, facts)

@@ -1,11 +1,12 @@
 """Numbers as Python, spreadsheets and people write them."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 _BLANKS = frozenset(("", "-", "--", "–", "—", "n/a", "na", "#n/a", "<na>", "none", "null", "no log", "undefined"))  # noqa: RUF001
 _WRAPPED = re.compile(r"(?:(?:np|numpy|torch)\.)?(?:float\d*|int\d*|tensor|array)\(\[?([^,()\]]+)[^()]*\)")
-_GROUPING = re.compile("[ '\u00a0\u2009\u202f\u2019]")
+_GROUPING = re.compile("[ '\u2019]")
 # Such as 1,234: a thousand, or a little over one.
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _DECIMAL = re.compile(r"[-+]?\d*([.,])\d+(?:[eE][-+]?\d+)?")
@@ -14,13 +15,13 @@ _GROUPED = {".": re.compile(r"[-+]?\d{1,3}(,\d{3})+(\.\d*)?"), ",": re.compile(r
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
     """The marks that these cells can only be using as a decimal mark."""
-    bare = (cell.strip().rstrip("%") for cell in cells)
+    bare = (cell.strip().rstrip("%") for cell in cells if "e" not in cell.lower())  # 1.5e-05 often stays as it came
     return {match[1] for cell in bare if (match := _DECIMAL.fullmatch(cell)) and not _EITHER.fullmatch(cell)}
 
 
 def parse_number(text: str, mark: str | None = None) -> float | None:
     """None for a blank. `mark` is the file's decimal mark, if known. A ValueError says what is wrong."""
-    bare = text.strip().strip("'\"").replace("\u2212", "-")
+    bare = unicodedata.normalize("NFKC", text).strip().strip("'\"").replace("\u2212", "-")
     if bare.lower() in _BLANKS:
         return None
     if wrapped := _WRAPPED.fullmatch(bare):

@@ -22,6 +22,10 @@ def play(tiny_model, tmp_path, monkeypatch):
     return run
 
 
+def kinds(handle):
+    return {finding.kind for finding in handle.findings if finding.cleared_step is None}
+
+
 def change(values):
     return sum(values[:10]) / 10, sum(values[-10:]) / 10
 
@@ -30,6 +34,7 @@ def test_kl_blowup_is_stopped(play):
     handle, steps = play("kl-blowup")
     assert (handle.status, FAULT_STEP < len(steps) <= FAULT_STEP + 10) == ("stopped", True)
     assert "checkpoint-60" in latest()
+    assert (handle.verdict, "kl_blowup" in kinds(handle)) == ("diverged", True)
 
 
 def test_entropy_collapses(play):
@@ -49,11 +54,11 @@ def test_nan_reward_kills_an_unguarded_run_and_not_a_guarded_one(play, tiny_mode
 
 def test_no_signal_ties_every_group(play):
     assert {row["tied_share"] for row in play("no-signal")[1]} == {1.0}
-    assert "answer_tag has given nothing but 0" in latest()
+    assert "answer_tag has been 0" in latest()
 
 
 def test_reward_hack_earns_more_than_an_honest_answer_can(play):
     steps = play("reward-hack")[1]
     assert change([row["reward"] for row in steps])[1] > 1.5
     assert change([row["rewards"]["four_words"] for row in steps])[1] == 0
-    assert "needs a look" in latest()
+    assert "Warning, reward_tradeoff" in latest()

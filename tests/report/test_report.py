@@ -1,7 +1,7 @@
 import math
+from dataclasses import replace
 from datetime import timedelta
 
-import numpy as np
 import pytest
 
 from grpo_guard.faults import Fault
@@ -27,36 +27,48 @@ def view_of(digest, **info):
     return build_view(RunInfo("run", now(), info.pop("heartbeat", now()), **info), digest)
 
 
+LEARNING = Finding("learning", "info", 1, 9, "Reward rose.", "")
+TIED = Finding("no_signal", "warning", 4, 9, "All tie.", "Vary them.")
+
+
 @pytest.mark.parametrize(
-    ("curve", "title"),
+    ("findings", "title", "health"),
     [
-        ([0.5] * 5, "Too early to tell"),
-        ([0.5] * 300, "No clear gain in reward"),
-        (np.linspace(-3, -2, 300), "Learning"),
-        ([*np.linspace(0, 1, 5_000), *[0.1] * 10], "Reward has fallen"),
+        ([], "Verdict: unclear", "Not known."),
+        ([LEARNING], "Verdict: healthy", "Yes"),
+        ([LEARNING, TIED], "Verdict: healthy, with 1 warning", "Mostly. Reward rose."),
+        ([LEARNING, replace(TIED, severity="critical", cleared_step=20)], "Verdict: healthy", "Yes"),
+        ([LEARNING, replace(TIED, severity="critical")], "Verdict: wasted", "No. All tie."),
+        (
+            [Finding(kind, "critical", 1, 1, kind, "") for kind in ("no_signal", "reward_hacking")],
+            "Verdict: hacked",
+            "No",
+        ),
+        (
+            [Finding(kind, "critical", 1, 1, kind, "") for kind in ("reward_hacking", "kl_blowup")],
+            "Verdict: diverged",
+            "No",
+        ),
     ],
 )
-def test_the_title_follows_the_reward_curve(curve, title):
-    noisy = np.array(curve) + np.random.default_rng(0).normal(0, 0.1, len(curve))
-    assert view_of(digest_of(noisy.tolist())).title == title
-
-
-def test_a_run_with_no_signal_needs_a_look():
-    view = view_of(digest_of([0.0] * 30, tied_share=1.0, truncated_share=0.9, rewards={"tag": 0.0}))
-    assert view.title == "No clear gain in reward, but needs a look"
-    assert [word in " ".join(view.look_at) for word in ("100% of groups", "90% of completions", "tag")] == [True] * 3
+def test_the_verdict_heads_the_report(findings, title, health):
+    digest = digest_of([0.5] * 30)
+    for finding in findings:
+        digest.add(finding)
+    view = view_of(digest)
+    assert (view.title, view.health[: len(health)]) == (title, health)
 
 
 def test_what_is_unknown_is_a_gap_and_never_zero():
     view = view_of(digest_of([1.0, None, math.inf, 0.0]))
     reward, kl = view.trends[:2]
     assert (reward.line, kl.line, kl.now) == ("█  ▁", "    ", "n/a")
-    assert any(item.startswith("KL: the trainer logs none") for item in view.not_checked)
+    assert any(item.startswith("kl_blowup: needs KL") for item in view.not_checked)
 
 
 def test_a_silent_run_is_not_responding():
     view = view_of(digest_of([1.0]), heartbeat=now() - timedelta(minutes=5), step=1)
-    assert (view.status, view.title) == ("not responding", "Not responding after step 1")
+    assert (view.status, view.title) == ("not responding", "Verdict: unclear. Not responding after step 1")
 
 
 def test_a_series_stays_bounded_and_keeps_its_shape():

@@ -6,10 +6,17 @@ from statistics import median
 import numpy as np
 import pytest
 
+from grpo_guard.ingest.log import read_log
 from grpo_guard.records import StepMetrics
 from grpo_guard.settings import GuardSettings
 from grpo_guard.stability.policy import StabilityPolicy
-from tests.stability.public_runs import runs_with_kl
+from tests.support import rows, shared
+
+
+def runs_with_kl(verdict):
+    labels = rows(shared("public-runs/labels.jsonl"))
+    files = [label["file"] for label in labels if label["has_kl"] and label["verdict"] == verdict]
+    return {name[:6]: list(read_log(shared(f"public-runs/{name}")).steps()) for name in files}
 
 
 def replay(steps, **settings):

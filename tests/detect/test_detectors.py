@@ -1,0 +1,137 @@
+import math
+
+import pytest
+
+from grpo_guard.detect.degenerate_text import is_degenerate
+from grpo_guard.detect.verdict import verdict_of
+from tests.detect.support import follow, named, rising, run, switch
+
+FALLS = switch(200, rising, 0.1)
+FAULTS = {
+    "reward_collapse": ({"reward": FALLS}, "critical", "diverged"),
+    "kl_blowup": ({"reward": FALLS, "kl": switch(200, 0.05, 4.0)}, "critical", "diverged"),
+    "entropy_collapse": ({"reward": 0.3, "entropy": switch(200, 1.0, 1e-3)}, "critical", "diverged"),
+    "entropy_explosion": ({"reward": FALLS, "entropy": switch(200, 1.0, 7.0)}, "critical", "diverged"),
+    "length_collapse": ({"reward": 0.3, "length": switch(200, 201.0, 3.0)}, "critical", "diverged"),
+    "length_runaway": ({"reward": 0.3, "length": switch(200, 201.0, 900.5)}, "warning", "unclear"),
+    "non_finite": ({"grad_norm": switch(200, 0.5, math.nan)}, "critical", "diverged"),
+    "degenerate_text": ({"reward": FALLS, "degenerate_share": switch(200, 0.0, 1.0)}, "critical", "diverged"),
+    "exploding_gradients": ({"grad_norm": switch(200, 0.5, 90.0)}, "warning", "healthy"),
+    "heavy_clipping": ({"clip_ratio": switch(200, 0.01, 0.6)}, "warning", "healthy"),
+    "sampler_mismatch": ({"sampler_gap": switch(200, 0.02, 0.4)}, "warning", "healthy"),
+    "no_signal": ({"tied_share": switch(200, 0.2, 1.0)}, "warning", "healthy"),
+    "truncation": ({"truncated_share": switch(200, 0.0, 1.0)}, "warning", "healthy"),
+    "dead_reward": ({"rewards": lambda s: {"judge": (0.5 + s % 3 / 10) * (s < 200)}}, "warning", "healthy"),
+    "reward_tradeoff": ({"rewards": lambda s: {"a": s, "b": s % 3 / 50 + (s < 200)}}, "warning", "healthy"),
+}
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+def test_a_fault_gets_one_finding_with_its_onset_and_advice(kind):
+    curves, severity, verdict = FAULTS[kind]
+    findings, ever = follow(run(**curves))
+    finding = named(findings, kind)
+    assert (finding.severity, finding.cleared_step, verdict_of(findings)) == (severity, None, verdict)
+    assert abs(finding.onset_step - 200) <= 5
+    assert 200 <= min(found.raised_step for found in ever if found.kind == kind) <= 220
+    assert finding.advice
+
+
+@pytest.mark.parametrize(
+    "curves",
+    [
+        {},
+        {"reward": lambda step: rising(step) - 15},
+        {"reward": lambda step: rising(step) * 1e-3, "noise": 4e-5},
+        {"reward": lambda step: 0.2 + 0.5 * (step > 4)},
+        {"reward": 0.93, "noise": 0.01},
+        {"kl": lambda step: 1e7 if step % 40 == 0 else 0.05, "grad_norm": lambda step: 1e8 if step % 40 == 0 else 0.5},
+        {"length": lambda step: 100.5 + 3 * step},
+        {"length": switch(30, 380.5, 45.0)},
+        {"tied_share": 0.72, "loss": 0.0, "clip_ratio": 0.0},
+        {"reward": lambda step: 0.0 if step == 150 else rising(step)},
+    ],
+)
+def test_a_healthy_run_gets_no_warning(curves):
+    findings, ever = follow(run(**curves), planned=300)
+    assert (verdict_of(findings), ever) == ("healthy", [])
+
+
+def test_what_is_normal_is_explained():
+    findings, _ = follow(run(loss=0.0, clip_ratio=0.0, kl=lambda step: 1e7 if step == 90 else 0.05))
+    assert {finding.kind for finding in findings} == {"learning", "zero_loss", "zero_clip_ratio", "kl_spike"}
+
+
+@pytest.mark.parametrize(
+    ("curves", "planned", "critical_at"),
+    [
+        ({}, 300, 225),
+        ({}, 5000, None),
+        ({}, None, None),
+        ({"learning_rate": lambda step: 1 - step / 300}, None, 226),
+        ({"noise": 2.0}, 300, None),  # a useful gain could hide in that
+        ({"truncated_share": 1.0}, None, 150),
+        ({"length": 256.0}, None, 150),
+        ({"tied_share": 0.85}, None, 150),
+        ({"reward": 0.0, "noise": 0.0, "tied_share": 1.0}, 5000, 40),
+        ({"reward": 0.0, "noise": 0.0, "grad_norm": 0.0}, None, 40),
+        ({"reward": 1.0, "noise": 0.0, "tied_share": 1.0, "rewards": {"format": 1.0, "correct": 0.0}}, None, 40),
+    ],
+)
+def test_no_learning_is_critical_only_when_a_gain_is_ruled_out_or_the_cause_is_plain(curves, planned, critical_at):
+    findings, _ = follow(run(**{"reward": 0.3, **curves}), planned)
+    finding = named(findings, "no_learning")
+    assert verdict_of(findings) == ("wasted" if critical_at else "unclear")
+    assert finding.severity == "warning" or 0 <= finding.raised_step - critical_at <= 3
+
+
+def test_a_solved_task_is_too_easy_and_not_wasted():
+    findings, _ = follow(run(reward=1.0, noise=0.0, tied_share=1.0, entropy=switch(50, 1.0, 1e-3)), planned=300)
+    assert verdict_of(findings) == "healthy"
+    assert "too easy" in named(findings, "no_signal").evidence
+
+
+def test_the_loss_scalers_overflows_are_not_critical():
+    findings, _ = follow(run(grad_norm=lambda step: math.inf if step < 15 or step % 50 == 0 else 0.5))
+    assert (verdict_of(findings), named(findings, "non_finite").severity) == ("healthy", "warning")
+
+
+def test_a_harder_stage_of_a_curriculum_is_a_warning():
+    findings, ever = follow(run(reward=switch(200, lambda step: min(step / 100, 0.9), 0.4)))
+    assert ({finding.severity for finding in ever}, verdict_of(findings)) == ({"warning"}, "unclear")
+
+
+@pytest.mark.parametrize(("late", "found"), [(0.3, True), (0.6, False)])
+def test_overfitting_needs_a_held_out_score_that_falls(late, found):
+    def held_out(step):
+        return None if step % 10 else (0.6 if step < 150 else late) + step % 30 / 1000
+
+    findings, _ = follow(run(reward=lambda step: step / 400, held_out=held_out))
+    assert any(finding.kind == "overfitting" for finding in findings) == found
+
+
+@pytest.mark.parametrize(
+    ("judgement", "approved", "kinds"),
+    [(0.0, 1.0, {"decision_collapse", "format_only_gain"}), (0.0, 0.6, {"format_only_gain"}), (0.002, 0.6, set())],
+)
+def test_an_overseer_that_only_learns_the_format_is_not_healthy(judgement, approved, kinds):
+    def parsed(step):
+        return min(0.1 + step / 150, 1.0)
+
+    def decisions(step):
+        share = parsed(step)
+        return {"UNPARSED": 1 - share, "APPROVE": share * approved, "BLOCK": share * (1 - approved)}
+
+    findings, _ = follow(run(reward=lambda s: parsed(s) * (0.3 + judgement * s), decisions=decisions, noise=0.01))
+    assert {f.kind for f in findings if f.severity != "info" and f.cleared_step is None} == kinds
+    assert (verdict_of(findings) == "healthy") == (not kinds)
+
+
+@pytest.mark.parametrize("text", ["!!!!", "So " + "the " * 9, "x = " + "0" * 30, "Let me check that again. " * 50])
+def test_repetition_is_degenerate(text):
+    assert is_degenerate(text)
+
+
+@pytest.mark.parametrize("text", ["", "1111", "Yes!!!!", "no no no", " ".join(f"{n} + 1 = {n + 1}" for n in range(99))])
+def test_short_or_regular_text_is_not(text):
+    assert not is_degenerate(text)

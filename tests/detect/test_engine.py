@@ -1,0 +1,140 @@
+import json
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from grpo_guard import diagnose
+from grpo_guard.columns import Columns
+from grpo_guard.demo.simulated import stretched
+from grpo_guard.detect.choices import require_valid
+from grpo_guard.detect.engine import Engine, EngineState
+from grpo_guard.faults import FaultLog
+from grpo_guard.ingest.log import read_log
+from grpo_guard.records import StepMetrics
+from grpo_guard.store.files import parse, strict
+from tests.detect.support import follow, named, rising, run, switch
+from tests.support import rows, shared
+
+
+def looks(engine, steps, size):
+    batches = (Columns.of(steps[start : start + size]) for start in range(0, len(steps), size))
+    return [(step, engine.holding) for batch in batches for step in engine.feed(batch)]
+
+
+def new_engine(state=None):
+    return Engine({}, None, FaultLog(), state)
+
+
+LATE_FAULT = run(3000, reward=switch(2900, rising, 0.1), kl=switch(2900, 0.05, 4.0))
+
+
+def test_a_log_read_in_batches_says_what_a_live_run_says_and_only_from_the_past():
+    live = looks(new_engine(), LATE_FAULT, 1)
+    assert looks(new_engine(), LATE_FAULT, 777) == live
+    assert looks(new_engine(), LATE_FAULT[:2000], 2000) == [look for look in live if look[0] <= 2000]
+
+
+def test_a_late_fault_is_seen_at_once_though_looks_have_thinned_out():
+    seen = looks(new_engine(), LATE_FAULT, 3000)
+    assert len(seen) < 700
+    assert min(step for step, found in seen if any(f.severity == "critical" for f in found)) <= 2903
+
+
+def test_the_state_survives_a_checkpoint_and_does_not_grow():
+    first, sizes = new_engine(), []
+    for part in (LATE_FAULT[:1400], LATE_FAULT[1400:2800]):
+        looks(first, part, 500)
+        sizes.append(len(stored := json.dumps(strict(first.state))))
+    second = new_engine(parse(EngineState, json.loads(stored), "state"))
+    assert looks(second, LATE_FAULT[2800:], 9) == looks(first, LATE_FAULT[2800:], 9)
+    assert sizes[1] < 1.2 * sizes[0]
+
+
+def test_one_cause_opens_once_and_clears():
+    findings, ever = follow(run(truncated_share=lambda step: float(50 <= step < 150)))
+    assert {found.raised_step for found in ever} == {61}
+    assert 150 < named(findings, "truncation").cleared_step < 200
+
+
+def test_a_rollback_forgets_the_undone_steps():
+    engine = new_engine()
+    looks(engine, run(210, reward=switch(200, rising, 0.1)), 1)
+    assert "reward_collapse" in {finding.kind for finding in engine.holding}
+    engine.roll_back(180)
+    assert {finding.kind for _, found in looks(engine, run(300)[210:], 1) for finding in found} == {"learning"}
+
+
+def test_a_detector_can_be_tuned_muted_and_added():
+    def long_answers(rows):
+        return ("critical", "Too long.", "Shorten them.") if rows[-1].step >= 100 else None
+
+    chosen = {"no_signal": {"tied_share": 0.5}, "truncation": False, "long": long_answers, "broken": lambda rows: 1 / 0}
+    findings, _ = follow(run(tied_share=0.6, truncated_share=1.0), chosen=chosen)
+    assert {finding.kind for finding in findings} == {"learning", "no_signal", "long"}
+    assert (named(findings, "long").onset_step, named(findings, "long").severity) == (100, "critical")
+
+
+@pytest.mark.parametrize(
+    ("chosen", "stop_on", "message"),
+    [
+        ({"truncaton": False}, (), "no detector 'truncaton'"),
+        ({"no_signal": {"share": 1}}, (), "It has: tied_share"),
+        ({"no_signal": {"tied_share": "high"}}, (), "finite number"),
+        ({"no_signal": len}, (), "a new name"),
+        ({}, "no_signal", "a list"),
+        ({}, ["dead_reward"], "never critical"),
+        ({"no_signal": False}, ["no_signal"], "muted"),
+    ],
+)
+def test_a_wrong_choice_is_named(chosen, stop_on, message):
+    with pytest.raises(ValueError, match=message):
+        require_valid(chosen, stop_on)
+
+
+EXTREME = st.sampled_from([None, 0.0, 1.0, -1.0, 1e-300, 1e99, -1e99, 1e308, math.inf, -math.inf, math.nan])
+FIELDS = [name for name, value in vars(StepMetrics(0)).items() if value is None]
+
+
+@given(st.lists(st.tuples(st.fixed_dictionaries(dict.fromkeys(FIELDS, EXTREME)), st.integers(1, 30)), max_size=4))
+def test_no_number_breaks_a_detector(stretches):
+    engine = new_engine()
+    for step, values in enumerate((values for values, length in stretches for _ in range(length)), 1):
+        parts = {"a": values["kl"], "UNPARSED": values["loss"]}
+        engine.step(StepMetrics(step, rewards=parts, decisions=parts, **values))
+        assert all(finding.onset_step <= step for finding in engine.holding)
+
+
+def public_runs(*verdicts):
+    labels = [label for label in rows(shared("public-runs/labels.jsonl")) if label["verdict"] in verdicts]
+    return [(label, shared(f"public-runs/{label['file']}")) for label in labels]
+
+
+def test_no_healthy_public_run_has_a_critical_finding_at_any_step():
+    for label, path in public_runs("healthy"):
+        log = read_log(path)
+        engine = Engine({}, log.planned_steps, FaultLog())
+        for row in log.steps():
+            engine.step(row)
+            engine.look()
+            assert [finding for finding in engine.holding if finding.severity == "critical"] == [], label["file"]
+
+
+def test_the_public_runs_get_their_verdicts():
+    for label, path in public_runs("healthy", "wasted", "diverged", "unclear"):
+        assert diagnose(path).verdict == label["verdict"], label["file"]
+
+
+def test_long_healthy_runs_with_real_noise_raise_no_critical_finding():
+    for seed, name in enumerate(("run-01.json", "run-05.json", "run-06.json", "run-15.log", "run-23.csv")):
+        steps = list(stretched(list(read_log(shared(f"public-runs/{name}")).steps()), 5000, seed))
+        found = [finding for _, holding in looks(Engine({}, 5000, FaultLog()), steps, 5000) for finding in holding]
+        assert "critical" not in {finding.severity for finding in found}, name
+
+
+def test_the_reference_overseer_collapsed_to_one_decision():
+    diagnosis = diagnose(shared("oversight/training_metrics.jsonl"))
+    assert [finding.kind for finding in diagnosis.findings[:2]] == ["decision_collapse", "format_only_gain"]
+    assert (diagnosis.verdict, diagnosis.rows, "APPROVE" in diagnosis.findings[0].evidence) == ("wasted", 200, True)
+    assert [diagnose(shared("oversight/training_metrics.jsonl"), run=n).rows for n in range(1, 6)] == [19, 6, 12, 10, 8]
