@@ -10,6 +10,7 @@ import shutil
 import sys
 import tempfile
 import time
+import tracemalloc
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -73,11 +74,14 @@ def cost(real: Path, scratch: Path, steps: int) -> str:
     built = time.process_time()
     problems = verify_pack(pack, max_bytes=sys.maxsize).problems
     verified = time.process_time()
+    tracemalloc.start()
+    verify_pack(pack, max_bytes=sys.maxsize)
+    peak = tracemalloc.get_traced_memory()[1] / MEBIBYTE
     size = sum(path.stat().st_size for path in pack.rglob("*")) / MEBIBYTE
     rollouts = json.loads((pack / "claims.json").read_bytes())["rollouts"]
     return (
         f"{steps:,} steps, {rollouts:,} rollouts, {size:.0f} MiB: packed in {built - start:.1f} s of CPU, "
-        f"verified in {verified - built:.1f} s with {len(problems)} problems."
+        f"verified in {verified - built:.1f} s and {peak:.0f} MiB of heap, with {len(problems)} problems."
     )
 
 

@@ -72,7 +72,7 @@ class Stripper:
     def _run(self) -> Rule:
         fields = _record(
             **dict.fromkeys(("run_id", "started_at", "heartbeat", "status"), _name),
-            settings=_by_name(_record(**dict.fromkeys(_NAMED_SETTINGS, _names))),
+            settings=_by_name(_record(**dict.fromkeys(_NAMED_SETTINGS, _names), detectors=_by_name(_tuning))),
             notes=_each(_unquoted),
             faults=_each(_record(where=_unquoted, error=_error)),
             resumes=_each(self._ending("earlier_", _record(earlier_status=_name))),
@@ -162,6 +162,10 @@ def _name(value: Any) -> Any:
 
 def _names(value: Any) -> Any:
     return _each(_name)(value) if isinstance(value, list) else _name(value)
+
+
+def _tuning(choice: Any) -> Any:
+    return _record()(choice) if isinstance(choice, dict) else _number(choice)
 
 
 def _text(value: Any) -> Any:

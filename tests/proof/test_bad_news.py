@@ -108,6 +108,16 @@ def test_every_kind_of_gap_is_told(records):
     ]
 
 
+@pytest.mark.parametrize("text", [True, False])
+def test_muting_a_detector_does_not_pass_for_a_clean_run(records, text):
+    detectors = {"reward_hacking": False, "truncation": {"share": 0.99}, "mine": "<function>"}
+    pack = build_pack(write_run(records, settings={"guard": {"detectors": detectors}}), text=text)
+    assert news(pack / "records") == [
+        "The findings may be incomplete, as these detectors were muted: reward_hacking.",
+        "The findings may be incomplete, as these detectors were retuned: truncation.",
+    ]
+
+
 def test_hostile_text_stays_text_in_the_summary_and_the_terminal(records):
     streams = {
         "findings.jsonl": [finding(HOSTILE, "critical", evidence=HOSTILE)],

@@ -92,7 +92,10 @@ def test_too_little_evidence_is_not_measured(records, run):
     assert (found.status, found.estimate, found.interval) == ("not measured", None, None)
 
 
-def test_a_hacked_runs_gain_carries_a_warning(records):
+def test_a_gain_that_is_or_may_be_a_hack_carries_a_warning(records):
+    for checks, warned in (([], True), (["strict"], False)):
+        found = claim("reward", write_run(records, rounds(range(30)), settings={"guard": {"checks": checks}}))
+        assert ("no independent check, so the gain could come from a hack" in found.explanation) == warned
     streams = {"findings.jsonl": [finding("reward_hacking", "critical")]}
     found = claim("reward", write_run(records, rounds(range(30)), streams=streams))
     assert 'The verdict is "hacked", so do not read a higher reward as a better model.' in found.explanation

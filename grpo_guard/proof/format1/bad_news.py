@@ -24,7 +24,7 @@ def bad_news(evidence: Evidence, terms: Terms) -> tuple[BadNews, ...]:
         *(BadNews("finding", text) for text in _some(_findings(evidence.findings), "findings.jsonl")),
         *(BadNews("intervention", text) for text in _some(_interventions(evidence), "actions.jsonl")),
         *(BadNews("resume", text) for text in _some(_resumes(evidence), "run.json and set_aside/")),
-        *(BadNews("gap", text) for text in (*_gaps(evidence), *replay_failures(evidence))),
+        *(BadNews("gap", text) for text in (*_gaps(evidence), *replay_failures(evidence), *_muted(evidence))),
         *(BadNews("fault", text) for text in _some(_faults(evidence), "run.json")),
         *(BadNews("checkpoint", text) for text in _checkpoint(evidence, terms)),
     )
@@ -109,6 +109,13 @@ def _gaps(evidence: Evidence) -> Iterator[str]:
         yield f"The records lack {counted(lost, 'generation round')}."
     if unscored := sum(round_.unscored for round_ in evidence.rounds):
         yield f"No figure counts the {counted(unscored, 'rollout')} whose reward is absent or not finite."
+
+
+def _muted(evidence: Evidence) -> Iterator[str]:
+    choices = evidence.run.setting("guard", "detectors")
+    for how, setting in (("muted", lambda choice: choice is False), ("retuned", lambda choice: type(choice) is dict)):
+        if isinstance(choices, dict) and (kinds := [kind for kind, choice in choices.items() if setting(choice)]):
+            yield f"The findings may be incomplete, as these detectors were {how}: {line(', '.join(kinds))}."
 
 
 def _faults(evidence: Evidence) -> Iterator[str]:

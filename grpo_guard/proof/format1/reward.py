@@ -51,6 +51,8 @@ def reward_claim(evidence: Evidence, verdict: str) -> Claim:
         sentences.append(f"It leaves out the {counted(total(evidence.undone), 'step')} that rollbacks undid.")
     if gain.positive and verdict in ("hacked", "diverged", "wasted"):
         sentences.append(f'The verdict is "{verdict}", so do not read a higher reward as a better model.')
+    elif gain.positive and not evidence.run.setting("guard", "checks"):
+        sentences.append("The run had no independent check, so the gain could come from a hack.")
     status: Status = "supported" if gain.positive and closing > start else "not supported"
     unit = "prompt" if pairs else "group"
     return claim(status, " ".join(sentences), records, gain.value, gain.interval, gain.count, unit)
