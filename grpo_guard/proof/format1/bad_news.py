@@ -113,8 +113,11 @@ def _gaps(evidence: Evidence) -> Iterator[str]:
 
 def _muted(evidence: Evidence) -> Iterator[str]:
     choices = evidence.run.setting("guard", "detectors")
-    for how, setting in (("muted", lambda choice: choice is False), ("retuned", lambda choice: type(choice) is dict)):
-        if isinstance(choices, dict) and (kinds := [kind for kind, choice in choices.items() if setting(choice)]):
+    choices = choices if isinstance(choices, dict) else {}
+    muted = [kind for kind, choice in choices.items() if choice is False]
+    retuned = [kind for kind, choice in choices.items() if isinstance(choice, dict)]
+    for how, kinds in (("muted", muted), ("retuned", retuned)):
+        if kinds:
             yield f"The findings may be incomplete, as these detectors were {how}: {line(', '.join(kinds))}."
 
 
