@@ -5,7 +5,9 @@ import copy
 import inspect
 import math
 import random
+import signal
 import threading
+import traceback
 from collections.abc import Awaitable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -67,7 +69,7 @@ def _score(
     scores: dict[str, list[float | None]] = {name: [None] * len(chosen) for name in checks}
     waiting: dict[str, Future[Any]] = {}
     for name, check in checks.items():
-        with faults.shield(f"running the check {name}"):
+        with faults.shield(f"running the check {name}"), _exit_as_error():
             returned = check(**_arguments(trainer, scoring, chosen))
             if inspect.isawaitable(returned):
                 # The trainer's loop if it has one, since a client that a reward function shares is bound to it.
@@ -98,9 +100,26 @@ def _ignore(*args: Any, **kwargs: Any) -> None:
 
 async def _in_time(scores: Awaitable[Any]) -> Any:
     try:
-        return await asyncio.wait_for(scores, ASYNC_SECONDS)
+        return await asyncio.wait_for(_awaited(scores), ASYNC_SECONDS)
     except asyncio.TimeoutError as error:
         raise TimeoutError(str(error) or f"It timed out; the guard waits {ASYNC_SECONDS:g} s at most.") from None
+
+
+async def _awaited(scores: Awaitable[Any]) -> Any:
+    with _exit_as_error():  # or it would end the event loop
+        return await scores
+
+
+@contextmanager
+def _exit_as_error() -> Iterator[None]:
+    """A verifier that runs a completion's code will meet `exit()`. That of a signal handler must still end the run."""
+    try:
+        yield
+    except SystemExit as error:
+        handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+        if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise
+        raise RuntimeError(f"It tried to end the process, with exit({error.code!r}).") from None
 
 
 @cache

@@ -1,6 +1,8 @@
 import asyncio
 import random
+import signal
 import socket
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -86,6 +88,12 @@ def test_a_check_that_fails_is_a_fault_and_the_others_go_on(make_trainer, monkey
     async def hangs(**_):
         await asyncio.sleep(60)
 
+    def exits(**_):
+        sys.exit(3)
+
+    async def exits_later(**_):
+        sys.exit(3)
+
     def too_few(**_):
         return [1.0]
 
@@ -94,18 +102,28 @@ def test_a_check_that_fails_is_a_fault_and_the_others_go_on(make_trainer, monkey
 
     monkeypatch.setattr(checking, "ASYNC_SECONDS", 0.01)
     trainer = make_trainer(rewards=[on_topic], max_steps=2)
-    handle = guard(trainer, checks=[raises, hangs, too_few, words, four_words])
+    handle = guard(trainer, checks=[raises, exits, exits_later, hangs, too_few, words, four_words])
     trainer.train()
     told = {fault["where"].removeprefix("running the check "): fault for fault in faults(handle.run_dir)}
     assert (handle.status, {name: fault["count"] for name, fault in told.items()}) == (
         "finished",
-        {"raises": 2, "hangs": 2, "too_few": 2, "words": 2},
+        dict.fromkeys(("raises", "exits", "exits_later", "hangs", "too_few", "words"), 2),
     )
     assert "1 scores for 32 completions" in told["too_few"]["error"]
     assert "The judge is down" in latest()
     scores = [rollout["checks"] for _, _, rollout in checked(handle.run_dir)]
     assert {score["raises"] for score in scores} == {None}
     assert {score["four_words"] for score in scores} == {0, 0.5}
+
+
+def test_a_signal_handler_can_still_end_the_run_during_a_check(make_trainer):
+    trainer, earlier = make_trainer(), signal.signal(signal.SIGINT, lambda *_: sys.exit(7))
+    guard(trainer, checks=lambda **_: signal.raise_signal(signal.SIGINT))
+    try:
+        with pytest.raises(SystemExit, match="7"):
+            trainer.train()
+    finally:
+        signal.signal(signal.SIGINT, earlier)
 
 
 def test_wrong_settings_fail_in_guard(make_trainer):
