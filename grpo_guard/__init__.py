@@ -15,22 +15,35 @@ if not getattr(sentinel, "_PART_OF_GRPO_GUARD", False):
     )
 
 if TYPE_CHECKING:
+    from grpo_guard.audit.prompt_ledger import prompt_filter
     from grpo_guard.audit.sampler import RolloutAuditSampler
     from grpo_guard.diagnosis import diagnose
     from grpo_guard.histories import attach_histories
     from grpo_guard.monitor.training_monitor import TrainingMonitor
     from grpo_guard.stability.callback import GRPOStabilityCallback
     from grpo_guard.trl.attach import guard
+    from grpo_guard.trl.held_out import compare_held_out
 
-__all__ = ["GRPOStabilityCallback", "RolloutAuditSampler", "TrainingMonitor", "attach_histories", "diagnose", "guard"]
+__all__ = [
+    "GRPOStabilityCallback",
+    "RolloutAuditSampler",
+    "TrainingMonitor",
+    "attach_histories",
+    "compare_held_out",
+    "diagnose",
+    "guard",
+    "prompt_filter",
+]
 
 _MODULES = {
     "GRPOStabilityCallback": "stability.callback",
     "RolloutAuditSampler": "audit.sampler",
     "TrainingMonitor": "monitor.training_monitor",
     "attach_histories": "histories",
+    "compare_held_out": "trl.held_out",
     "diagnose": "diagnosis",
     "guard": "trl.attach",
+    "prompt_filter": "audit.prompt_ledger",
 }
 _TRAIN_EXTRA = ("accelerate", "torch", "transformers", "trl")
 

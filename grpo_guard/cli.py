@@ -9,9 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from grpo_guard import commands
+from grpo_guard.audit.commands import prompts, review
+from grpo_guard.commands import compare, diagnose, watch
 from grpo_guard.demo.scenario_names import ScenarioName
-from grpo_guard.proof import commands as proof_commands
+from grpo_guard.proof.commands import proof, verify
 from grpo_guard.report.text import printable
 from grpo_guard.store.files import StoreError
 
@@ -51,12 +52,5 @@ def _register(command: Callable[..., None]) -> None:
     app.command()(guarded)
 
 
-for _command in (
-    demo,
-    commands.diagnose,
-    commands.watch,
-    commands.compare,
-    proof_commands.proof,
-    proof_commands.verify,
-):
+for _command in (demo, diagnose, watch, compare, review, prompts, proof, verify):
     _register(_command)

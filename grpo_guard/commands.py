@@ -11,13 +11,15 @@ import typer
 
 from grpo_guard.detect.verdict import BAD_VERDICTS
 from grpo_guard.report.text import one_line
-from grpo_guard.store.files import StoreError, strict
+from grpo_guard.store.files import StoreError, prepare_folder, strict
+from sentinel.atomic import write_atomic
 
 if TYPE_CHECKING:
     from grpo_guard.diagnosis import Replay
 
 LogPath = Annotated[Path, typer.Argument(help="A run folder, a reports or checkpoint folder, or a log of any kind.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with charts and samples.")]
 Mute = Annotated[list[str] | None, typer.Option(metavar="KIND", help="Turn a detector off.")]
 Tune = Annotated[list[str] | None, typer.Option("--set", metavar="KIND.SETTING=NUMBER", help="Tune a detector.")]
 Run = Annotated[str | None, typer.Option(metavar="NAME", help="One of several runs in a file, by name or from 1.")]
@@ -27,6 +29,7 @@ MaxSteps = Annotated[int | None, typer.Option(min=1, help="The planned length, i
 def diagnose(
     path: LogPath,
     as_json: AsJson = False,
+    html: Html = None,
     mute: Mute = None,
     tune: Tune = None,
     run: Run = None,
@@ -39,12 +42,14 @@ def diagnose(
 
     chosen = _chosen(mute, tune)
     result = replay(read_log(path, run, max_steps), chosen)
+    _write_page(html, result)
     typer.echo(json.dumps(strict(result.diagnosis), indent=2) if as_json else diagnosis_text(result))
     _exit_by_verdict([result])
 
 
 def watch(
     path: LogPath,
+    html: Html = None,
     mute: Mute = None,
     tune: Tune = None,
     run: Run = None,
@@ -70,6 +75,7 @@ def watch(
                 problem = update
                 continue
             before, last = last, update
+            _write_page(html, last)
             if sys.stdout.isatty():
                 Console().clear()
             typer.echo(diagnosis_text(last) + "\n" if sys.stdout.isatty() else "".join(news(before, last)), nl=False)
@@ -102,6 +108,19 @@ def compare(
     else:
         typer.echo(comparison_text(results))
     _exit_by_verdict(results)
+
+
+def _write_page(path: Path | None, result: "Replay") -> None:
+    if path is None:
+        return
+    from grpo_guard.report.html import SIGNATURE, page
+
+    if path.exists():
+        with path.open("rb") as file:
+            head = file.read(1000)
+        if head and SIGNATURE.encode() not in head:
+            raise StoreError(f"{path} exists and is not a page of ours, so it was left alone. Choose another name.")
+    write_atomic(prepare_folder(path.parent) / path.name, page(result))
 
 
 def _chosen(mute: list[str] | None, tune: list[str] | None) -> dict[str, Any]:

@@ -64,7 +64,7 @@ class Look:
         """A log may begin in the middle of a run, and may have a row for every n-th step."""
         if not (reward := self.reward):
             return 0
-        return round((reward.steps[-1] - reward.first_step) * reward.count / (reward.count - 1))
+        return min(round((reward.steps[-1] - reward.first_step) * reward.count / (reward.count - 1)), self.step)
 
     @cached_property
     def share_seen(self) -> float | None:

@@ -4,10 +4,12 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from grpo_guard.audit.prompt_ledger import PromptLedger
 from grpo_guard.monitor.statistics import finite_mean
 from grpo_guard.plain import as_text
 from grpo_guard.records import Action, AuditPack, Finding, Group, PostMortem, Round, StepMetrics
 from grpo_guard.report.oversight import OversightDigest
+from grpo_guard.report.prompts import LIVE_PROMPTS
 from grpo_guard.report.series import EDGE, Series
 from grpo_guard.store import run_folder as layout
 from grpo_guard.store.files import parse, read_json, read_lines
@@ -46,6 +48,7 @@ class Digest:
         self.series = {name: Series(heavy_tailed=name in ("kl", "beta")) for name in _ROLLOUT_METRICS + _UPDATE_METRICS}
         self.functions: defaultdict[str, Series] = defaultdict(Series)
         self.slices: defaultdict[str, Slice] = defaultdict(Slice)
+        self.prompts = PromptLedger(LIVE_PROMPTS)
         self.evaluation = Series()
         self.last_evaluation: tuple[int, float, int] | None = None  # step, reward sum, scored rollouts
         self.seconds: defaultdict[str, float] = defaultdict(float)
@@ -108,6 +111,7 @@ class Digest:
         self.recent_step_seconds.append(sum(row.seconds.values()))
 
     def _add_round(self, round_: Round) -> None:
+        self.prompts.add(round_)
         for group in round_.groups:
             self.rollouts += len(group.rollouts)
             self.unscored += sum(rollout.reward is None for rollout in group.rollouts)

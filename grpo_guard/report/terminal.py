@@ -45,9 +45,10 @@ def diagnosis_text(replay: Replay) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def source_line(replay: Replay) -> str:
+def source_line(replay: Replay, name: str | None = None) -> str:
     log, diagnosis = replay.log, replay.diagnosis
-    line = f"{log.path} ({log.format}): {count_of(diagnosis.rows, 'row' if log.completions is None else 'completion')}"
+    rows = count_of(diagnosis.rows, "row" if log.completions is None else "completion")
+    line = f"{name or log.path} ({log.format}): {rows}"
     if diagnosis.first_step is not None:
         line += f", steps {diagnosis.first_step:,} to {diagnosis.last_step:,}"
         line += f" of {log.planned_steps:,}" if log.planned_steps else ""

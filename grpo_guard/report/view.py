@@ -7,6 +7,8 @@ from grpo_guard.detect.choices import not_checked
 from grpo_guard.monitor.statistics import finite_mean
 from grpo_guard.records import Action, AuditPack, Finding, PostMortem
 from grpo_guard.report.digest import Digest, Slice
+from grpo_guard.report.oversight_view import OversightView
+from grpo_guard.report.prompts import waste_lines
 from grpo_guard.report.reading import Reading, read_findings, told, unchecked
 from grpo_guard.report.series import Series
 from grpo_guard.report.text import bar, count_of, duration, number, percent, sparkline
@@ -60,7 +62,8 @@ class View:
     slices: tuple[SliceRow, ...]  # the lowest reward first
     slices_left_out: int
     evaluation: str | None
-    oversight: object
+    oversight: OversightView | None
+    wasted_prompts: tuple[str, ...]
     timing: tuple[tuple[str, float, float], ...]  # phase, seconds a step, share
     actions: tuple[tuple[int, str, str], ...]  # step, what, why
     actions_left_out: int
@@ -69,8 +72,11 @@ class View:
     audit: AuditPack | None
 
 
-def build_view(info: RunInfo, digest: Digest) -> View:
-    reading, status = read_findings(digest.findings.values()), "not responding" if info.silent else info.status
+def build_view(info: RunInfo, digest: Digest, reading: Reading | None = None) -> View:
+    reading, status = (
+        reading or read_findings(digest.findings.values()),
+        "not responding" if info.silent else info.status,
+    )
     title, health = reading.title, reading.answer
     if ending := ("Not responding" if info.silent else _ENDINGS.get(info.status)):
         title = f"Verdict: {reading.verdict}. {ending} {'at' if status == 'stopped' else 'after'} step {info.step:,}"
@@ -96,6 +102,7 @@ def build_view(info: RunInfo, digest: Digest) -> View:
         slices_left_out=max(len(slices) - MAX_SLICES, 0),
         evaluation=_evaluation(digest),
         oversight=digest.oversight.view(),
+        wasted_prompts=waste_lines(digest.prompts),
         timing=tuple(
             (label, digest.seconds[phase] / digest.steps, digest.seconds[phase] / total_seconds)
             for phase, label in _PHASES.items()
