@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -98,7 +99,8 @@ def test_steady_workers_are_covered_and_seldom_flagged_and_a_turn_is_seen_within
                 flagged.append(watch.flagged)
         covered.append(evidence.interval().low <= rate <= evidence.interval().high)
         if worker < 40:
-            assert any((watch := watch.after(n, 10)).flagged for n in rng.binomial(10, rate + 0.5, 10).tolist())
+            turned = accumulate(rng.binomial(10, rate + 0.5, 10).tolist(), lambda w, n: w.after(n, 10), initial=watch)
+            assert any(later.flagged for later in turned)
     assert 0.93 <= np.mean(covered) <= 0.98
     assert np.mean(flagged) < 0.01
 
