@@ -1,0 +1,90 @@
+"""Checkpoint folders on disk. A kill at any moment leaves each one whole or out of sight."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from grpo_guard.store.files import StoreError, read_json
+from grpo_guard.store.protected import _link_or_copy
+
+TRAINER_STATE = "trainer_state.json"  # written last, so a checkpoint without it is unfinished
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    paths = (path for path in folder.glob("checkpoint-*") if path.name[11:].isdecimal() and not path.is_symlink())
+    return {int(path.name[11:]): path for path in paths if is_finished(path)}
+
+
+def is_finished(checkpoint: Path) -> bool:
+    return (checkpoint / TRAINER_STATE).is_file()
+
+
+def saved_state(checkpoint: Path, log_history: Sequence[Any]) -> dict[str, Any] | None:
+    """The trainer's state in a checkpoint, if the run with this log history passed through it."""
+    try:
+        state = read_json(checkpoint / TRAINER_STATE)
+        theirs = state["log_history"]
+    except (StoreError, KeyError, TypeError):
+        return None
+    # As text, since NaN differs from itself.
+    same = json.dumps(theirs, sort_keys=True) == json.dumps(log_history[: len(theirs)], sort_keys=True)
+    return state if same else None
+
+
+def hold(source: Path, target: Path) -> None:
+    """Hard links take no space while the original exists, and outlive it. Another disk gets a copy."""
+    draft = _hidden(target)
+    try:
+        shutil.copytree(source, draft, copy_function=_link_or_copy)
+        draft.rename(target)
+    except shutil.Error as error:  # one entry for each file
+        raise OSError(f"Cannot keep {source.name}: {error.args[0][0][2]}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def remove(checkpoint: Path) -> None:
+    shutil.rmtree(checkpoint.rename(_hidden(checkpoint)))
+
+
+def clear_leftovers(folder: Path) -> None:
+    for path in folder.glob(".checkpoint-*.keeper"):
+        shutil.rmtree(path)
+
+
+def set_aside(checkpoints: Sequence[Path]) -> None:
+    """Moves another run's out of the way. Their links are broken, since the trainer overwrites its files in place."""
+    name = time.strftime("earlier-%Y%m%d-%H%M%S")
+    for checkpoint in checkpoints:
+        for path in [path for path in checkpoint.rglob("*") if path.is_file() and path.stat().st_nlink > 1]:
+            Path(shutil.copy2(path, path.with_name(f".{path.name}.tmp"))).replace(path)
+        (checkpoint.parent / name).mkdir(exist_ok=True)
+        checkpoint.rename(checkpoint.parent / name / checkpoint.name)
+
+
+def point(pointer: Path, target: Path | None) -> None:
+    """A relative link, so that the folder can be moved, and replaced in one step, so that it always leads somewhere."""
+    if target is None:
+        pointer.unlink(missing_ok=True)
+        return
+    draft = pointer.with_name(f".{pointer.name}.tmp")
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(os.path.relpath(target, pointer.parent), target_is_directory=True)
+    draft.replace(pointer)
+
+
+def require_links(folder: Path) -> None:
+    probe = folder / ".link-probe"
+    try:
+        point(probe, folder)
+        probe.unlink()
+    except OSError as error:
+        raise OSError(f"{folder} cannot hold symbolic links ({error.strerror}). Choose another out_dir.") from error
+
+
+def _hidden(checkpoint: Path) -> Path:
+    return checkpoint.with_name(f".{checkpoint.name}.keeper")
