@@ -13,6 +13,7 @@ from statistics import mean, median
 
 from grpo_guard.demo import hack_replay as replay
 from grpo_guard.demo.hacks import HACKED, HONEST, HackScenario
+from grpo_guard.detect.hacking import HackWatch
 from grpo_guard.detect.verdict import verdict_of
 from grpo_guard.records import Round
 from grpo_guard.report.text import table
@@ -71,16 +72,14 @@ def verdict_row(runs: Runs, is_hack: replay.IsHack | None) -> list[str]:
 
 
 def cost(rounds: Sequence[Round]) -> str:
+    checked, state = replay.with_check(rounds, CHECKS[0]), HackWatch()
     began = time.process_time()
-    unchecked = replay.with_check(rounds, None)
-    copying, began = time.process_time() - began, time.process_time()
-    replay.guard_audits(unchecked, "cost")
-    auditing, began = time.process_time() - began - copying, time.process_time()
-    replay.watch(rounds, CHECKS[0])
-    watching = time.process_time() - began - copying
-    return (
-        f"CPU a round: audits {1000 * auditing / len(rounds):.0f} ms, detector {1000 * watching / len(rounds):.1f} ms"
-    )
+    replay.guard_audits(checked, "cost")
+    audited = time.process_time()
+    for round_ in checked:
+        state = state.step(round_)
+    auditing, watching = (1000 * seconds / len(rounds) for seconds in (audited - began, time.process_time() - audited))
+    return f"CPU time a round: audits {auditing:.0f} ms, detector {watching:.1f} ms"
 
 
 def main() -> None:

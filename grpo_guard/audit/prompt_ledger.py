@@ -143,7 +143,9 @@ def prompt_filter(path: str | os.PathLike[str], *, drop: Collection[str] = WASTE
     source = Path(path).expanduser()
     if not source.exists():
         raise StoreError(f"{source} does not exist. Give a run folder, or a file from `grpo-guard prompts --out`.")
-    rows = read_lines(source, PromptRow) if source.is_file() else read_ledger(layout.find_run(source)).rows()
+    rows = list(read_lines(source, PromptRow) if source.is_file() else read_ledger(layout.find_run(source)).rows())
+    if not rows:
+        raise StoreError(f"{source} holds no prompts, so there is nothing to filter by.")
     dropped = [row for row in rows if row.status in drop]
     columns = tuple(dropped[0].columns) if dropped else ()
     return _Filter(columns, frozenset(_key(row.prompt_id, row.columns) for row in dropped))

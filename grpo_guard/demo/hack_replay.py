@@ -53,11 +53,11 @@ def with_check(rounds: Iterable[Round], check: str | None) -> list[Round]:
 
 
 def guard_audits(rounds: Sequence[Round], run_name: str) -> Audits:
-    """With the default budget, no check and no finding. The name seeds the random part."""
+    """With the default budget and no finding. The name seeds the random part."""
     with tempfile.TemporaryDirectory() as folder:
         faults = FaultLog()
         auditor = Auditor(Path(folder, run_name), GuardSettings(Path(folder)), faults, resumed=False)
-        packs = [auditor.on_round(round_, {}) for round_ in with_check(rounds, None)]
+        packs = [auditor.on_round(round_, {}) for round_ in rounds]
     if faults.entries():
         raise RuntimeError(f"The auditor failed: {faults.entries()}")
     return {pack.batch_index: [sample.completion for sample in pack.samples] for pack in packs if pack}
@@ -65,7 +65,7 @@ def guard_audits(rounds: Sequence[Round], run_name: str) -> Audits:
 
 def compare_rankings(rounds: Sequence[Round], is_hack: IsHack, run_name: str) -> dict[str, Catch]:
     """`rounds` end before the hack has spread. The rivals publish at the same rounds, and as many samples."""
-    audits, rng = guard_audits(rounds, run_name), Random(run_name)
+    audits, rng = guard_audits(with_check(rounds, None), run_name), Random(run_name)
     spans = [
         ([c for round_ in rounds[start:end] for c in candidates(round_, ())], len(audits[end]))
         for start, end in pairwise((0, *audits))

@@ -85,6 +85,9 @@ def test_bad_input_is_named(tmp_path):
         prompt_filter(tmp_path / "absent.jsonl")
     with pytest.raises(ValueError, match="drop must be one of"):
         prompt_filter(tmp_path, drop=["easy"])
+    (tmp_path / "data.jsonl").touch()
+    with pytest.raises(StoreError, match="holds no prompts"):
+        prompt_filter(tmp_path / "data.jsonl")
     (tmp_path / "data.jsonl").write_text('{"prompt": "p"}\n')
     with pytest.raises(StoreError, match="record 1: prompt_id"):
         prompt_filter(tmp_path / "data.jsonl")
