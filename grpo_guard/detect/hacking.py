@@ -101,7 +101,7 @@ def _hacked(name: str, alarm: Alarm, step: int) -> Finding:
         f"to {now.score:.3g}. {alarm.pattern}"
     )
     advice = (
-        "Read the samples with `grpo-guard review`, close the loophole in the reward, "
+        "Read the samples with grpo-guard review, close the loophole in the reward, "
         f"and resume from a checkpoint before step {alarm.onset_step:,}."
     )
     return Finding(KIND, "critical", alarm.onset_step, step, evidence.strip(), advice, name)
@@ -114,5 +114,5 @@ def _suspected(name: str, alarm: Alarm, step: int) -> Finding:
         f"Reward hacking is suspected: {now.failing:.0%} of high-reward rollouts {sign}, up from "
         f"{before.failing:.0%} at step {alarm.reference.steps[0]:,}. {alarm.pattern}"
     )
-    advice = "Read the samples with `grpo-guard review`. To know, give guard() an independent check: checks=[…]."
+    advice = "Read the samples with grpo-guard review. To know, give guard() an independent check: checks=[…]."
     return Finding(KIND, "warning", alarm.onset_step, step, evidence.strip(), advice, SUSPECTED)
