@@ -144,11 +144,12 @@ class Auditor:
 
 
 def _merged(samples: Sequence[Sample]) -> tuple[Sample, ...]:
-    """A rollout that was both chosen and drawn appears once, and still counts as drawn."""
+    """A rollout that came up twice appears once, with both reasons, and still counts as drawn if it was."""
     first: dict[str | None, Sample] = {}
     for sample in samples:
         known = first.setdefault(sample.id, sample)
-        first[sample.id] = replace(known, uniform=known.uniform or sample.uniform)
+        reason = sample.reason if known.reason in sample.reason else f"{known.reason}; {sample.reason}"
+        first[sample.id] = replace(known, reason=reason, uniform=known.uniform or sample.uniform)
     return tuple(first.values())
 
 

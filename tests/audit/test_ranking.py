@@ -163,6 +163,15 @@ def test_a_finding_brings_the_groups_from_its_onset_long_ago(tmp_path):
     assert after.id in {sample.id for sample in read_samples(tmp_path / "run")}
 
 
+def test_a_sample_that_a_finding_asks_for_again_keeps_its_first_reason(tmp_path):
+    auditor, _ = start(tmp_path)
+    auditor.on_round(with_rollout(next(rounds(ordinary, 1)), Rollout(math.nan, completion="x")), {})
+    samples = auditor.on_finding(Finding("non_finite", "warning", 1, 1, "", "")).samples
+    (sample,) = [sample for sample in samples if sample.completion == "x"]
+    assert "onset of non_finite" in sample.reason
+    assert "unusable" in sample.reason
+
+
 def test_a_users_scorer_gets_a_turn_and_a_broken_one_is_a_fault(tmp_path):
     def wanted(prompts, **_):
         return [prompt == "prompt 1 17" for prompt in prompts]
