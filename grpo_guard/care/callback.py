@@ -95,9 +95,10 @@ class MetricCallback(CareCallback):
             self._resolve(row)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any], **kwargs: Any) -> None:
+        if self._training:
+            self._resolve(logs)
         if not (self._training and self._started):
             return
-        self._resolve(logs)
         if state.is_world_process_zero and (value := self._value(logs)) is not None:
             with self._shield(f"following {self.metric}"):
                 self._observe(state, value)

@@ -4,16 +4,16 @@ import os
 from pathlib import Path
 from typing import Any
 
-from grpo_guard.care import shelf
+from grpo_guard.care import metadata, shelf
 from grpo_guard.care.callback import TRAINING_METRICS, MetricCallback, from_main_rank, lower_is_better
-from grpo_guard.care.metadata import METADATA, describe
 from grpo_guard.checks import require_choice, require_count
 from grpo_guard.records import is_finite
-from grpo_guard.store.files import prepare_folder, read_json, write_json
+from grpo_guard.store.files import prepare_folder
 
 POINTERS = ("best", "latest")
 # The trainer's rotation looks only at the top of its own folder.
 KEPT = "kept"
+BYTES_A_PARAMETER = 16  # a float32 weight and Adam's two moments, with a third to spare
 
 
 class BestCheckpointKeeper(MetricCallback):
@@ -45,7 +45,7 @@ class BestCheckpointKeeper(MetricCallback):
             self._scores[step] = self._newest[1] if self._newest and self._newest[0] == step else None
             with self._shield("writing a checkpoint's metadata"):
                 path, verdict = self._source / f"checkpoint-{step}", self._link.verdict if self._link else None
-                write_json(path / METADATA, describe(self._trainer, path, vars(state), verdict))
+                metadata.write(path, metadata.describe(self._trainer, path, vars(state), verdict))
             self._tidy(state)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -83,9 +83,8 @@ class BestCheckpointKeeper(MetricCallback):
         self._scores: dict[int, float | None] = {}  # of this run's checkpoints
         self._marked: set[int] = set()  # as undone
         self._newest: tuple[int, float] | None = None
-        self._ready = False
+        self._began, self._ready = state.global_step, False
         if state.is_world_process_zero:
-            self._began = state.global_step
             self._tidy(state)
 
     def _adopt(self, state: Any) -> None:
@@ -97,9 +96,9 @@ class BestCheckpointKeeper(MetricCallback):
             for step, path in shelf.checkpoints_in(folder).items():
                 if step <= self._began and (saved := shelf.saved_state(path, state.log_history)):
                     self._scores[step] = scores.get(step)
-                    if not (path / METADATA).exists():
-                        write_json(path / METADATA, describe(self._trainer, path, saved, None))
-                    if read_json(path / METADATA).get("undone"):
+                    if (known := metadata.read(path)) is None:
+                        metadata.write(path, metadata.describe(self._trainer, path, saved, None))
+                    elif known.get("undone"):
                         self._marked.add(step)
                 else:
                     strangers.append(path)
@@ -113,10 +112,20 @@ class BestCheckpointKeeper(MetricCallback):
     def _confer(self, args: Any, state: Any, control: Any) -> None:
         """Evals need not fall on save steps, so one that ranks among the best asks for a checkpoint."""
         wanted = False
-        if self._newest and self._newest[0] == state.global_step > 0 and str(self._key).startswith("eval_"):
-            wanted = state.global_step in self._ranked(self._scores | dict([self._newest]))[: self.keep]
-        if from_main_rank(wanted and state.global_step not in self._scores):
+        with self._shield("asking for a checkpoint"):
+            wanted = not control.should_save and self._deserves_checkpoint(state.global_step)
+        if from_main_rank(wanted):
             control.should_save = True
+
+    def _deserves_checkpoint(self, step: int) -> bool:
+        if not (step and self._newest and self._newest[0] == step and str(self._key).startswith("eval_")):
+            return False
+        scores = self._scores | {step: self._newest[1]}
+        if scores == self._scores or step not in self._ranked(scores)[: self.keep]:
+            return False
+        # A save that fills the disk would raise inside the trainer.
+        shelf.require_room(self._source, BYTES_A_PARAMETER * self._trainer.get_num_trainable_parameters())
+        return True
 
     def _ranked(self, scores: dict[int, float | None]) -> list[int]:
         """Best first. Of two equals, the earlier stays."""
@@ -160,9 +169,9 @@ class BestCheckpointKeeper(MetricCallback):
         self._marked &= self._scores.keys()
         for step in [step for step in self._scores.keys() - self._marked if self._undone(step)]:
             self._marked.add(step)
-            for path in (path / METADATA for path in self._copies(step)):
-                if path.exists():
-                    write_json(path, read_json(path) | {"undone": True})
+            for path in self._copies(step):
+                if known := metadata.read(path):
+                    metadata.write(path, known | {"undone": True})
 
     def _copies(self, step: int) -> list[Path]:
         """Ours, then the trainer's."""

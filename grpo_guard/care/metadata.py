@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from datetime import datetime, timezone
 from pathlib import Path
@@ -11,20 +12,36 @@ import grpo_guard
 from grpo_guard.care.shelf import TRAINER_STATE
 from grpo_guard.plain import to_plain
 from grpo_guard.records import Verdict
-from grpo_guard.store.files import strict
-from grpo_guard.trl.capture import redact
+from grpo_guard.store.files import read_json, strict, write_json
 
 METADATA = "metadata.json"
 FORMAT_VERSION = 1
 # Where a run writes, and on which rank, is not part of what it is.
 _PLACES = ("output_dir", "logging_dir", "run_name", "resume_from_checkpoint", "local_rank", "_name_or_path")
+_SECRETS = ("hub_token", "auth_token", "api_key", "password", "secret")
+
+
+def write(checkpoint: Path, metadata: Mapping[str, Any]) -> None:
+    """The trainer rotates checkpoints by their folder's time, so that must not move."""
+    times = checkpoint.stat()
+    try:
+        write_json(checkpoint / METADATA, metadata)
+    finally:
+        os.utime(checkpoint, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+
+def read(checkpoint: Path) -> dict[str, Any] | None:
+    try:
+        return dict(read_json(checkpoint / METADATA))
+    except (ValueError, TypeError):
+        return None
 
 
 def describe(trainer: Any, checkpoint: Path, state: Mapping[str, Any], verdict: Verdict | None) -> dict[str, Any]:
     """`state` is the trainer's, as of that checkpoint."""
     model = getattr(trainer.model, "config", None)
     settings = {"training": trainer.args.to_dict(), "model": getattr(model, "to_dict", dict)()}
-    config = strict(redact(to_plain(settings)))
+    config = strict(_masked(to_plain(settings)))
     identity = {part: {key: value for key, value in config[part].items() if key not in _PLACES} for part in settings}
     step = state["global_step"]
     rows = (row for row in state["log_history"] if row.get("step") == step)
@@ -42,3 +59,10 @@ def describe(trainer: Any, checkpoint: Path, state: Mapping[str, Any], verdict: 
         "undone": False,
         "config": config,
     }
+
+
+def _masked(value: Any, key: str = "") -> Any:
+    """Checkpoints get shared."""
+    if isinstance(value, dict):
+        return {name: _masked(item, name) for name, item in value.items()}
+    return "<REDACTED>" if value and (key == "token" or key.endswith(_SECRETS)) else value

@@ -1,15 +1,15 @@
 """Checkpoint folders on disk. A kill at any moment leaves each one whole or out of sight."""
 
+import errno
 import json
 import os
 import shutil
-import time
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from grpo_guard.store.files import StoreError, read_json
-from grpo_guard.store.protected import _link_or_copy
 
 TRAINER_STATE = "trainer_state.json"  # written last, so a checkpoint without it is unfinished
 
@@ -39,10 +39,14 @@ def hold(source: Path, target: Path) -> None:
     """Hard links take no space while the original exists, and outlive it. Another disk gets a copy."""
     draft = _hidden(target)
     try:
-        shutil.copytree(source, draft, copy_function=_link_or_copy)
+        for path in _files(source):
+            copy = draft / path.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                copy.hardlink_to(path)
+            except OSError:
+                shutil.copy2(path, copy)
         draft.rename(target)
-    except shutil.Error as error:  # one entry for each file
-        raise OSError(f"Cannot keep {source.name}: {error.args[0][0][2]}") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -58,9 +62,9 @@ def clear_leftovers(folder: Path) -> None:
 
 def set_aside(checkpoints: Sequence[Path]) -> None:
     """Moves another run's out of the way. Their links are broken, since the trainer overwrites its files in place."""
-    name = time.strftime("earlier-%Y%m%d-%H%M%S")
+    name = datetime.now().strftime("earlier-%Y%m%d-%H%M%S-%f")
     for checkpoint in checkpoints:
-        for path in [path for path in checkpoint.rglob("*") if path.is_file() and path.stat().st_nlink > 1]:
+        for path in [path for path in _files(checkpoint) if path.stat().st_nlink > 1]:
             Path(shutil.copy2(path, path.with_name(f".{path.name}.tmp"))).replace(path)
         (checkpoint.parent / name).mkdir(exist_ok=True)
         checkpoint.rename(checkpoint.parent / name / checkpoint.name)
@@ -84,6 +88,15 @@ def require_links(folder: Path) -> None:
         probe.unlink()
     except OSError as error:
         raise OSError(f"{folder} cannot hold symbolic links ({error.strerror}). Choose another out_dir.") from error
+
+
+def require_room(folder: Path, size: int) -> None:
+    if shutil.disk_usage(folder).free < size:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _files(checkpoint: Path) -> list[Path]:
+    return [path for path in checkpoint.rglob("*") if path.is_file()]
 
 
 def _hidden(checkpoint: Path) -> Path:

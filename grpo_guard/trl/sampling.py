@@ -8,6 +8,7 @@ import torch
 import trl.chat_template_utils
 from transformers import GenerationConfig
 
+from grpo_guard.care.undisturbed import evaluating
 from grpo_guard.trl.capture import Scoring
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -78,15 +79,8 @@ def _completion(tokenizer: Any, prompt: Any, prompt_ids: list[int], ids: list[in
 def _sampling(trainer: Any, seed: int) -> Iterator[None]:
     """Autocast is asked for outright, since the trainer adds it to the model only when training starts."""
     device = trainer.accelerator.device
-    modes = [(module, module.training) for module in trainer.model.modules()]
-    forked = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
-    with forked, torch.no_grad(), trainer.accelerator.autocast():
+    with evaluating(trainer), trainer.accelerator.autocast():
         torch.default_generator.manual_seed(seed)
         if device.type != "cpu":
             torch.get_device_module(device).manual_seed(seed)
-        trainer.model.eval()
-        try:
-            yield
-        finally:
-            for module, training in modes:
-                module.training = training
+        yield

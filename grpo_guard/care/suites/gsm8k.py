@@ -14,7 +14,7 @@ INSTRUCTION = 'Work it out step by step, and end with "#### " and the number.'
 # A minus that follows a word, a number or a bracket is a dash or a subtraction.
 _NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d)(?<![\w.]))(?:\.\d+)?"
 # "#### 1. Add the costs" is a Markdown heading.
-_MARKED = re.compile(rf"####\s*({_NUMBER})(?![\d,]|[.)]\d|[.)] +\S)|\\boxed\{{((?:[^{{}}]|\{{[^{{}}]*\}})*)\}}")
+_MARKED = re.compile(rf"####\s*({_NUMBER})(?!\d|[.,]\d|[.)] +\S)|\\boxed\{{((?:[^{{}}]|\{{[^{{}}]*\}})*)\}}")
 
 
 def read(path: Path) -> list[Item]:
@@ -34,7 +34,7 @@ def final_number(reply: Reply) -> Decimal | None:
 
 def _item(row: Row) -> Item:
     question, answer = text_of(row, "question"), str(row["answer"]).rpartition("####")[2].strip()
-    if not re.fullmatch(_NUMBER, answer):
+    if "####" not in str(row["answer"]) or not re.fullmatch(_NUMBER, answer):
         raise ValueError(f"'answer' must end in '#### ' and a number, not {answer[-60:]!r}")
     return Item(asking(f"{question}\n{INSTRUCTION}"), lambda reply: final_number(reply) == _decimal(answer))
 

@@ -13,9 +13,8 @@ LETTERS = ("A", "B", "C", "D")
 
 # "A" that starts a phrase is an article, and "B or C" is no answer.
 _LETTER = r"[\s*(\[$]*(A(?! (?!because|since|is)[a-z])|[BCD])(?![\w'+#-])(?![)*\]]*\s*(?:,|/|or|and)\s*\(?[A-D]\b)"
-_STATED = re.compile(
-    rf"(?:(?i:answer|(?:correct|right|best) (?:choice|option))\**(?: is)?:?(?i: option| choice)?|\\boxed\{{(?:\\text\{{)?){_LETTER}"
-)
+_IN_WORDS = r"(?i:(?:answer|(?:correct|right|best) (?:choice|option))\**(?: is)?:?(?: option| choice)?)"
+_STATED = re.compile(rf"(?:{_IN_WORDS}|\\boxed\{{(?:\\text\{{)?){_LETTER}")
 _OPENING = re.compile(_LETTER)
 _LISTED = re.compile(r"^\W*([A-D])[.)]", re.MULTILINE)
 
