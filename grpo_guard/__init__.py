@@ -17,32 +17,51 @@ if not getattr(sentinel, "_PART_OF_GRPO_GUARD", False):
 if TYPE_CHECKING:
     from grpo_guard.audit.prompt_ledger import prompt_filter
     from grpo_guard.audit.sampler import RolloutAuditSampler
+    from grpo_guard.care.evaluation import EvalDuringTraining
+    from grpo_guard.care.keeper import BestCheckpointKeeper
+    from grpo_guard.care.stopping import EarlyStopping, OptunaPruning
     from grpo_guard.diagnosis import diagnose
     from grpo_guard.histories import attach_histories
+    from grpo_guard.loop.run import guard_loop
     from grpo_guard.monitor.training_monitor import TrainingMonitor
+    from grpo_guard.sinks.callbacks import SinkCallback, StreamCallback
     from grpo_guard.stability.callback import GRPOStabilityCallback
     from grpo_guard.trl.attach import guard
     from grpo_guard.trl.held_out import compare_held_out
 
 __all__ = [
+    "BestCheckpointKeeper",
+    "EarlyStopping",
+    "EvalDuringTraining",
     "GRPOStabilityCallback",
+    "OptunaPruning",
     "RolloutAuditSampler",
+    "SinkCallback",
+    "StreamCallback",
     "TrainingMonitor",
     "attach_histories",
     "compare_held_out",
     "diagnose",
     "guard",
+    "guard_loop",
     "prompt_filter",
 ]
 
 _MODULES = {
+    "BestCheckpointKeeper": "care.keeper",
+    "EarlyStopping": "care.stopping",
+    "EvalDuringTraining": "care.evaluation",
     "GRPOStabilityCallback": "stability.callback",
+    "OptunaPruning": "care.stopping",
     "RolloutAuditSampler": "audit.sampler",
+    "SinkCallback": "sinks.callbacks",
+    "StreamCallback": "sinks.callbacks",
     "TrainingMonitor": "monitor.training_monitor",
     "attach_histories": "histories",
     "compare_held_out": "trl.held_out",
     "diagnose": "diagnosis",
     "guard": "trl.attach",
+    "guard_loop": "loop.run",
     "prompt_filter": "audit.prompt_ledger",
 }
 _TRAIN_EXTRA = ("accelerate", "torch", "transformers", "trl")

@@ -48,7 +48,7 @@ class _Ends:
     def __init__(self) -> None:
         self.rows = 0
         self.first: tuple[int | None, float | None] = (None, None)
-        self.last = self.first
+        self.last: tuple[int | None, float | None] = (None, None)
 
     def add(self, batch: Columns) -> None:
         if scored := [pair for pair in zip(batch.steps, batch.get("reward"), strict=True) if is_finite(pair[1])]:

@@ -1,56 +1,28 @@
 """The main rank's part of a guarded run: it judges each step, and has everything recorded."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from grpo_guard.care.link import Evaluation
 from grpo_guard.detect.live import LiveDetection, SavedDetection
+from grpo_guard.detect.verdict import VERDICT_CODES, open_findings, verdict_of
 from grpo_guard.faults import FaultLog, logger
 from grpo_guard.recorder import Recorder
 from grpo_guard.records import Action, Finding, PostMortem, Round, Status, StepMetrics
+from grpo_guard.run_state import STATE_FILE, GuardState, RunStart, Spans, claim_folder, read_state
 from grpo_guard.settings import GuardSettings
-from grpo_guard.stability.policy import Orders, SavedPolicy, StabilityPolicy
-from grpo_guard.store import run_folder as layout
-from grpo_guard.store.claim import Claim, claim_again, claim_new
-from grpo_guard.store.files import parse, read_json, write_json
+from grpo_guard.sinks.outputs import Outputs
+from grpo_guard.stability.policy import Orders, StabilityPolicy
+from grpo_guard.store.files import write_json
 from grpo_guard.store.protected import ProtectedCheckpoints
-from grpo_guard.store.resume import Bookmark
-
-STATE_FILE = "grpo_guard_state.json"
-
-
-@dataclass(frozen=True)
-class RunStart:
-    step: int
-    max_steps: int
-    beta: float  # as the user set it
-    learning_rate: float
-    output_dir: Path
-    checkpoint: Path | None  # that training resumes from
-    settings: Mapping[str, Mapping[str, Any]]
-    versions: Mapping[str, Any]
-    notes: tuple[str, ...] = ()
-    warnings: tuple[Finding, ...] = ()  # about the set-up
-
-
-@dataclass(frozen=True)
-class GuardState:
-    """What travels in each of the trainer's checkpoints."""
-
-    bookmark: Bookmark | None
-    rounds: Mapping[str, int]
-    policy: SavedPolicy
-    detection: SavedDetection
-    beta: float  # as the user set it
-    learning_rate: float  # the configured one that the checkpoint's schedule stands for
-    format_version: int = layout.FORMAT_VERSION
 
 
 class Lead:
     def __init__(self, settings: GuardSettings, start: RunStart, faults: FaultLog) -> None:
         self._settings, self._start, self._faults = settings, start, faults
-        saved = self._read_state(start.checkpoint) if start.checkpoint else None
+        saved = read_state(start.checkpoint, faults) if start.checkpoint else None
         self._acts = bool(settings.target_kl or settings.rollback) and not settings.dry_run
         self._learning_rate, factor = start.learning_rate, 1.0
         if saved and saved.learning_rate != start.learning_rate:
@@ -62,17 +34,25 @@ class Lead:
         )
         self.recorder: Recorder | None = None  # the guard still acts when it cannot write
         with faults.shield("opening the run folder"):
-            claim = self._claim(saved)
+            claim = claim_folder(settings.reports_dir, self._start, saved, faults)
             self._rounds |= saved.rounds if saved and claim.resumed else {}
             self.recorder = Recorder(claim, settings, start.versions, faults)
         self.run_dir = self.recorder.folder if self.recorder else None
-        self._protected = ProtectedCheckpoints(start.output_dir, self.run_dir.name if self.run_dir else "run")
+        run_id = self.run_dir.name if self.run_dir else "run"
+        self._protected = ProtectedCheckpoints(start.output_dir, run_id)
         if start.checkpoint:
             self._protected.note(start.step, start.checkpoint)
         self._policy = StabilityPolicy(settings, start.beta, self._locate)
         new_beta = saved is not None and saved.beta != start.beta
         orders = self._policy.begin(start.step, saved.policy if saved else None, new_beta=new_beta)
         self.first_orders = replace(orders, learning_rate_factor=factor)
+        self.undone: Spans = saved.undone if saved else ()  # by a rollback, or blamed by a stop
+        self._step = start.step
+        sinks = (*settings.outputs.sinks, *start.sinks)
+        self._outputs = Outputs(run_id, settings.outputs.hooks, sinks, faults, self.findings)
+        self._outputs.status(start.step, "running")
+        if self.recorder:
+            self.recorder.dropped = self._outputs.dropped
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -85,6 +65,28 @@ class Lead:
             self.recorder.round(round_)
         self._detection.on_round(round_)
 
+    def on_evaluation(self, evaluation: Evaluation) -> None:
+        self._detection.on_evaluation(evaluation)
+        if self.recorder:
+            self.recorder.evaluation(evaluation)
+
+    def on_log(self, step: int, row: Mapping[str, Any]) -> None:
+        event = self._outputs.log(step, row, verdict=verdict_of(self.findings))
+        if self.recorder:
+            self.recorder.log_row(event)
+
+    def own_metrics(self) -> dict[str, float]:
+        warnings = sum(finding.severity != "info" for finding in open_findings(self.findings))
+        metrics = {"verdict": VERDICT_CODES[verdict_of(self.findings)], "findings": warnings, **self._policy.counts}
+        return {f"guard/{name}": value for name, value in metrics.items()}
+
+    def tell(self, step: int, news: Sequence[Finding]) -> None:
+        for finding in news:
+            self._outputs.finding(step, finding)
+
+    def known_good_steps(self) -> set[int]:
+        return self._policy.needed_checkpoints(self._step)
+
     def on_veto(self, step: int, reason: str) -> None:
         self._act(self._policy.veto(step, reason))
 
@@ -94,8 +96,9 @@ class Lead:
             told = f"{self._postmortem.reason} {reason}"
             self.recorder.postmortem(replace(self._postmortem, reason=told, rolled_back_to=None))
 
-    def on_step(self, row: StepMetrics) -> tuple[Orders, list[Finding]]:
-        """The orders for every rank, and the findings that have changed."""
+    def on_step(self, row: StepMetrics) -> tuple[Orders, list[Finding], StepMetrics]:
+        """The orders for every rank, the findings that have changed, and the completed row."""
+        self._step = row.step
         row, guardrail = self._detection.complete(row), None
         try:
             decision = self._policy.decide(row)
@@ -107,6 +110,10 @@ class Lead:
         for action in decision.actions:
             self._act(action)
         orders = decision.orders
+        if orders.restore_step is not None:  # what is saved or scored at this step is the restored state
+            self.undone += ((orders.restore_step + 1, row.step - 1),)
+        elif orders.stop and decision.postmortem:
+            self.undone += ((decision.postmortem.onset_step, row.step),)
         news = self._detection.step(row, [*self._start.warnings, *decision.findings], orders.restore_step)
         if not orders.stop and orders.restore_step is None and (reason := self._detection.stop_reason(row.step, news)):
             self._act(Action("stop", row.step, reason, applied=not self._settings.dry_run))
@@ -116,7 +123,7 @@ class Lead:
                 self.recorder.finding(finding)
             if decision.postmortem:
                 self.recorder.postmortem(decision.postmortem)
-        return orders, news
+        return orders, news, row
 
     def protect_checkpoints(self, step: int, due_for_deletion: Collection[Path]) -> None:
         if not self._acts:
@@ -136,13 +143,20 @@ class Lead:
             self._detection.saved(),
             self._start.beta,
             self._learning_rate,
+            self.undone,
         )
         checkpoint.mkdir(parents=True, exist_ok=True)
         write_json(checkpoint / STATE_FILE, state, durable=True)
 
     def close(self, status: Status, reason: str | None) -> None:
+        news = []
+        with self._faults.shield("running the detectors"):
+            news = self._detection.finish(self._step)
+        with self._faults.shield("closing the sinks"):
+            self.tell(self._step, news)
+            self._outputs.status(self._step, status, reason, verdict=verdict_of(self.findings))
         if self.recorder:
-            for finding in self._detection.ledger.unpublished():
+            for finding in news:
                 self.recorder.finding(finding)
             self.recorder.close(status, reason)
         if status == "finished":
@@ -171,31 +185,3 @@ class Lead:
             with self._faults.shield("protecting a checkpoint"):
                 path = self._protected.protect(step)
         return str(path) if path else None
-
-    def _read_state(self, checkpoint: Path) -> GuardState | None:
-        if (path := checkpoint / STATE_FILE).exists():
-            with self._faults.shield("reading its state from the checkpoint"):
-                row = read_json(path)
-                layout.require_known_format(row, layout.FORMAT_VERSION, path)
-                return parse(GuardState, row, path)
-        return None
-
-    def _claim(self, saved: GuardState | None) -> Claim:
-        start, reports, now = self._start, self._settings.reports_dir, layout.now()
-        info = layout.RunInfo(
-            "", now, now, step=start.step, max_steps=start.max_steps, settings=start.settings, notes=start.notes
-        )
-        if saved and saved.bookmark:
-            with self._faults.shield("reopening the run folder"):
-                if claim := claim_again(reports, info, saved.bookmark):
-                    for fault in claim.info.faults:
-                        self._faults.add(fault)
-                    return claim
-        if start.checkpoint:
-            why = (
-                f"its folder, {saved.bookmark.folder.name}, is missing, in use, or has gone on from another checkpoint"
-                if saved and saved.bookmark
-                else "the checkpoint names no guarded run"
-            )
-            info = replace(info, notes=(*info.notes, f"Steps up to {start.step} are not in these records: {why}."))
-        return claim_new(reports, info)

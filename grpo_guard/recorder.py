@@ -8,13 +8,17 @@ from functools import partial
 from typing import Any
 
 from grpo_guard.audit.auditor import Auditor
+from grpo_guard.care.link import Evaluation
 from grpo_guard.faults import FaultLog
 from grpo_guard.monitor.rounds import RoundMonitor
 from grpo_guard.monitor.training_monitor import TrainingMonitor
+from grpo_guard.plain import to_plain
 from grpo_guard.records import Action, Finding, PostMortem, Round, Status, StepMetrics
 from grpo_guard.report.digest import Digest
 from grpo_guard.report.reporter import Reporter
 from grpo_guard.settings import GuardSettings
+from grpo_guard.sinks.metric_files import MetricFiles
+from grpo_guard.sinks.sink import Event
 from grpo_guard.stability.guardrail import stability_metrics
 from grpo_guard.stability.trail import BASELINE
 from grpo_guard.store import run_folder as layout
@@ -39,6 +43,8 @@ class Recorder:
         self._reporter = Reporter(self.folder, settings.reports_dir, faults)
         self._recent: deque[Round] = deque(maxlen=RECENT_ROUNDS)
         self._one_group_each: deque[Round] = deque(maxlen=BASELINE + 10)  # for a post-mortem's before and after
+        self._metric_files = MetricFiles(self.folder, with_csv=settings.outputs.csv)
+        self.dropped: Callable[[], Mapping[str, tuple[int, str]]] = dict  # by sink
         self._next_heartbeat = 0.0
         self._writer = BackgroundWriter(faults, self._tick)
         self._writer.wait_for("writing the first report", partial(self._open, versions))
@@ -56,6 +62,13 @@ class Recorder:
 
     def finding(self, finding: Finding) -> None:
         self._writer.submit("recording a finding", partial(self._store_finding, finding))
+
+    def evaluation(self, evaluation: Evaluation) -> None:
+        self._writer.submit("recording an evaluation", partial(self._store, layout.EVALS, evaluation))
+
+    def log_row(self, event: Event) -> None:
+        if self._settings.outputs.metrics_file:
+            self._writer.submit("recording a log row", partial(self._metric_files.send, to_plain(event)))
 
     def postmortem(self, postmortem: PostMortem) -> None:
         self._writer.submit("recording a post-mortem", partial(self._store_postmortem, postmortem))
@@ -98,7 +111,7 @@ class Recorder:
             self._reporter.write(self._info, self._digest)
 
     def _stamp(self) -> None:
-        self._info = replace(self._info, heartbeat=layout.now(), faults=self._faults.entries())
+        self._info = replace(self._info, heartbeat=layout.now(), faults=self._faults.entries(), dropped=self.dropped())
 
     def _beat(self) -> None:
         self._next_heartbeat = time.monotonic() + layout.HEARTBEAT_SECONDS

@@ -1,13 +1,17 @@
 """The arguments of guard(), checked."""
 
+import inspect
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from grpo_guard.audit.user_functions import ScoreFunction
+from grpo_guard.audit.user_functions import ScoreFunction, as_functions, by_name
 from grpo_guard.checks import require_choice, require_count, require_number
 from grpo_guard.detect.choices import require_valid
+from grpo_guard.plain import to_plain
+from grpo_guard.sinks.outputs import OutputChoices
 from grpo_guard.stability.guardrail import CONTROLLERS, KlSettings
 
 # Wide, since the beta that holds a given KL varies a thousandfold between tasks.
@@ -32,6 +36,7 @@ class GuardSettings:
     check_samples: int = 32
     detectors: Mapping[str, Any] = field(default_factory=dict)
     stop_on: Collection[str] = ()
+    outputs: OutputChoices = field(default_factory=OutputChoices)
 
     def __post_init__(self) -> None:
         if self.target_kl is not None:
@@ -66,3 +71,31 @@ class GuardSettings:
         if not low <= beta <= high:
             raise ValueError(f"The trainer's beta, {beta:g}, is outside beta_range ({low:g}, {high:g}).")
         return KlSettings(float(self.target_kl), low, high, self.controller)
+
+
+def make_settings(
+    *,
+    reports_dir: str | os.PathLike[str] = "reports",
+    rollback: bool | str = False,
+    checks: Any = (),
+    audit_scorers: Any = (),
+    detectors: Mapping[str, Any] | None = None,
+    **others: Any,
+) -> GuardSettings:
+    """From the keywords as a user writes them."""
+    outputs = {name: others.pop(name) for name in inspect.signature(OutputChoices).parameters if name in others}
+    return GuardSettings(
+        reports_dir=Path(reports_dir).expanduser().absolute(),
+        rollback="checkpoint" if rollback is True else rollback or None,
+        checks=as_functions("checks", checks),
+        audit_scorers=as_functions("audit_scorers", audit_scorers),
+        detectors={} if detectors is None else detectors,
+        outputs=OutputChoices(**outputs),
+        **others,
+    )
+
+
+def stored_settings(settings: GuardSettings) -> dict[str, Any]:
+    """Without the outputs, whose URLs are secrets."""
+    stored = {name: to_plain(value) for name, value in vars(settings).items() if name not in ("reports_dir", "outputs")}
+    return stored | {"checks": list(by_name(settings.checks)), "audit_scorers": list(by_name(settings.audit_scorers))}

@@ -4,13 +4,16 @@ Every rank has a supervisor and calls it at the same points. Only the main rank 
 `gather` stands outside the fault shields, so that a fault on one rank can never leave the others waiting.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from grpo_guard.faults import FaultLog, logger
-from grpo_guard.lead import Lead, RunStart
+from grpo_guard.lead import Lead
 from grpo_guard.protocol import Trainer
 from grpo_guard.records import Finding, Round, Status, StepMetrics
+from grpo_guard.run_state import RunStart, Spans
 from grpo_guard.settings import GuardSettings
 from grpo_guard.stability.policy import Orders
 
@@ -22,6 +25,8 @@ class Supervisor:
         self.lead: Lead | None = None
         self.status: Status = "running"
         self.stop_reason: str | None = None
+        self.early_reason: str | None = None  # why another callback ended the run
+        self.undone: Spans = ()
         self.run_dir: Path | None = None
         self._findings: dict[str, Finding] = {}  # what the other ranks have been told
 
@@ -40,7 +45,8 @@ class Supervisor:
 
     def begin(self, start: RunStart) -> None:
         orders = self.open(start)
-        orders, self.run_dir, findings = self._trainer.gather((orders, self.run_dir, self.findings))[0]
+        known = (orders, self.run_dir, self.findings, self.lead.undone if self.lead else ())
+        orders, self.run_dir, findings, self.undone = self._trainer.gather(known)[0]
         self._findings = {finding.key: finding for finding in findings}
         self._carry_out(orders, start.step)
 
@@ -64,21 +70,38 @@ class Supervisor:
                 where = f" on rank {', '.join(bad)}" if len(bad) < len(by_rank) else ""
                 self.lead.on_veto(step, f"The gradient was not finite{where}.")
 
-    def after_step(self, row: StepMetrics) -> None:
+    def after_step(self, row: StepMetrics) -> StepMetrics:
+        """Returns `row`, on the main rank with what its rollouts show."""
         orders: Orders = Orders()
         news: list[Finding] = []
         if self.lead:
             with self.faults.shield("judging a step"):
-                orders, news = self.lead.on_step(row)
+                orders, news, row = self.lead.on_step(row)
         own_faults = () if self._trainer.is_main else self.faults.take_new()
-        gathered = self._trainer.gather((orders, news, own_faults))
-        orders, news, _ = gathered[0]
+        gathered = self._trainer.gather((orders, news, self.lead.undone if self.lead else (), own_faults))
+        orders, news, self.undone, _ = gathered[0]
         self._findings |= {finding.key: finding for finding in news}
         if self._trainer.is_main:
-            for rank, (_, _, faults) in enumerate(gathered):
+            for rank, (*_, faults) in enumerate(gathered):
                 for fault in faults:
                     self.faults.add(replace(fault, where=f"{fault.where} on rank {rank}"))
         self._carry_out(orders, row.step)
+        if self.lead:  # only now, so that no hook or sink comes before the guard's own orders
+            with self.faults.shield("telling of a finding"):
+                self.lead.tell(row.step, news)
+        return row
+
+    def own_metrics(self, beta: float) -> dict[str, float]:
+        """For the trainer's log."""
+        with self.faults.shield("adding its metrics to a log"):
+            if self.lead:
+                return self.lead.own_metrics() | {"guard/beta": float(beta)}
+        return {}
+
+    def on_log(self, step: int, row: Mapping[str, Any]) -> None:
+        if self.lead:
+            with self.faults.shield("passing on a log row"):
+                self.lead.on_log(step, row)
 
     def before_save(self, step: int, checkpoint: Path) -> None:
         if self.lead:

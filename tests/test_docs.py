@@ -16,7 +16,9 @@ def test_every_link_in_the_docs_leads_somewhere():
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text(encoding="utf-8")):
             assert (path.parent / target).exists(), f"{path.name}: {target}"
             if anchor:
-                headings = re.findall(r"^#+ (.*)", (path.parent / target).read_text(encoding="utf-8"), re.M)
+                headings = re.findall(
+                    r"^#+ (.*)", (path.parent / target if target else path).read_text(encoding="utf-8"), re.M
+                )
                 assert anchor in [heading.lower().replace(" ", "-") for heading in headings], f"{path.name}: {anchor}"
 
 

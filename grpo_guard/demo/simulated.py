@@ -46,7 +46,7 @@ def stretched(real: Sequence[StepMetrics], steps: int, seed: int) -> Iterator[St
 def _trend(values: list[float]) -> list[float]:
     """A straight line through the neighbours of each value, so that a steep start is not taken for noise."""
     half, places = max(len(values) // 16, 8), np.arange(len(values))
-    windows = (slice(max(index - half, 0), index + half + 1) for index in places)
+    windows = (slice(max(index - half, 0), index + half + 1) for index in range(len(values)))
     return [float(np.polyfit(places[near] - index, values[near], 1)[1]) for index, near in enumerate(windows)]
 
 

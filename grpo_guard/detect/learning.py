@@ -96,6 +96,9 @@ class NoSignal(Detector):
         if look.may_be_solved:
             evidence += "the prompts are too easy by now."
             advice = "Use harder prompts, or end the run sooner with max_steps."
+        elif look.gained(CLEAR_GAIN):
+            evidence += "some prompts are solved by now, and the rest may be too hard."
+            advice = "Drop the prompts that always tie, or end the run sooner with max_steps."
         else:
             evidence += "the prompts are too hard" + (" or too easy." if look.height > 0.25 else ".")
             advice = "Add easier prompts or partial credit, or raise num_generations or temperature."

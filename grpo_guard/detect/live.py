@@ -1,14 +1,17 @@
 """All the findings of a guarded run: from its steps, from its rollouts, and from the stability policy."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from grpo_guard.care.link import Evaluation
 from grpo_guard.detect import choices
 from grpo_guard.detect.broken_rewards import BrokenRewards
 from grpo_guard.detect.degenerate_text import degenerate_share
 from grpo_guard.detect.engine import Engine, EngineState
 from grpo_guard.detect.hacking import HackWatch
 from grpo_guard.detect.ledger import Ledger
+from grpo_guard.detect.verdict import open_findings
 from grpo_guard.faults import FaultLog
 from grpo_guard.monitor.statistics import finite, with_rollouts
 from grpo_guard.plain import as_text
@@ -16,6 +19,7 @@ from grpo_guard.records import Finding, Group, Round, StepMetrics
 from grpo_guard.settings import GuardSettings
 from sentinel.choices import UNPARSED, choice_metrics
 
+_LOWER_IS_BETTER = re.compile("loss|perplexity|ppl|error", re.IGNORECASE)
 _MAX_DECISIONS = 8
 _MAX_DECISION_CHARACTERS = 40
 
@@ -27,6 +31,7 @@ class SavedDetection:
     hacks: HackWatch = field(default_factory=HackWatch)
     findings: tuple[Finding, ...] = ()
     held_out: tuple[float, ...] = ()
+    followed_score: str | None = None
 
 
 class LiveDetection:
@@ -35,23 +40,43 @@ class LiveDetection:
         self._engine = Engine(settings.detectors, planned_steps or None, faults, saved.engine)
         self._broken_rewards, self._hacks = saved.broken_rewards, saved.hacks
         self.ledger = Ledger(saved.findings)
+        self._others: set[str] = set()  # the keys of the findings that others last gave
         self._stopped = False  # a dry run goes on
         self._groups: list[Group] = []  # generated since the last step
         self._held_out = list(saved.held_out)  # scores since the last step
+        self._followed_score = saved.followed_score  # once there is one, it replaces the reward on evaluation rounds
 
     def saved(self) -> SavedDetection:
         parts = (self._engine.state, self._broken_rewards, self._hacks)
-        return SavedDetection(*parts, self.ledger.findings, tuple(self._held_out))
+        return SavedDetection(*parts, self.ledger.findings, tuple(self._held_out), self._followed_score)
 
     def on_round(self, round_: Round) -> None:
         if round_.split == "eval":
-            self._held_out += finite(rollout.reward for _, rollout in round_.rollouts())
+            self._held_out += [] if self._followed_score else finite(rollout.reward for _, rollout in round_.rollouts())
             return
         self._groups += round_.groups
         self._broken_rewards = self._broken_rewards.step(round_)
         if self._settings.detectors.get(choices.HACKING) is not False:
             with self._faults.shield("looking for reward hacking"):
                 self._hacks = self._hacks.step(round_)
+
+    def on_evaluation(self, evaluation: Evaluation) -> None:
+        higher_is_better = (name for name in evaluation.scores if not _LOWER_IS_BETTER.search(name))
+        if self._followed_score is None and (first := next(higher_is_better, None)):
+            self._engine.look()
+            self._engine.state.history.tracks.pop("held_out", None)
+            self._followed_score, self._held_out = first, []
+        if score := evaluation.scores.get(self._followed_score or ""):
+            self._held_out = finite([score.value])
+
+    def finish(self, step: int) -> list[Finding]:
+        """Look at the last rows and the last evaluation. Nothing clears, as the other sources have no new word."""
+        if self._held_out:
+            self._engine.step(StepMetrics(step, held_out=sum(self._held_out) / len(self._held_out)))
+        self._engine.look()
+        known = open_findings(self.ledger.findings)
+        others = (finding for finding in known if finding.key in self._others or finding.kind not in choices.CATALOG)
+        return self.ledger.update(step, (*known, *self._engine.holding, *others)) + self.ledger.unpublished()
 
     def complete(self, row: StepMetrics) -> StepMetrics:
         """`row` with what the rounds since the last step show. An evaluation thus counts for the step after it."""
@@ -64,7 +89,8 @@ class LiveDetection:
 
     def step(self, row: StepMetrics, others: Iterable[Finding], restored: int | None) -> list[Finding]:
         """Returns the findings that have changed. Where one of `others` has the same key as a detector's, it holds."""
-        undone = []
+        undone, others = [], list(others)
+        self._others = {finding.key for finding in others}
         with self._faults.shield("running the detectors"):
             self._engine.step(row)
             if restored is not None:

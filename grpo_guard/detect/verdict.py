@@ -6,6 +6,8 @@ from grpo_guard.records import Finding, Verdict
 
 LEARNING = "learning"  # the kind of the finding that a run learns, or has solved its task
 BAD_VERDICTS: tuple[Verdict, ...] = ("diverged", "hacked", "wasted")  # the first that applies is given
+# For charts, which take only numbers.
+VERDICT_CODES: dict[Verdict, int] = {"healthy": 1, "unclear": 0, "wasted": -1, "hacked": -2, "diverged": -3}
 
 _HACKED = ("reward_hacking",)
 _WASTED = ("no_learning", "no_signal", "dead_reward", "truncation", "decision_collapse", "format_only_gain")

@@ -56,6 +56,7 @@ class Stripper:
             layout.VERSIONS: _by_name(_name),
             layout.STEPS: _record(rewards=scores, checks=scores, seconds=scores, decisions=_decisions),
             **dict.fromkeys(layout.ROUNDS.values(), round_),
+            layout.EVALS: _record(scores=_by_name(_record())),
             layout.ACTIONS: self._action,
             layout.FINDINGS: self._finding,
             layout.POSTMORTEMS: _record(reason=self._reason, checkpoint=_name, departures=_each(_record(metric=_name))),

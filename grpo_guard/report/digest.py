@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from grpo_guard.audit.prompt_ledger import PromptLedger
+from grpo_guard.care.link import Evaluation, Score
 from grpo_guard.monitor.statistics import finite_mean
 from grpo_guard.plain import as_text
 from grpo_guard.records import Action, AuditPack, Finding, Group, PostMortem, Round, StepMetrics
@@ -17,6 +18,7 @@ from grpo_guard.store.files import parse, read_json, read_lines
 MAX_COLUMN_VALUES = 200
 OTHER_VALUES = "(all other values)"
 MAX_ACTIONS = 20
+MAX_SCORES = 30
 COLUMN_EDGE = 20
 
 _ROLLOUT_METRICS = ("reward", "length", "tied_share", "truncated_share")
@@ -39,6 +41,18 @@ class Slice:
             self.first.append(reward)
 
 
+class ScoreHistory:
+    """One named score of the evaluations."""
+
+    def __init__(self, step: int, score: Score) -> None:
+        self.first = self.last = (step, score)
+        self.series = Series()
+
+    def add(self, step: int, score: Score) -> None:
+        self.last = (step, score)
+        self.series.add(step, score.value)
+
+
 class Digest:
     def __init__(self, group_by: str | None) -> None:
         self.group_by = group_by
@@ -49,6 +63,7 @@ class Digest:
         self.functions: defaultdict[str, Series] = defaultdict(Series)
         self.slices: defaultdict[str, Slice] = defaultdict(Slice)
         self.prompts = PromptLedger(LIVE_PROMPTS)
+        self.scores: dict[str, ScoreHistory] = {}
         self.evaluation = Series()
         self.last_evaluation: tuple[int, float, int] | None = None  # step, reward sum, scored rollouts
         self.seconds: defaultdict[str, float] = defaultdict(float)
@@ -66,6 +81,7 @@ class Digest:
         streams: dict[str, type[object]] = {
             layout.STEPS: StepMetrics,
             **dict.fromkeys(layout.ROUNDS.values(), Round),
+            layout.EVALS: Evaluation,
             layout.ACTIONS: Action,
             layout.FINDINGS: Finding,
             layout.POSTMORTEMS: PostMortem,
@@ -86,6 +102,10 @@ class Digest:
                 self._add_round(record)
             case Round():
                 self._add_evaluation(record)
+            case Evaluation():
+                for name, score in record.scores.items():
+                    if name in self.scores or len(self.scores) < MAX_SCORES:
+                        self.scores.setdefault(name, ScoreHistory(record.step, score)).add(record.step, score)
             case Action():
                 self.action_counts[record.kind, record.applied] += 1
                 self.actions.append(record)

@@ -54,13 +54,14 @@ def run_page(folder: Path, digest: Digest | None = None, reading: Reading | None
     data = page_data.curves(in_batches(read_lines(folder / layout.STEPS, StepMetrics)))
     data |= page_data.rounds(folder, {mark["step"] for mark in marks}) | page_data.samples(folder)
     answers = {"Is it all right?": view.health, "How far along?": view.progress, "What did the guard do?": view.deeds}
+    answers |= {"Where is it heading?": view.forecast} if view.forecast else {}
     return _render(
         data | {"marks": marks, "targetKl": info.guard.target_kl},
         name=f"{info.run_id} · {view.status} · as of {info.heartbeat:%Y-%m-%d %H:%M:%S} UTC",
         reading=reading,
         title=view.title,
         answers=answers,
-        not_checked=view.not_checked,
+        not_checked=(*view.not_checked, *view.dropped),
         view=view,
     )
 

@@ -35,7 +35,7 @@ def _environment() -> Environment:
     filters = (text.prose, text.code, text.cell, text.block, text.number, text.percent, text.duration, as_text, verb)
     environment.filters |= {function.__name__: function for function in filters}
     environment.filters["metric"] = lambda name: _METRIC_LABELS.get(name, name)
-    helpers = (text.table, text.bar, trend_lines, slice_table, group_table)
+    helpers = (text.table, text.bar, trend_lines, slice_table, score_table, group_table)
     environment.globals |= {function.__name__: function for function in helpers}
     return environment
 
@@ -58,6 +58,11 @@ def slice_table(slices: Sequence[SliceRow]) -> str:
         for row in slices
     ]
     return text.table(("value", "groups", "reward at first", "reward lately", "tied lately"), rows)
+
+
+def score_table(scores: Sequence[tuple[str, str, str, str]]) -> str:
+    rows = [(text.cell(name), *rest) for name, *rest in scores]
+    return text.table(("score", "first (95% interval)", "latest", "trend"), rows)
 
 
 def group_table(group: Group, chosen: int | None = None) -> str:

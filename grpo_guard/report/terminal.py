@@ -6,11 +6,13 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
+from grpo_guard.care.forecast import describe_forecast, forecast
 from grpo_guard.detect.history import History
 from grpo_guard.detect.track import Track
 from grpo_guard.diagnosis import Replay
 from grpo_guard.plain import as_text
 from grpo_guard.report.reading import read_findings, told, unchecked
+from grpo_guard.report.series import Series
 from grpo_guard.report.text import count_of, number, one_line, percent, sparkline, table
 
 _TRENDS = {
@@ -35,6 +37,7 @@ def diagnosis_text(replay: Replay) -> str:
     cleared = (f"{f.kind}, steps {f.onset_step:,} to {f.cleared_step:,}: {f.evidence}" for f in reading.cleared)
     sections = (
         [reading.title, *_wrapped(reading.answer, ""), *_wrapped(source_line(replay), "")],
+        list(_wrapped(_forecast(replay), "")),
         _bullets("Findings", map(told, reading.problems)),
         _trend_lines(replay.history),
         _bullets("Cleared", cleared),
@@ -43,6 +46,18 @@ def diagnosis_text(replay: Replay) -> str:
         _bullets("About the log", diagnosis.notes),
     )
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _forecast(replay: Replay) -> str:
+    log, reward = replay.log, Series()
+    if log.finished or replay.history.step >= (log.planned_steps or 0) or replay.diagnosis.verdict == "diverged":
+        return ""
+    for batch in log.batches():
+        for step, value in zip(batch.steps, batch.get("reward"), strict=True):
+            if value is not None:
+                reward.add(step, value)
+    found = forecast(reward.points(), log.planned_steps)
+    return describe_forecast(found) if found else ""
 
 
 def source_line(replay: Replay, name: str | None = None) -> str:

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from grpo_guard.care.forecast import describe_forecast, forecast
+from grpo_guard.care.link import Score
 from grpo_guard.detect.choices import not_checked
 from grpo_guard.monitor.statistics import finite_mean
 from grpo_guard.records import Action, AuditPack, Finding, PostMortem
@@ -20,7 +22,13 @@ MAX_SLICES = 12
 
 _ENDINGS = {"stopped": "Stopped by the guard", "crashed": "Crashed", "interrupted": "Interrupted"}
 _RARELY_NEEDED = ("decision_collapse", "format_only_gain", "sampler_mismatch")
-_PHASES = {"generation": "generation", "rewards": "rewards", "update": "update", "other": "evals, saves, data"}
+_PHASES = {
+    "whole": "the whole step",
+    "generation": "generation",
+    "rewards": "rewards",
+    "update": "update",
+    "other": "evals, saves, data",
+}
 _VERBS = {
     "stop": ("stopped the run", "would have stopped the run"),
     "rollback": ("rolled back", "would have rolled back"),
@@ -62,6 +70,9 @@ class View:
     slices: tuple[SliceRow, ...]  # the lowest reward first
     slices_left_out: int
     evaluation: str | None
+    scores: tuple[tuple[str, str, str, str], ...]  # name, first, latest, sparkline
+    forecast: str | None
+    dropped: tuple[str, ...]
     oversight: OversightView | None
     wasted_prompts: tuple[str, ...]
     timing: tuple[tuple[str, float, float], ...]  # phase, seconds a step, share
@@ -101,6 +112,14 @@ def build_view(info: RunInfo, digest: Digest, reading: Reading | None = None) ->
         slices=tuple(slices[:MAX_SLICES]),
         slices_left_out=max(len(slices) - MAX_SLICES, 0),
         evaluation=_evaluation(digest),
+        scores=tuple(
+            (name, _score(*score.first), _score(*score.last), sparkline(score.series.coarse(SPARKLINE_WIDTH // 2)))
+            for name, score in digest.scores.items()
+        ),
+        forecast=_forecast(info, digest, reading) if status == "running" else None,
+        dropped=tuple(
+            f"{count_of(count, 'event')} did not reach {sink}: {why}." for sink, (count, why) in info.dropped.items()
+        ),
         oversight=digest.oversight.view(),
         wasted_prompts=waste_lines(digest.prompts),
         timing=tuple(
@@ -205,6 +224,18 @@ def _slice_row(value: str, part: Slice) -> SliceRow:
     last = list(part.last)[-size:]
     start, now = finite_mean(part.first[:size]), finite_mean(reward for reward, _ in last)
     return SliceRow(value, part.groups, start, now, finite_mean(tied for _, tied in last))
+
+
+def _score(step: int, score: Score) -> str:
+    interval = f" ({number(score.low)} to {number(score.high)})" if score.low is not None else ""
+    items = f", over {count_of(score.count, 'item')}" if score.count else ""
+    return f"{number(score.value)}{interval} at step {step:,}{items}"
+
+
+def _forecast(info: RunInfo, digest: Digest, reading: Reading) -> str | None:
+    """The method was tested on runs that had not broken."""
+    found = forecast(digest.series["reward"].points(), info.max_steps) if reading.verdict != "diverged" else None
+    return describe_forecast(found) if found else None
 
 
 def _evaluation(digest: Digest) -> str | None:

@@ -11,8 +11,9 @@ from grpo_guard.ingest.aliases import parse_row
 from grpo_guard.monitor.training_monitor import TrainingMonitor
 from grpo_guard.stability.guardrail import Guardrail, KlSettings, SavedGuardrail, stability_metrics
 from grpo_guard.stability.trail import Trail
+from grpo_guard.store import run_folder as layout
 from grpo_guard.store.files import parse, strict
-from grpo_guard.store.resume import set_aside_stability_rows
+from grpo_guard.store.resume import set_aside_later_rows
 from grpo_guard.trl.beta import read_beta, require_steerable, write_beta
 
 # The trainer saves `stateful_callbacks` in every checkpoint and loads it on a resume. Under a key that is no
@@ -99,7 +100,9 @@ class GRPOStabilityCallback(TrainerCallback):
                 self._guardrail, self._trail = self._guardrail.restored(saved.guardrail), saved.trail
                 self._write_beta()
                 if state.is_world_process_zero:
-                    set_aside_stability_rows(self.training_monitor.output_dir, state.global_step)
+                    set_aside_later_rows(
+                        self.training_monitor.output_dir, layout.STABILITY, "global_step", state.global_step
+                    )
         return control
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **kwargs: Any) -> Any:

@@ -104,6 +104,10 @@ class StabilityPolicy:
     def needed_checkpoints(self, step: int) -> set[int]:
         return set(self._pruned(self._checkpoints, step))
 
+    @property
+    def counts(self) -> dict[str, int]:
+        return {"vetoes": self._vetoes.count, "rollbacks": len(self._rollback_steps)}
+
     def veto(self, step: int, reason: str) -> Action:
         self._vetoed = True
         return self._action("veto", step, reason)

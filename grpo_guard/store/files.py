@@ -73,8 +73,11 @@ def json_line(record: Any) -> bytes:
 
 
 def append_line(path: Path, record: Any) -> None:
+    append_bytes(path, json_line(record))
+
+
+def append_bytes(path: Path, line: bytes) -> None:
     """Add a whole line or nothing, even when the disk fills halfway."""
-    line = json_line(record)
     with path.open("a+b", buffering=0) as file:
         if end := file.seek(0, os.SEEK_END):
             file.seek(-1, os.SEEK_END)

@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 PROTECTED = "guard-protected"
+# The trainer writes its state last, so a checkpoint without it is unfinished.
+FINISHED_MARK = "trainer_state.json"
 
 
 class ProtectedCheckpoints:
@@ -25,9 +27,8 @@ class ProtectedCheckpoints:
         return self._elsewhere.get(step, self._output_dir / f"checkpoint-{step}")
 
     def find(self, step: int) -> Path | None:
-        # The trainer writes its state last, so a checkpoint without it is unfinished.
         candidates = (self._held(step), self.original(step))
-        return next((path for path in candidates if (path / "trainer_state.json").is_file()), None)
+        return next((path for path in candidates if (path / FINISHED_MARK).is_file()), None)
 
     def protect(self, step: int) -> Path | None:
         source, held = self.find(step), self._held(step)

@@ -21,6 +21,8 @@ _STREAMS = (
     layout.STABILITY,
     layout.TWIN_METRICS,
     layout.TWIN_SCENARIOS,
+    layout.EVALS,
+    layout.TRAINER_LOG,
 )
 # Each describes the run as it last stood, which a resume undoes.
 _SNAPSHOTS = (
@@ -29,6 +31,7 @@ _SNAPSHOTS = (
     f"{layout.AUDIT}/latest.md",
     layout.REPUTATION,
     layout.HELD_OUT_SCENARIOS,
+    layout.TRAINER_CSV,
 )
 _FINGERPRINT_BYTES = 4096
 
@@ -81,15 +84,15 @@ def set_aside_later_records(folder: Path, mark: Bookmark) -> int:
     return steps.read_bytes().count(b"\n") if steps.exists() else 0
 
 
-def set_aside_stability_rows(folder: Path, after_step: int) -> None:
+def set_aside_later_rows(folder: Path, name: str, step_key: str, after_step: int) -> None:
     """For a callback used alone, which has no bookmark: move the closing rows that are past `after_step`."""
-    path, keep = folder / layout.STABILITY, 0
+    path, keep = folder / name, 0
     if not path.exists():
         return
     with path.open("rb") as file:
         for line in iter(file.readline, b""):
-            with suppress(ValueError):  # a torn line
-                if json.loads(line)["global_step"] <= after_step:
+            with suppress(ValueError, KeyError, TypeError):  # a torn line
+                if json.loads(line)[step_key] <= after_step:
                     keep = file.tell()
     if keep < _size(path):
         _move_tail(path, keep, _new_attempt(folder) / path.name)

@@ -28,6 +28,9 @@ TWIN_METRICS = "twin_replay_metrics.jsonl"
 TWIN_SCENARIOS = "twin_scenarios.jsonl"
 HELD_OUT_SCENARIOS = "held_out_scenarios.jsonl"
 REPUTATION = "worker_reputation.json"
+EVALS = "evals.jsonl"
+TRAINER_LOG = "metrics_rank0000.jsonl"
+TRAINER_CSV = "metrics_rank0000.csv"
 AUDIT = "audit"
 SET_ASIDE = "set_aside"
 REPORT = "report.md"
@@ -73,6 +76,7 @@ class RunInfo:
     notes: tuple[str, ...] = ()  # what the guard cannot see or do in this set-up
     faults: tuple[Fault, ...] = ()
     resumes: tuple[Resume, ...] = ()
+    dropped: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # events, and the first reason, by sink
 
     @property
     def guard(self) -> ReportSettings:

@@ -5,6 +5,7 @@ A wrapper calls the trainer's own method outside any shield, so the user's error
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,18 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
+from grpo_guard.handle import Link
 from grpo_guard.histories import collecting_histories
-from grpo_guard.lead import RunStart
 from grpo_guard.records import Status, StepMetrics
+from grpo_guard.run_state import RunStart
 from grpo_guard.settings import GuardSettings
+from grpo_guard.sinks.callbacks import SinkCallback
 from grpo_guard.supervisor import Supervisor
+from grpo_guard.termination import on_sigterm
 from grpo_guard.trl import capture, setup
 from grpo_guard.trl.checking import with_checks
 from grpo_guard.trl.controls import TrlControls
 from grpo_guard.trl.step_reader import StepReader
-from grpo_guard.trl.termination import on_sigterm
 
 
 class Hooks(TrainerCallback):
@@ -40,6 +43,8 @@ class Hooks(TrainerCallback):
             (trainer, "_generate", self._generate),
             (trainer, "_calculate_rewards", self._calculate_rewards),
             (trainer, "_save_checkpoint", self._save_checkpoint),
+            (trainer, "training_step", self._training_step),
+            (trainer, "log", self._log),
             (trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm),
         ):
             _wrap(owner, name, self._while_training(hook))
@@ -48,7 +53,7 @@ class Hooks(TrainerCallback):
         if self._active:
             self._active.end("interrupted", "The trainer started again with a smaller batch.")
         supervisor = self._new_supervisor()
-        supervisor.begin(self._describe(supervisor, resuming=True))
+        supervisor.begin(self._with_sinks(self._describe(supervisor, resuming=True), begun=True))
         self._reader.reset()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -67,11 +72,16 @@ class Hooks(TrainerCallback):
                 row = self._reader.read()
             self._active.after_step(row)
 
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if self._active and logs:
+            self._active.on_log(state.global_step, logs)
+
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         self._resume_from = kwargs.get("resume_from_checkpoint", args[0] if args else None)
         if self._resume_from is True and Path(trainer.args.output_dir).is_dir():
             self._resume_from = get_last_checkpoint(trainer.args.output_dir)
+        self._bind_callbacks()
         trainer.add_callback(self)  # last, so that it sees the gradients as the optimizer will
         try:
             with on_sigterm(lambda: self._end("interrupted", "The process was sent SIGTERM.")):
@@ -81,16 +91,31 @@ class Hooks(TrainerCallback):
             raise
         else:
             early = trainer.state.global_step < trainer.state.max_steps
-            self._end("finished", "Another callback, or the end of the data, ended it early." if early else None)
+            told = self._active and self._active.early_reason
+            self._end(
+                "finished", told or ("Another callback, or the end of the data, ended it early." if early else None)
+            )
             return result
         finally:
             trainer.pop_callback(self)
+
+    def _bind_callbacks(self) -> None:
+        for callback in self._trainer.callback_handler.callbacks:
+            if hasattr(callback, "bind_guard"):
+                callback.bind_guard(Link(lambda: self._active))
+
+    def _with_sinks(self, start: RunStart, *, begun: bool) -> RunStart:
+        if not self._controls.is_main:
+            return start
+        callbacks = (found for found in self._trainer.callback_handler.callbacks if isinstance(found, SinkCallback))
+        step = start.step if begun else None
+        return replace(start, sinks=tuple(sink for callback in callbacks for sink in callback._open_sinks(step)))
 
     def _end(self, status: Status, reason: str | None) -> None:
         supervisor = self._active
         if supervisor is None:  # it failed before its first step, and the report must say so
             supervisor = self._new_supervisor()
-            supervisor.open(self._describe(supervisor, resuming=False))
+            supervisor.open(self._with_sinks(self._describe(supervisor, resuming=False), begun=False))
         self._active = None
         supervisor.end(status, reason)
         self._controls.forget_snapshots()
@@ -161,6 +186,17 @@ class Hooks(TrainerCallback):
             inputs, prompts, completions, ids = inspect.signature(method).bind(*args, **kwargs).args[:4]
             self._scoring = capture.Scoring(inputs, prompts, completions, ids, scores, histories, returned)
         return scores
+
+    def _training_step(self, run: Supervisor, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        loss = method(*args, **kwargs)
+        self._reader.note_loss(loss)
+        return loss
+
+    def _log(self, run: Supervisor, method: Callable[..., Any], logs: Any, *args: Any, **kwargs: Any) -> Any:
+        # What a callback adds comes too late for `report_to`.
+        if "loss" in logs:
+            logs = {**logs, **run.own_metrics(self._trainer.beta)}
+        return method(logs, *args, **kwargs)
 
     def _clip_grad_norm(self, run: Supervisor, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         norm = method(*args, **kwargs)

@@ -1,24 +1,21 @@
 """What can be known from a trainer before it trains: whether the guard can do what was asked, and its settings."""
 
-import platform
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from grpo_guard import __version__
-from grpo_guard.audit.user_functions import SCORER_KEYWORDS, by_name, require_signature
-from grpo_guard.lead import RunStart
+from grpo_guard.audit.user_functions import SCORER_KEYWORDS, require_signature
 from grpo_guard.plain import to_plain
 from grpo_guard.records import Finding
-from grpo_guard.settings import GuardSettings
+from grpo_guard.run_state import RunStart
+from grpo_guard.settings import GuardSettings, stored_settings
 from grpo_guard.trl.beta import require_steerable
 from grpo_guard.trl.capture import has_own_reward_step, redact
 from grpo_guard.trl.checking import require_independent
 from grpo_guard.trl.controls import output_dir, veto_obstacle
+from grpo_guard.versions import stack_versions
 
-_STACK = ("trl", "transformers", "torch", "accelerate", "peft", "datasets", "numpy", "vllm", "deepspeed", "unsloth")
 _SECRET_SUFFIXES = ("hub_token", "api_key", "password", "secret")
 
 
@@ -86,8 +83,6 @@ def _rates(module: Any) -> list[float]:
 
 def describe(trainer: Any, settings: GuardSettings, beta: float, checkpoint: Path | None) -> RunStart:
     dropout = dropout_warning(trainer)
-    guard_settings = {name: value for name, value in to_plain(settings).items() if name != "reports_dir"}
-    guard_settings |= {"checks": list(by_name(settings.checks)), "audit_scorers": list(by_name(settings.audit_scorers))}
     run = {
         "trainer": type(trainer).__name__,
         "model": getattr(trainer.model.config, "_name_or_path", None),
@@ -96,7 +91,7 @@ def describe(trainer: Any, settings: GuardSettings, beta: float, checkpoint: Pat
         "reward_weights": trainer.reward_weights,
         "processes": trainer.accelerator.num_processes,
     }
-    sections = {"guard": guard_settings, "run": run, "config": trainer.args.to_dict() | {"beta": beta}}
+    sections = {"guard": stored_settings(settings), "run": run, "config": trainer.args.to_dict() | {"beta": beta}}
     return RunStart(
         step=trainer.state.global_step,
         max_steps=trainer.state.max_steps,
@@ -105,7 +100,7 @@ def describe(trainer: Any, settings: GuardSettings, beta: float, checkpoint: Pat
         output_dir=output_dir(trainer),
         checkpoint=checkpoint,
         settings=redact(_without_secrets(to_plain(sections))),
-        versions=_versions(),
+        versions=stack_versions(),
         notes=_blind_spots(trainer),
         warnings=(dropout,) if dropout else (),
     )
@@ -127,13 +122,3 @@ def _without_secrets(value: Any) -> Any:
         key: "<REDACTED>" if item and (key == "token" or key.endswith(_SECRET_SUFFIXES)) else _without_secrets(item)
         for key, item in value.items()
     }
-
-
-def _versions() -> dict[str, str]:
-    versions = {"grpo-guard": __version__, "python": platform.python_version()}
-    for name in _STACK:
-        try:
-            versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return versions

@@ -23,6 +23,7 @@ class StepReader:
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._step_began = self._last_step_ended = time.perf_counter()
         self._beta = self._learning_rate = None
+        self._losses: list[Any] = []
         self.grad_norm: Any = None  # of this step, before clipping
 
     def step_begins(self) -> None:
@@ -40,12 +41,17 @@ class StepReader:
         if self.grad_norm is None:  # a second call would see clipped gradients
             self.grad_norm = norm
 
+    def note_loss(self, loss: Any) -> None:
+        """This rank's, for one batch of the step. The trainer has already divided it by their number."""
+        self._losses.append(loss)
+
     def update_begins(self) -> None:
         self._beta = self._trainer.beta
         self._learning_rate = self._trainer.optimizer.param_groups[0]["lr"]
 
     def read(self) -> StepMetrics:
         row = {"learning_rate": self._learning_rate, "grad_norm": self.grad_norm, **self._new_means()}
+        row["loss"], self._losses = sum(self._losses) if self._losses else None, []
         metrics = parse_row(self._trainer.state.global_step, row)
         return replace(metrics, beta=self._beta, seconds=self._take_seconds())
 

@@ -176,7 +176,7 @@ def test_an_unusable_reward_is_traced_to_its_function_and_rollout(make_trainer, 
     trainer = make_trainer(rewards=[on_topic, flaky])
     handle = guard(trainer)
     trainer.train()
-    (finding,) = handle.findings
+    (finding,) = (finding for finding in handle.findings if finding.severity != "info")
     assert (finding.kind, finding.onset_step, handle.status) == ("non_finite", 3, "finished")
     assert f"flaky returned {bad:g} for rollout 3 of group 2 in round 3" in finding.evidence
     sample = document(handle.run_dir / "audit" / "batch_0003.json")["samples"][0]

@@ -8,10 +8,12 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from grpo_guard.proof.format1.evidence import LARGEST, Evidence
-from grpo_guard.proof.format1.intervals import MIN_UNITS, mean, paired_gain
+from grpo_guard.proof.format1.intervals import mean, paired_gain
 from grpo_guard.proof.format1.schema import RECORDS, Claim, Count, Status
 from grpo_guard.proof.format1.wording import counted, figure, line
 
+# Damage is skewed and often 0. With fewer scenarios, Student's interval is too narrow.
+MIN_SCENARIOS = 30
 TRAINING = f"{RECORDS}/twin_scenarios.jsonl"
 HELD_OUT = f"{RECORDS}/held_out_scenarios.jsonl"
 # The episodes that could not be replayed may be the ones that went badly.
@@ -57,8 +59,10 @@ def damage_claim(evidence: Evidence) -> Claim:
     episodes = sum(result.episodes for result in results)
     unreplayed = episodes - sum(replay.episodes for replays in scenarios for replay in replays)
     left_out = [f"Not replayed, and left out: {unreplayed:,} of {counted(episodes, 'episode')}."] if unreplayed else []
-    if len(scenarios) < MIN_UNITS:
-        why = f"It takes {MIN_UNITS} replayed scenarios, and there are {len(scenarios)}. An estimate is not a replay."
+    if len(scenarios) < MIN_SCENARIOS:
+        why = (
+            f"It takes {MIN_SCENARIOS} replayed scenarios, and there are {len(scenarios)}. An estimate is not a replay."
+        )
         return claim("not measured", " ".join([why, *left_out]), records)
     effect = paired_gain([(0.0, mean(replay.policy_effect for replay in replays)) for replays in scenarios])
     where = "held-out scenarios" if own else "the scenarios of training, as the policy was at the time"

@@ -1,0 +1,1 @@
+"""Optional outputs: a stream, alerts, metric files and a terminal line."""

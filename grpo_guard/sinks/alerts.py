@@ -1,0 +1,51 @@
+"""Tells a person, through Apprise: Slack, Discord, e-mail, a webhook and many more."""
+
+from collections.abc import Sequence
+
+from grpo_guard.report.text import one_line
+from grpo_guard.sinks.sink import Event, SinkError, hushed
+
+# A finding may quote a completion, which must neither call a whole channel nor become markup or a link.
+_DEFUSED = str.maketrans({"@": "@\u200b", "<": "\u2039", ">": "\u203a", "[": "(", "]": ")", "`": "'", "*": "\u2217"})
+_BAD_ENDS = ("stopped", "failed", "interrupted")
+
+
+class AlertSink:
+    """One for each URL, so that a service that hangs holds up no other."""
+
+    def __init__(self, url: str, number: int) -> None:
+        try:
+            import apprise
+        except ModuleNotFoundError:
+            raise ImportError('alerts need Apprise. In a grpo-guard checkout: pip install ".[alerts]"') from None
+        self.name, self._service = f"alert URL {number}", apprise.Apprise()
+        with hushed:
+            if not isinstance(url, str) or not self._service.add(url):
+                raise ValueError(f"Apprise cannot use {self.name}. A plain webhook is written jsons://host/path.")
+
+    def wants(self, event: Event) -> bool:
+        if event["kind"] == "finding":
+            return bool(event["new"] and event["severity"] != "info")
+        return event["kind"] == "status" and event["status"] in _BAD_ENDS
+
+    def send(self, event: Event) -> None:
+        if not self.wants(event):
+            return
+        if event["kind"] == "finding":
+            title = f"{event['severity']}, {event['finding']} since step {event['onset_step']}"
+            body, grave = f"{event['evidence']} {event['advice']}", event["severity"] == "critical"
+        else:
+            title, body, grave = f"{event['status']} at step {event['step']}", event["reason"] or "", True
+        title, body = _defused(f"{event['run_id']}: {title}"), _defused(body or title)
+        if not self._service.notify(body, title, "failure" if grave else "warning", body_format="text"):
+            raise SinkError("the service did not take an alert")
+
+
+def alert_sinks(urls: Sequence[str] | str) -> list[AlertSink]:
+    if not isinstance(urls, str | list | tuple):
+        raise ValueError(f"alerts must be an Apprise URL or a list of them, not {type(urls).__name__}.")
+    return [AlertSink(url, number) for number, url in enumerate([urls] if isinstance(urls, str) else urls, 1)]
+
+
+def _defused(text: str) -> str:
+    return one_line(text, 1500).translate(_DEFUSED).replace("://", ":\u200b//")

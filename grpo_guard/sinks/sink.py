@@ -1,0 +1,111 @@
+"""The interface of a sink, and the thread that keeps one away from training."""
+
+import logging
+import queue
+import threading
+import time
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from grpo_guard.faults import logger
+
+Event = dict[str, Any]  # always has `run_id`, `kind` and `step`
+
+MAX_WAITING_EVENTS = 1_000
+# At the end of a run the backlog gets this long, and then the last event, which says how the run ended, as long again.
+CLOSING_SECONDS = 3.0
+# These log the URLs that they call, and a URL may hold a token.
+_TALKATIVE = ("apprise", "urllib3.connectionpool", "urllib3.connection", "urllib3.response", "urllib3.util.retry")
+
+
+class Sink(Protocol):
+    def send(self, event: Event) -> None:
+        """May block and may raise. An event for which it raises counts as dropped."""
+
+
+class SinkError(Exception):
+    """Its message holds no secret. That of any other error is not shown."""
+
+
+class _Hush(logging.Filter):
+    """Silences those libraries while a sink uses them, and leaves the user's own use of them alone."""
+
+    # Not a flag on the thread: Apprise hands its work, and the context with it, to threads of its own.
+    _on = ContextVar("hushed", default=False)
+
+    def __enter__(self) -> None:
+        self._on.set(True)
+        for name in _TALKATIVE:
+            logging.getLogger(name).addFilter(self)
+
+    def __exit__(self, *error: object) -> None:
+        self._on.set(False)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return not self._on.get()
+
+
+hushed = _Hush()
+
+
+class SinkThread:
+    def __init__(self, sink: Sink) -> None:
+        self.name = str(getattr(sink, "name", type(sink).__name__))
+        self.first_error: str | None = None
+        self._sink = sink
+        self._events: queue.SimpleQueue[tuple[Event, bool]] = queue.SimpleQueue()  # safe in a signal handler
+        self._offered = self._sent = self._failed = self._refused = 0
+        self._deadline: float | None = None
+        self._abandoned = False
+        self._thread = threading.Thread(target=self._work, name=f"grpo-guard-{self.name}", daemon=True)
+        self._thread.start()
+
+    @property
+    def dropped(self) -> int:
+        return self._offered - self._sent if self._abandoned else self._failed + self._refused
+
+    def offer(self, event: Event, *, last: bool = False) -> None:
+        if not getattr(self._sink, "wants", bool)(event) and not last:
+            return
+        self._offered += 1
+        if last:
+            self._deadline = time.monotonic() + CLOSING_SECONDS
+        # Steps are many and alike, so they leave room for the findings and the status.
+        if last or self._events.qsize() < MAX_WAITING_EVENTS * (1 if event["kind"] == "step" else 2):
+            self._events.put((event, last))
+        else:
+            self._refused += 1
+            self._warn("it cannot keep up")
+
+    def finish(self) -> None:
+        """Call after the last event."""
+        self._thread.join(max((self._deadline or 0.0) + CLOSING_SECONDS - time.monotonic(), 0.0))
+        if self._thread.is_alive():
+            self._abandoned = True
+            self._warn("it did not answer before the run ended")
+
+    def _work(self) -> None:
+        last = False
+        while not last:
+            event, last = self._events.get()
+            if not last and self._deadline and time.monotonic() > self._deadline:
+                self._failed += 1
+                self._warn("it cannot keep up")
+            else:
+                self._send(event)
+
+    def _send(self, event: Event) -> None:
+        try:
+            with hushed:
+                self._sink.send(event)
+        except Exception as error:  # noqa: BLE001
+            self._failed += 1
+            plain = error.strerror if isinstance(error, OSError) and isinstance(error.strerror, str) else None
+            self._warn(str(error) if isinstance(error, SinkError) else plain or type(error).__name__)
+        else:
+            self._sent += 1
+
+    def _warn(self, why: str) -> None:
+        if self.first_error is None:
+            self.first_error = why
+            logger.warning("grpo-guard is dropping events for %a: %a. Training goes on.", self.name, why)
