@@ -24,7 +24,7 @@ LARGEST = 1e100  # so that squares cannot overflow
 
 @dataclass(frozen=True)
 class Forecast:
-    """The mean over the last tenth of a run that ends at `step`, with a band that is meant to hold it 9 times in 10."""
+    """The mean over the last tenth of a run that ends at `step`, with a band that held it about 4 times in 5."""
 
     step: int
     value: float
@@ -73,11 +73,11 @@ def _extend(steps: Values, values: Values, last_step: int) -> Forecast | None:
     end = last_step * (1 - FINAL_SHARE / 2)
     lever = centre / (DAMPING - 1) * (1 - (centre / end) ** (DAMPING - 1))
     final_points = max(1.0, FINAL_SHARE * last_step * (count - 1) / np.ptp(steps))
-    # How fast the slope fades is a guess, so the gap to one that fades only as 1/step counts as error too.
-    doubt = trusted * (centre * math.log(end / centre) - lever)
-    deviation = math.sqrt(noise / count + noise / final_points + slope_variance * lever**2 + doubt**2)
+    # How fast the slope fades is a guess, so the band reaches further on the side of one that fades as 1/step.
+    doubt = float(trusted * (centre * math.log(end / centre) - lever))
+    reach = REACH * math.sqrt(noise / count + noise / final_points + slope_variance * lever**2)
     value = float(level + trusted * lever)
-    return Forecast(last_step, value, value - REACH * deviation, value + REACH * deviation)
+    return Forecast(last_step, value, value - reach + min(doubt, 0.0), value + reach + max(doubt, 0.0))
 
 
 def _long_run_variance(residuals: Values) -> float:

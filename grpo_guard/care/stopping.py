@@ -5,9 +5,9 @@ from typing import Any
 from grpo_guard.care.callback import TRAINING_METRICS, MetricCallback, from_main_rank, lower_is_better
 from grpo_guard.care.plateau import Plateau
 from grpo_guard.checks import require_choice, require_count, require_number
+from grpo_guard.detect.verdict import BAD_VERDICTS
 from grpo_guard.faults import logger
 
-BAD_VERDICTS = ("wasted", "diverged", "hacked")
 # On public runs, a reward averaged over 10 steps stopped 8 of 9 healthy runs too early, and over 50 steps 1 or 2.
 STEADY_STEPS = 50
 
@@ -106,9 +106,8 @@ class OptunaPruning(_Stopper):
         """The metric's last value, for the objective to return. Raises `optuna.TrialPruned` for a pruned run."""
         import optuna
 
-        # The guard may have ended the run itself, between two logs.
-        if reason := self.stop_reason or self._bad_verdict():
-            raise optuna.TrialPruned(reason)
+        if self.stop_reason is not None:
+            raise optuna.TrialPruned(self.stop_reason)
         if self._last is None:
             raise ValueError(f"No {self.metric!r} was logged. Call result() after train(), and check the name.")
         return self._last
@@ -116,7 +115,8 @@ class OptunaPruning(_Stopper):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         super().on_train_end(args, state, control)
         last = next((value for step, value in reversed(list(self._history(state))) if not self._undone(step)), None)
-        self._last = from_main_rank(last)
+        # The guard may have ended the run itself, between two logs.
+        self._last, self.stop_reason = from_main_rank((last, self.stop_reason or self._bad_verdict()))
 
     def _require_possible(self) -> None:
         if self._trial is None and self._trainer.is_world_process_zero():

@@ -20,9 +20,12 @@ def test_on_a_rising_curve_it_beats_staying_put_and_its_band_holds():
         points = curve(seed)
         values = [value for _, value in points]
         result, final = forecast(points[:200], 400), np.mean(values[-40:])
+        if result is None:
+            continue
         errors.append((abs(result.value - final), abs(np.mean(values[180:200]) - final)))
         held.append(result.low <= final <= result.high)
     ours, staying = np.mean(errors, axis=0)
+    assert len(held) >= 95
     assert ours < staying
     assert np.mean(held) >= 0.85
 
@@ -48,6 +51,7 @@ def test_a_falling_or_negative_metric_is_the_mirror_image():
     ids=["empty", "few", "early", "all but over", "no plan", "not finite", "collapsed", "constant"],
 )
 def test_there_is_no_forecast_where_the_data_does_not_support_one(points, last_step):
+    assert forecast(curve(0)[:200], 400) is not None
     assert forecast(points, last_step) is None
 
 

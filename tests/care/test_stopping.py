@@ -110,12 +110,14 @@ def test_a_real_study_prunes_on_its_pruners_word_and_on_a_bad_verdict(tmp_path):
     assert study.best_trial.intermediate_values == {3: 3.0, 6: 3.0, 9: 3.0, 12: 3.0}
 
 
+@pytest.mark.filterwarnings("ignore:The reported value is ignored")
 def test_a_run_that_the_guard_stopped_is_pruned_and_a_study_that_cannot_prune_is_refused(tmp_path):
     pruning = OptunaPruning(optuna.create_study().ask(), "loss")
-    link, trainer = FakeLink(pruning), plain_trainer(tmp_path, pruning)
+    link, trainer = FakeLink(pruning), plain_trainer(tmp_path, pruning, logging_steps=5)
     trainer.train()
-    assert pruning.result() == logged(trainer, "loss")[12]
-    link.verdict = "diverged"
+    assert pruning.result() == logged(trainer, "loss")[10]
+    trainer.add_callback(Do("on_step_end", 12, lambda: setattr(link, "verdict", "diverged")))
+    trainer.train()
     with pytest.raises(optuna.TrialPruned, match="diverged"):
         pruning.result()
     with pytest.raises(ValueError, match="several objectives"):

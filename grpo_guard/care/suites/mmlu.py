@@ -42,5 +42,5 @@ def _item(row: Row) -> Item:
     right = answer if "a" in row else dict(zip("0123", LETTERS, strict=True)).get(answer, answer)
     if right not in LETTERS:
         raise ValueError(f"'answer' must be A to D, or 0 to 3 beside 'choices', not {row['answer']!r:.60}")
-    lines = [f"{letter}. {choice}" for letter, choice in zip(LETTERS, choices, strict=True)]
+    lines = [f"{letter}. {str(choice).strip()}" for letter, choice in zip(LETTERS, choices, strict=True)]
     return Item(asking("\n".join([question, *lines, INSTRUCTION])), lambda reply: chosen_letter(reply) == right)
