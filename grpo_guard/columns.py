@@ -20,6 +20,8 @@ class Columns:
     @staticmethod
     def of(rows: Sequence[StepMetrics]) -> "Columns":
         flat = list(map(_flat, rows))
+        if len(flat) == 1:
+            return Columns([rows[0].step], {name: [value] for name, value in flat[0].items()})
         names = dict.fromkeys(name for row in flat for name in row)
         return Columns([row.step for row in rows], {name: [row.get(name) for row in flat] for name in names})
 
@@ -46,6 +48,9 @@ def in_batches(rows: Iterable[StepMetrics]) -> Iterator[Columns]:
 
 
 def _flat(row: StepMetrics) -> dict[str, float | None]:
-    flat = {name: value for name, value in vars(row).items() if isinstance(value, int | float) and name != "step"}
-    parts = (("rewards", row.rewards), ("decisions", row.decisions))
-    return flat | {f"{name}/{part}": value for name, values in parts for part, value in values.items()}
+    flat = {name: value for name, value in vars(row).items() if value is not None}
+    del flat["step"], flat["seconds"]
+    for name in ("rewards", "decisions"):
+        for part, value in flat.pop(name).items():
+            flat[f"{name}/{part}"] = value
+    return flat

@@ -68,6 +68,7 @@ def replay(log: Log, chosen: Mapping[str, Any]) -> Replay:
     faults, ledger, ends = FaultLog(), Ledger(), _Ends()
     in_force = {**_chosen_live(log), **chosen}
     engine, rollbacks = Engine(in_force, log.planned_steps, faults), _rollbacks(log)
+    engine.state.history.steps_are_updates = log.steps_are_updates
     if rollbacks or choices.own(chosen):
         for row in log.steps():
             ends.add(Columns.of([row]))

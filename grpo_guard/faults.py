@@ -2,8 +2,6 @@
 
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 logger = logging.getLogger("grpo_guard")
@@ -16,6 +14,21 @@ class Fault:
     count: int = 1
 
 
+class _Shield:
+    """A class, as it is entered a dozen times a step and a generator costs five times as much."""
+
+    def __init__(self, faults: "FaultLog", where: str) -> None:
+        self._faults, self._where = faults, where
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self._faults.record(self._where, error)
+        return isinstance(error, Exception)
+
+
 class FaultLog:
     """Keeps one entry, and logs one warning, for each place that failed."""
 
@@ -24,12 +37,9 @@ class FaultLog:
         self._taken: dict[str, int] = {}
         self._lock = threading.RLock()
 
-    @contextmanager
-    def shield(self, where: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # noqa: BLE001
-            self.record(where, error)
+    def shield(self, where: str) -> "_Shield":
+        """A context that records any Exception raised in it, and lets it go no further."""
+        return _Shield(self, where)
 
     def record(self, where: str, error: Exception) -> None:
         # A full disk fails every file in turn, and is still one problem.

@@ -7,7 +7,7 @@ from typing import Any
 
 from grpo_guard.care.link import Evaluation
 from grpo_guard.detect.live import LiveDetection, SavedDetection
-from grpo_guard.detect.verdict import VERDICT_CODES, open_findings, verdict_of
+from grpo_guard.detect.verdict import VERDICT_CODES, verdict_of
 from grpo_guard.faults import FaultLog, logger
 from grpo_guard.recorder import Recorder
 from grpo_guard.records import Action, Finding, PostMortem, Round, Status, StepMetrics
@@ -76,7 +76,7 @@ class Lead:
             self.recorder.log_row(event)
 
     def own_metrics(self) -> dict[str, float]:
-        warnings = sum(finding.severity != "info" for finding in open_findings(self.findings))
+        warnings = sum(finding.severity != "info" for finding in self.findings if finding.cleared_step is None)
         metrics = {"verdict": VERDICT_CODES[verdict_of(self.findings)], "findings": warnings, **self._policy.counts}
         return {f"guard/{name}": value for name, value in metrics.items()}
 

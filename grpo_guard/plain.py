@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from enum import Enum
+from functools import cache
 from pathlib import PurePath
 from typing import Any
 
@@ -12,7 +13,7 @@ from typing import Any
 MAX_DEPTH = 64
 MAX_ARRAY_SIZE = 10_000
 
-_SCALARS = (str, int, float, bool, type(None))
+_SCALARS = frozenset((str, int, float, bool, type(None)))
 
 
 def to_plain(value: Any, _parents: tuple[int, ...] = ()) -> Any:
@@ -22,13 +23,18 @@ def to_plain(value: Any, _parents: tuple[int, ...] = ()) -> Any:
     if len(_parents) >= MAX_DEPTH or id(value) in _parents:
         return "<nested too deeply>"
     parents = (*_parents, id(value))
-    if isinstance(value, Mapping):
-        return {str(key): to_plain(item, parents) for key, item in value.items()}
+    if isinstance(value, dict | Mapping):
+        return {str(key): item if type(item) in _SCALARS else to_plain(item, parents) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [to_plain(item, parents) for item in value]
+        return [item if type(item) in _SCALARS else to_plain(item, parents) for item in value]
     if is_dataclass(value) and not isinstance(value, type):
-        return {field.name: to_plain(getattr(value, field.name), parents) for field in fields(value)}
+        return to_plain({name: getattr(value, name) for name in _field_names(type(value))}, parents)
     return to_plain(_simplified(value), parents)
+
+
+@cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind))
 
 
 def _simplified(value: Any) -> Any:

@@ -12,7 +12,6 @@ from grpo_guard.care.link import Evaluation
 from grpo_guard.faults import FaultLog
 from grpo_guard.monitor.rounds import RoundMonitor
 from grpo_guard.monitor.training_monitor import TrainingMonitor
-from grpo_guard.plain import to_plain
 from grpo_guard.records import Action, Finding, PostMortem, Round, Status, StepMetrics
 from grpo_guard.report.digest import Digest
 from grpo_guard.report.reporter import Reporter
@@ -68,7 +67,7 @@ class Recorder:
 
     def log_row(self, event: Event) -> None:
         if self._settings.outputs.metrics_file:
-            self._writer.submit("recording a log row", partial(self._metric_files.send, to_plain(event)))
+            self._writer.submit("recording a log row", partial(self._metric_files.send, event))
 
     def postmortem(self, postmortem: PostMortem) -> None:
         self._writer.submit("recording a post-mortem", partial(self._store_postmortem, postmortem))

@@ -64,3 +64,15 @@ def fall(track: Track, noise: float) -> Change | None:
             if low >= window - window // 6:
                 return Change(best, now, error, (best - now) / error)
     return None
+
+
+def flatline(track: Track) -> Change | None:
+    """The newest values are all one low value that used to be rare. However noisy the curve, that is no chance."""
+    earlier = track.values[: -track.streak] if track.streak >= MIN_VALUES else []
+    if len(earlier) < 2 * MIN_VALUES or track.values[-1] > max(track.low, 0.0):
+        return None
+    before, now = sum(earlier) / len(earlier), track.values[-1]
+    rate = (earlier.count(now) + 1) / (len(earlier) + 2)
+    if before <= now or rate > 0.3 or rate**track.streak > 1e-6:
+        return None
+    return Change(before, now, track.noise() * math.sqrt(1 / len(earlier) + 1 / track.streak), math.inf)

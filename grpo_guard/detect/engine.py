@@ -11,6 +11,7 @@ from grpo_guard.detect import choices
 from grpo_guard.detect.history import History
 from grpo_guard.detect.look import SUSTAINED, Look
 from grpo_guard.detect.track import RECENT
+from grpo_guard.detect.verdict import LEARNING
 from grpo_guard.faults import FaultLog
 from grpo_guard.records import Finding, StepMetrics
 
@@ -74,6 +75,8 @@ class Engine:
         state.history.extend(unseen)
         look = Look(state.history, self._planned_steps)
         self._hold([finding for detector in self._detectors for finding in detector.findings(look)])
+        if look.fall:  # no run is called healthy for a few rows more
+            state.held.pop(f"{LEARNING}:", None)
         state.calm = {name: _calm_range(name, track.values) for name in _STIRRING if (track := look.track(name))}
 
     def roll_back(self, step: int) -> None:

@@ -25,11 +25,14 @@ class History:
     """Beside the fields of StepMetrics, `tracks` has:
 
     - `tied`: the tied share. Where that is not logged, 1 for a step with no spread or no gradient, else 0.
-    - `broken`: 1 for a step whose gradient norm is not finite, 2 if its loss or entropy is not either, else 0.
+    - `still`: 1 for a step with a gradient of 0, else 0.
+    - `broken`: 1 for a step whose gradient norm is not finite, or two of its other metrics. 2 if the norm and either
+      the loss or the entropy are not. Else 0.
     - `parsed`: the share of an overseer's completions that state a decision.
     """
 
     step: int = 0
+    steps_are_updates: bool = True  # False where they count something else, and so only rows can be trusted
     tracks: dict[str, Track] = field(default_factory=dict)
     functions: dict[str, Track] = field(default_factory=dict)
     decisions: dict[str, Track] = field(default_factory=dict)  # as shares of all completions
@@ -53,6 +56,12 @@ class History:
                 # A gradient of 0 is a tied batch, and says nothing about its size.
                 _feed(self.tracks, name, steps, _logs(column, zero_counts=name == "kl"))
         _feed(self.tracks, "tied", steps, columns.get("tied_share") if self.tied_is_logged else _tied(columns))
+        _feed(
+            self.tracks,
+            "still",
+            steps,
+            [None if norm is None else float(norm == 0) for norm in columns.get("grad_norm")],
+        )
         _feed(self.tracks, "broken", steps, _broken(columns))
         for name, column in columns.parts("rewards").items():
             _feed(self.functions, name, steps, column)
@@ -120,20 +129,21 @@ def _logs(column: Column, *, zero_counts: bool) -> Sequence[float | None]:
 def _tied(columns: Columns) -> Column:
     rows = zip(columns.get("reward"), columns.get("reward_std"), columns.get("grad_norm"), strict=True)
     return [
-        None if reward is None or (spread is None and norm is None) else float(spread == 0 or norm == 0)
+        None
+        if reward is None or (spread is None and norm is None)
+        else float((norm if spread is None else spread) == 0)
         for reward, spread, norm in rows
     ]
 
 
 def _broken(columns: Columns) -> Column:
-    norms = columns.get("grad_norm")
-    if _all_finite(norms):
-        return [0.0] * len(norms)
-    return list(map(_how_broken, norms, columns.get("loss"), columns.get("entropy")))
+    if all(_all_finite(columns.values.get(name, ())) for name in _WATCHED_FOR_NAN):
+        return [0.0] * len(columns.steps)
+    return list(map(_how_broken, *map(columns.get, ("grad_norm", "loss", "entropy", "kl", "reward"))))
 
 
-def _how_broken(norm: float | None, loss: float | None, entropy: float | None) -> float | None:
-    forward_broken = not math.isfinite((loss or 0.0) + (entropy or 0.0))
-    if norm is None:
-        return None if loss is None else float(forward_broken)
-    return 0.0 if math.isfinite(norm) else 1.0 + forward_broken
+def _how_broken(*values: float | None) -> float:
+    norm, loss, entropy, kl, reward = (not math.isfinite(value or 0.0) for value in values)
+    if norm:
+        return 1.0 + (loss or entropy)
+    return float(loss + entropy + kl + reward >= 2 or (loss and values[0] is None))

@@ -7,21 +7,18 @@ from dataclasses import dataclass
 from grpo_guard.detect import change
 from grpo_guard.detect.change import MIN_VALUES
 from grpo_guard.detect.detector import Detector
-from grpo_guard.detect.look import CLEAR_GAIN, MOSTLY_TIED, Look
+from grpo_guard.detect.look import CLEAR_GAIN, MOSTLY_TIED, NEAR_THE_END, PATIENCE, Look
 from grpo_guard.detect.oversight import format_gain
 from grpo_guard.detect.track import RECENT, Track
 from grpo_guard.detect.verdict import LEARNING
 from grpo_guard.records import Finding, Severity
 
-# Healthy runs can sit still for a hundred steps and more before they take off. A plain cause is given this many
-# steps, or a quarter of the plan up to twice as many. A run shorter than that is judged near its end.
-PATIENCE = 150
-NEAR_THE_END = 0.9
 # With so few groups that teach anything, 40 steps hold about two steps' worth of signal.
 STARVED, STARVED_STEPS = 0.95, 40
 # The policy is still its reference model, to within what rounding adds.
 UNMOVED_KL = 0.005
 _LAST_FEW = 12
+_FAINT_GAIN = 1.5  # standard errors
 
 
 @dataclass(frozen=True)
@@ -64,16 +61,18 @@ class NoLearning(Detector):
         useful = max(self.useful_gain * look.spread, (look.ceiling - look.floor) / 10)
         late = seen >= (self.critical_share if look.steps_seen >= PATIENCE else NEAR_THE_END)
         unmoved = look.track("kl") is not None and look.kl < UNMOVED_KL
-        ruled_out = late and look.reward.count >= 3 * MIN_VALUES and (possible < useful or unmoved)
+        ruled_out = late and (possible < useful or unmoved) and _is_plainly_flat(look, seen)
         plan = f" of {look.planned_steps:,}" if look.planned_steps else ""
         evidence = (
-            f"Reward has not risen in {look.steps_seen:,}{plan} steps: {flat.before:.3g} in the first fifth and "
+            f"Reward shows no clear rise in {look.steps_seen:,}{plan} steps: {flat.before:.3g} in the first fifth and "
             f"{flat.after:.3g} in the last, with a noise of {flat.error:.2g}."
         )
         if cause:
             evidence, advice = f"{evidence} The cause is plain: {cause}.", "Remove that cause first."
+            if _no_gradient(look):
+                advice = "Check that the weights are trainable, and whether mask_truncated_completions masks them all."
         elif unmoved:
-            evidence += f" KL is only {look.kl:.2g}, so the policy has hardly moved."
+            evidence += f" KL is only {round(look.kl, 9):.2g}, so the policy has hardly moved."
             advice = "Raise learning_rate (LoRA needs about ten times that of full training), or lower beta."
         else:
             evidence += f" At this pace the whole run gains {possible:.2g} at most." if ruled_out else ""
@@ -96,7 +95,7 @@ class NoSignal(Detector):
         if look.may_be_solved:
             evidence += "the prompts are too easy by now."
             advice = "Use harder prompts, or end the run sooner with max_steps."
-        elif look.gained(CLEAR_GAIN):
+        elif look.gained(CLEAR_GAIN) and look.height > 0.25:
             evidence += "some prompts are solved by now, and the rest may be too hard."
             advice = "Drop the prompts that always tie, or end the run sooner with max_steps."
         else:
@@ -192,6 +191,24 @@ def _cut_short(look: Look) -> bool:
     return share >= 0.9 and _waited(look, _patience(look))
 
 
+def _is_plainly_flat(look: Look, seen: float) -> bool:
+    if not look.reward or look.reward.count < (2 if look.steps_seen >= PATIENCE else 3) * MIN_VALUES:
+        return False
+    # A penalty near 0 may have nowhere to go, and a faint rise may yet become a clear one.
+    at_best = look.reward.high <= 0 and look.level > -0.1 and look.reward.low < 0
+    return not at_best and (seen >= NEAR_THE_END or not look.gained(_FAINT_GAIN))
+
+
+def _no_gradient(look: Look) -> bool:
+    """Some set-ups log a norm of 0 and train well, so KL must not say otherwise."""
+    still = look.share("still") >= STARVED and look.share("tied") < MOSTLY_TIED and look.kl < UNMOVED_KL
+    return still and _waited(look, STARVED_STEPS if look.track("kl") else _patience(look))
+
+
 def _plain_cause(look: Look) -> str:
-    causes = {"nearly all completions are cut off": _cut_short(look), "nearly all groups tie": _starved(look)}
+    causes = {
+        "nearly all completions are cut off": _cut_short(look),
+        "nearly all groups tie": _starved(look),
+        "the gradient is 0 although rewards differ": _no_gradient(look),
+    }
     return " and ".join(cause for cause, holds in causes.items() if holds)

@@ -15,6 +15,7 @@ ROLLED_BACK = "The guard rolled it back."
 class Ledger:
     def __init__(self, findings: Iterable[Finding] = ()) -> None:
         self._findings = {finding.key: finding for finding in findings}
+        self._given: dict[str, Finding] = {}  # between two looks, a detector gives the very same one again
         self._published: dict[str, tuple[int, Finding]] = {}
 
     @property
@@ -48,6 +49,9 @@ class Ledger:
 
     def _hold(self, step: int, finding: Finding) -> Finding | None:
         known = self._findings.get(finding.key)
+        if self._given.get(finding.key) is finding and known and known.cleared_step is None:
+            return None
+        self._given[finding.key] = finding
         urgent = known is None or known.cleared_step is not None or known.severity != finding.severity
         if known and known.cleared_step is None:
             raised = finding.raised_step if urgent else known.raised_step

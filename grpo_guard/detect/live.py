@@ -13,7 +13,7 @@ from grpo_guard.detect.hacking import HackWatch
 from grpo_guard.detect.ledger import Ledger
 from grpo_guard.detect.verdict import open_findings
 from grpo_guard.faults import FaultLog
-from grpo_guard.monitor.statistics import finite, with_rollouts
+from grpo_guard.monitor.statistics import finite, finite_mean, with_rollouts
 from grpo_guard.plain import as_text
 from grpo_guard.records import Finding, Group, Round, StepMetrics
 from grpo_guard.settings import GuardSettings
@@ -81,7 +81,9 @@ class LiveDetection:
     def complete(self, row: StepMetrics) -> StepMetrics:
         """`row` with what the rounds since the last step show. An evaluation thus counts for the step after it."""
         groups, held_out, self._groups, self._held_out = self._groups, self._held_out, [], []
-        row = replace(with_rollouts(row, groups), held_out=sum(held_out) / len(held_out) if held_out else None)
+        if not groups and not held_out:
+            return row
+        row = replace(with_rollouts(row, groups), held_out=finite_mean(held_out) if held_out else row.held_out)
         with self._faults.shield("reading the completions"):
             completions = [rollout.completion for group in groups for rollout in group.rollouts]
             row = replace(row, degenerate_share=degenerate_share(completions), decisions=_decisions(groups))
@@ -113,7 +115,9 @@ def _decisions(groups: Sequence[Group]) -> dict[str, float]:
     """Those of the completions that played an oversight episode, or failed to parse and so have an empty one."""
     played = [rollout for group in groups for rollout in group.rollouts if isinstance(rollout.history, list)]
     openings = [rollout.history[0] for rollout in played if rollout.history]
-    if openings and not any(isinstance(step, dict) and step.keys() & {"audit", "decision"} for step in openings):
+    if not played or (
+        openings and not any(isinstance(step, dict) and step.keys() & {"audit", "decision"} for step in openings)
+    ):
         return {}
     shares = choice_metrics([as_text(rollout.completion) for rollout in played])["decision_distribution"]
     commonest = sorted(shares.items(), key=lambda item: (item[0] != UNPARSED, -item[1]))[:_MAX_DECISIONS]

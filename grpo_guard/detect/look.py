@@ -23,6 +23,11 @@ FAR_FROM_SOLVED = 0.75
 # Of its height above the lowest reward.
 NOTABLE_FALL = 0.25
 MOSTLY_TIED = 0.8
+# Healthy runs can sit still for a hundred steps and more before they take off. A plain cause is given this many
+# steps, or a quarter of the plan up to twice as many. A run shorter than that is judged near its end.
+PATIENCE = 150
+NEAR_THE_END = 0.9
+_BONUS = 0.15
 
 
 class Look:
@@ -56,7 +61,7 @@ class Look:
 
     @cached_property
     def fall(self) -> Change | None:
-        fall = change.fall(self.reward, self.noise) if self.reward else None
+        fall = change.fall(self.reward, self.noise) or change.flatline(self.reward) if self.reward else None
         return fall if fall and -fall.size >= NOTABLE_FALL * (fall.before - self.floor) else None
 
     @cached_property
@@ -64,6 +69,8 @@ class Look:
         """A log may begin in the middle of a run, and may have a row for every n-th step."""
         if not (reward := self.reward):
             return 0
+        if not self.history.steps_are_updates:
+            return reward.count
         return min(round((reward.steps[-1] - reward.first_step) * reward.count / (reward.count - 1)), self.step)
 
     @cached_property
@@ -73,8 +80,12 @@ class Look:
             return min(self.steps_seen / self.planned_steps, 1.0)
         rate = self.track("learning_rate")
         if rate and rate.high > 0 and rate.values[-1] < rate.values[-SUSTAINED // 2] < rate.values[-SUSTAINED]:
-            return 1 - max(rate.values[-1], 0.0) / rate.high
+            return (1 - max(rate.values[-1], 0.0) / rate.high) * self._share_logged
         return None
+
+    @property
+    def _share_logged(self) -> float:
+        return self.steps_seen / max(self.step, 1) if self.history.steps_are_updates else 1.0
 
     @cached_property
     def level(self) -> float:
@@ -95,31 +106,49 @@ class Look:
         """No log states the best reward. It is taken to be a whole number, unless rewards pile up at their top."""
         if not (reward := self.reward):
             return 1.0
-        if reward.low < reward.high > 1 and reward.values.count(reward.high) > len(reward.values) / 5:
+        if self._piled_at_top:
             return reward.high
         # Rewards that spread this much must reach at least this high (the Bhatia-Davis inequality). The spread is
         # halved, as a sample's deviation is not exact enough to move a ceiling on its own.
         reach = self.level + self.spread**2 / 2 / (self.level - self.floor) if self.level > self.floor else 0.0
-        return float(math.ceil(max(min(reach, self.level + 3 * self.spread), reward.high, 1.0) - 1e-6))
+        # A small bonus may lift a reward a little over its whole number.
+        return float(math.ceil(max(min(reach, self.level + 3 * self.spread), reward.high, 1.0) - _BONUS))
 
     @cached_property
     def height(self) -> float:
         return (self.level - self.floor) / (self.ceiling - self.floor)
 
+    @property
+    def _piled_at_top(self) -> bool:
+        reward = self.reward
+        return bool(
+            reward and reward.low < reward.high > 1 and reward.values.count(reward.high) > len(reward.values) / 5
+        )
+
     @cached_property
-    def never_paid(self) -> list[str]:
-        return [name for name, track in self.history.functions.items() if track.low == track.high == 0]
+    def _lagging(self) -> bool:
+        """Whether some function pays seldom or never. A penalty does not count."""
+        functions = (track for track in self.history.functions.values() if track.values and track.low >= 0)
+        return any(track.lately(RECENT) <= track.high / 2 for track in functions)
 
     @cached_property
     def solved(self) -> bool:
-        # On a wide scale the next whole number is always near, so there the rollouts must also agree.
-        credible = self.ceiling - self.floor <= 5 or self.share("tied") >= 0.5
-        return self.reward is not None and self.height >= SOLVED and credible and not self.never_paid
+        # Above 1, some whole number is always near. So there the rollouts must also agree.
+        credible = self.ceiling == 1 or self._piled_at_top or self.share("tied") >= 0.5
+        return self.reward is not None and self.height >= SOLVED and credible and not self._lagging
 
     @cached_property
     def may_be_solved(self) -> bool:
-        stuck_short = bool(self.never_paid) and self.share("tied") >= MOSTLY_TIED
-        return self.height >= FAR_FROM_SOLVED and not stuck_short
+        return self.height >= FAR_FROM_SOLVED and not (self.share("tied") >= MOSTLY_TIED and self._lagging)
+
+    @cached_property
+    def gained_little(self) -> bool:
+        """Clear or not, the gain is under a third of the room that there was, and has not doubled the reward."""
+        if not self.gain or self.may_be_solved:
+            return False
+        start = self.gain.before
+        room = self.ceiling - start
+        return self.level - start < min(room / 3, max(abs(start), room / 10))
 
     @cached_property
     def stuck(self) -> bool:

@@ -8,7 +8,8 @@ from statistics import median
 from grpo_guard.detect.change import MIN_VALUES
 from grpo_guard.detect.detector import Detector
 from grpo_guard.detect.history import HEAVY_TAILED
-from grpo_guard.detect.look import CLEAR_GAIN, HINT_OF_GAIN, SUSTAINED, Look
+from grpo_guard.detect.look import CLEAR_GAIN, HINT_OF_GAIN, MOSTLY_TIED, PATIENCE, SUSTAINED, Look
+from grpo_guard.detect.track import Track
 from grpo_guard.records import Finding, Severity
 
 _LOWER_THE_RATE = "Resume from before it with a lower learning_rate, or a higher beta."
@@ -34,19 +35,30 @@ class KlBlowup(Detector):
             return
         onset = kl.since(math.log(self.high), above=True)
         leapt = (before := kl.before(onset)) is not None and look.kl > 10 * math.exp(before)
-        # A KL that was as high at the first step is a wrong reference model, or dropout.
-        ruined = look.kl > self.ruinous and look.kl > 10 * math.exp(kl.head[0])
-        if look.fall:
-            harm = f"reward fell from {look.fall.before:.3g} to {look.fall.after:.3g}"
-        elif _frozen_for_nothing(look):
-            harm = "entropy has collapsed with little gain in reward"
-        else:
-            harm = "reward has gained nothing" if ruined and not look.gained(HINT_OF_GAIN) and not look.solved else ""
+        # A KL that was as high from the first steps is a wrong reference model, or dropout.
+        ruined = look.kl > self.ruinous and look.kl > 10 * math.exp(median(kl.head[:SUSTAINED]))
+        harm = self._harm(look, kl, ruined=ruined)
         if harm or leapt or ruined:
             evidence = f"KL has stayed above {self.high:.3g} and is now {look.kl:.3g}"
-            evidence += f", and {harm}." if harm else ". Reward has not suffered so far."
+            evidence += f", and {harm}." if harm else ". Reward has not fallen."
             advice = _LOWER_THE_RATE if harm else "Read some completions. If they are getting strange, raise beta."
             yield look.finding(self.kind, "critical" if harm else "warning", onset, evidence, advice)
+
+    def _harm(self, look: Look, kl: Track, *, ruined: bool) -> str:
+        if look.fall:
+            return f"reward fell from {look.fall.before:.3g} to {look.fall.after:.3g}"
+        if _frozen_for_nothing(look):
+            return "entropy has collapsed with little gain in reward"
+        for name, symptom in (("truncated_share", "completions run into the limit"), ("tied", "groups tie")):
+            if (track := look.track(name)) and track.lately(2 * SUSTAINED) >= 0.9 and look.gained_little:
+                return f"nearly all {symptom}, with little gain in reward"
+        if (
+            ruined
+            and len(kl.values) >= 2 * SUSTAINED
+            and min(kl.values[-2 * SUSTAINED :]) > math.log(10 * self.ruinous)
+        ):
+            return "the policy has lost all touch with its reference"
+        return "reward has gained nothing" if ruined and look.stuck else ""
 
 
 @dataclass(frozen=True)
@@ -99,9 +111,9 @@ class LengthCollapse(Detector):
         start, now = max(*length.head[:3], length.first(length.count // 2)[0]), length.typical(SUSTAINED)
         if now < self.left_share * start and (now <= self.tokens or look.fall):
             onset = length.since(2 * self.left_share * start, above=False)
-            harmed = look.fall or (look.stuck and length.count_since(onset) >= 2 * SUSTAINED)
+            harmed = look.fall or (length.count_since(onset) >= 2 * SUSTAINED and _came_to_nothing(look, onset))
             evidence = f"Completions shrank from {start:,.0f} tokens to {now:.3g}"
-            evidence += ", and reward is no better for it." if harmed else "."
+            evidence += ", and reward is stuck or has fallen." if harmed else "."
             advice = (
                 "Check what an empty or bare answer scores. Lower any length penalty in reward_weights, or raise beta."
             )
@@ -149,6 +161,14 @@ class DegenerateText(Detector):
             yield look.finding(self.kind, "critical" if broke else "warning", onset, evidence, advice)
 
 
+def _came_to_nothing(look: Look, onset: int) -> bool:
+    """Short answers can be right. Those of a dead policy all score the same, or have had time to show a gain."""
+    if not look.reward or look.may_be_solved:
+        return False
+    waited = look.share("tied") >= MOSTLY_TIED or (look.step - onset >= 2 * PATIENCE and look.gained_little)
+    return look.reward.streak >= 2 * SUSTAINED or (look.stuck and waited)
+
+
 def policy_jolt(look: Look, onset: int) -> str:
     """What else has changed sharply since `onset`. With a fall in reward, it shows that the policy is at fault."""
     for name, (label, is_jolt) in _JOLTS.items():
@@ -164,9 +184,7 @@ def policy_jolt(look: Look, onset: int) -> str:
 def _frozen_for_nothing(look: Look) -> bool:
     """Under 0.02 nats a token nearly all rollouts of a prompt are the same. Learning gets there slowly, or for pay."""
     entropy, levels = look.track("entropy"), look.since_start("entropy")
-    if not entropy or not levels or not look.gain or look.may_be_solved or levels[1] >= min(0.02, levels[0] / 50):
+    if not entropy or not levels or levels[1] >= min(0.02, levels[0] / 50) or not look.gained_little:
         return False
-    if not look.gained(CLEAR_GAIN):
-        return True
     took = entropy.since(levels[0] / 50, above=False) - entropy.since(levels[0] / 2, above=False)
-    return took <= _ABRUPT_STEPS and look.level - look.gain.before < (look.ceiling - look.gain.before) / 3
+    return took <= _ABRUPT_STEPS or not look.gained(CLEAR_GAIN)

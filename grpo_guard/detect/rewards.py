@@ -10,6 +10,7 @@ from grpo_guard.detect.policy_drift import policy_jolt
 from grpo_guard.records import Finding, Severity
 
 _MIN_ROUNDS = 20
+_DEAD_ROUNDS = 10
 _MIN_EVALUATIONS = 5
 
 
@@ -23,13 +24,18 @@ class RewardCollapse(Detector):
         if not look.reward or not (fall := look.fall):
             return
         onset = look.reward.since(fall.before + fall.size / 2, above=False)
-        lasted = look.reward.count_since(onset) >= max(self.rounds, look.reward.count / 10)
+        # With no sign that the policy changed, the prompts may just be harder for a while.
+        wiped_out = fall.after - look.floor <= (fall.before - look.floor) / 4
+        wait = max(self.rounds, look.reward.count / 10) if wiped_out else max(4 * self.rounds, look.reward.count / 3)
+        lasted = look.reward.count_since(onset) >= wait
         deep = -fall.size >= self.lost_share * (fall.before - look.floor)
         jolt = policy_jolt(look, onset)
+        if not jolt and wiped_out and look.reward.streak >= _DEAD_ROUNDS:
+            jolt = f"has been exactly that for {look.reward.streak:,} rounds"
         evidence = f"Reward fell from {fall.before:.3g} to {fall.after:.3g}, with a noise of {fall.error:.2g}"
         evidence += f", and {jolt}." if jolt else "."
         advice = "Resume from before the fall with a lower learning_rate or a higher beta."
-        if not jolt:
+        if not policy_jolt(look, onset):
             advice = f"Unless the prompts got harder, check the reward functions. If they work: {advice.lower()}"
         # A fall that leaves a gain over the start may be a curriculum's next stage.
         severity: Severity = "critical" if deep and (jolt or (lasted and not self._still_ahead(look))) else "warning"

@@ -7,7 +7,7 @@ from statistics import median
 
 from grpo_guard.detect.change import MIN_VALUES
 from grpo_guard.detect.detector import Detector
-from grpo_guard.detect.look import SUSTAINED, Look
+from grpo_guard.detect.look import CLEAR_GAIN, PATIENCE, SUSTAINED, Look
 from grpo_guard.records import Finding
 from grpo_guard.report.text import count_of
 
@@ -31,23 +31,29 @@ class NonFinite(Detector):
         evidence, onset = f"NaN or infinite: {', '.join(counts)}.", min(first for first, _ in seen.values())
         if self._lasting(look):
             evidence += " It has not been finite since, so the weights are probably lost."
-            yield look.finding(self.kind, "critical", onset, evidence, GRADIENT_ADVICE, "gradient")
+            yield look.finding(self.kind, "critical", onset, evidence, GRADIENT_ADVICE)
         elif "grad_norm" in seen:
-            evidence += " With fp16, the loss scaler skips such steps, and a few are normal."
-            yield look.finding(self.kind, "warning", onset, evidence, GRADIENT_ADVICE, "gradient")
+            few = seen["grad_norm"][1] <= _SCALER_STEPS + look.step / 20
+            evidence += " With fp16, the loss scaler skips such steps, and a few are normal." if few else ""
+            yield look.finding(self.kind, "warning", onset, evidence, GRADIENT_ADVICE)
         else:
             advice = "A NaN in a logged metric alone harms nothing, but check the reward functions."
-            yield look.finding(self.kind, "warning", onset, evidence, advice, "metric")
+            yield look.finding(self.kind, "warning", onset, evidence, advice)
 
     def _lasting(self, look: Look) -> bool:
         if not (broken := look.track("broken", 2)):
             return False
         if min(broken.values[-2:]) == 2:
             return True
+        reward = look.reward
+        nothing_scores = reward and reward.streak >= 3 and reward.values[-1] <= max(reward.low, 0.0)
+        if nothing_scores and broken.low == 0 and min(broken.values[-3:]) and look.gained(CLEAR_GAIN):
+            return True
         needed = round(self.steps if broken.low == 0 else _SCALER_STEPS)
         lasting = len(broken.values) >= needed and min(broken.values[-max(needed, 1) :]) > 0
         # Some set-ups log no usable norm at all, and train well.
-        return lasting and bool(broken.low == 0 or look.fall or (look.stuck and look.share("tied") > 0.9))
+        hopeless = look.stuck and (look.share("tied") > 0.9 or look.steps_seen >= PATIENCE)
+        return lasting and bool(broken.low == 0 or look.fall or hopeless)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ _WASTED = ("no_learning", "no_signal", "dead_reward", "truncation", "decision_co
 
 
 def verdict_of(findings: Iterable[Finding]) -> Verdict:
-    holding = open_findings(findings)
+    holding = [finding for finding in findings if finding.cleared_step is None]
     implied = {implied_verdict(finding) for finding in holding if finding.severity == "critical"}
     for verdict in BAD_VERDICTS:
         if verdict in implied:

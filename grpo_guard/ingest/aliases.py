@@ -10,7 +10,7 @@ from grpo_guard.records import StepMetrics
 
 # In lower case, with "_" for every separator and without a leading "train_". The first name that is present wins.
 ALIASES = {
-    "step": ("global_step", "training_global_step", "trainer_global_step", "step", "batch_index", "iteration", "steps"),
+    "step": ("global_step", "training_global_step", "trainer_global_step", "step", "batch_index", "iteration"),
     "reward": (
         *("reward", "critic_score_mean", "critic_rewards_mean", "reward_mean", "mean_reward", "rewards_mean"),
         *("avg_reward", "average_reward", "total_reward", "rewards_total_reward", "rewards", "objective_scores"),
@@ -52,8 +52,10 @@ HINTS = frozenset(("epoch", "top_advantage", "groups", "eval_mark", "end_mark"))
 _RANKS = {name: (field, rank) for field, names in ALIASES.items() for rank, name in enumerate(names)}
 _LAST = 99
 _SEPARATORS = re.compile(r"[\s/._-]+")
-_PREFIX = re.compile(r"^(?:train|metrics|logs?)_")
-_FUNCTION = re.compile(r"(?:(?:train|metrics|logs?)\s*[/_.]\s*)?rewards\s*([/_.])\s*(.+)", re.IGNORECASE | re.DOTALL)
+_PREFIX = re.compile(r"^(?:train|metrics|logs?|data)_")
+_FUNCTION = re.compile(
+    r"(?:(?:train|metrics|logs?|data)\s*[/_.]\s*)?rewards\s*([/_.])\s*(.+)", re.IGNORECASE | re.DOTALL
+)
 _VALIDATION = re.compile(r"val_core_.+_mean@\d+|val_test_score_.+")  # verl's, one for each data source
 _DECISION = re.compile(r"(?:decision_distribution|decisions)/(.+)")
 _NO_FUNCTIONS = ("chosen", "rejected", "accuracies", "margins")  # DPO's
@@ -117,16 +119,22 @@ def arranged(layout: Sequence[tuple[str, str]], values: Iterable[float]) -> dict
     return fields
 
 
-def parse_row(step: int, row: Mapping[str, Any]) -> StepMetrics:
-    """For a live trainer's log, whose values may be tensors."""
+def parse_row(step: int, row: Mapping[str, Any], **known: Any) -> StepMetrics:
+    """For a live trainer's log, whose values may be tensors. `known` are fields that come from elsewhere."""
     numbers = {name: number for name, value in row.items() if meaning(name) and (number := _float(value)) is not None}
-    columns = {key: name for key, name in known_columns(numbers).items() if key[0] not in HINTS}
-    fields = arranged(list(columns), map(numbers.__getitem__, columns.values()))
-    fields["step"] = step
-    return StepMetrics(**fields)
+    layout, names = _metric_columns(tuple(numbers))
+    return StepMetrics(step, **arranged(layout, map(numbers.__getitem__, names)) | known)
+
+
+@lru_cache(maxsize=256)
+def _metric_columns(names: tuple[str, ...]) -> tuple[tuple[tuple[str, str], ...], tuple[str, ...]]:
+    columns = {key: name for key, name in known_columns(names).items() if key[0] not in (*HINTS, "step")}
+    return tuple(columns), tuple(columns.values())
 
 
 def _float(value: Any) -> float | None:
+    if value is None:
+        return None
     try:
         return float(value)
     except (TypeError, ValueError):

@@ -11,10 +11,13 @@ from grpo_guard.ingest.aliases import known_columns
 from grpo_guard.ingest.facts import Facts, Row
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_OPENING = re.compile(r"""\{\s*['"]""")
+_OPENING = re.compile(r"""\{\s*(?:['"]|$)""")
+# The trainer's has no label, or ms-swift's.
+_BAR = re.compile(r"\s*(?:Train:\s*)?\d{1,3}%\|[^|]{0,500}\| *(\d{1,12})/(\d{1,12}) \[")
+_MAX_BARS = 1000
 _DICTIONARY = re.compile(r"\{[^{}]*\}")
 _ENTRY = re.compile(r"""['"]([^'"]{1,200})['"]\s*:\s*('[^']*'|"[^"]*"|[\w.]{1,20}\([^()]*\)|[^,}\s]+)""")
-_STEP = re.compile(r"\b(?:(?:global_)?step\s*[:=]\s*|iteration\s+)(\d{1,12})(?:\s*/\s*(\d{1,12}))?\b", re.IGNORECASE)
+_STEP = re.compile(r"\b(?:(?:global_)?step\s*[:= ]\s*|iteration\s+)(\d{1,12})(?:\s*/\s*(\d{1,12}))?\b", re.IGNORECASE)
 _PAIR = re.compile(
     r"(?<![\w/@.-])((?:grad |learning )?[A-Za-z][\w/@.-]{0,200}) ?[:=] ?"
     r"((?:np\.\w+\(|tensor\()?(?:[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan\b|inf\b))\)?)",
@@ -28,11 +31,12 @@ _MAX_WRAPPED_LINES = 200
 _decode = msgspec.json.Decoder().decode
 
 
-def read(lines: Iterable[str], facts: Facts) -> Iterator[Row]:
+def read(lines: Iterable[str], facts: Facts, *, only_json: bool = False) -> Iterator[Row]:
+    facts.among_other_output = not only_json
     unfinished: list[str] = []
     pairs_before = 0
     for line in lines:
-        if line.startswith('{"') and (row := json_object(line)) is not None:
+        if only_json and (row := json_object(line)) is not None:
             facts.format = facts.format or "JSON Lines"
             unfinished.clear()
             yield row
@@ -41,11 +45,17 @@ def read(lines: Iterable[str], facts: Facts) -> Iterator[Row]:
         if line.startswith("{") and unfinished:
             facts.unreadable += "reward" in unfinished[0]
             unfinished.clear()
+        if "%|" in line and (bar := _BAR.match(line)) and len(facts.bars) < _MAX_BARS:
+            facts.bars[int(bar[2])] = max(int(bar[1]), facts.bars.get(int(bar[2]), 0))
+        if line.rstrip().endswith("{") and "}" not in line:
+            unfinished.clear()
         if unfinished or _OPENING.search(line):
             unfinished.append(line.rstrip("\n"))
             if "}" in line or len(unfinished) > _MAX_WRAPPED_LINES:
                 yield from _dictionaries("".join(unfinished), facts)
-                unfinished.clear()
+                whole = "".join(unfinished)
+                # pprint starts the next dictionary of a list on the line that ends this one.
+                unfinished[:] = [whole[whole.rfind("{") :]] if whole.rfind("{") > whole.rfind("}") > 0 else []
         if step := _STEP.search(line):
             row = _pairs(line, step, facts)
             # A last line with no end, and with fewer values than the one before, was cut short.
@@ -75,7 +85,7 @@ def _dictionaries(text: str, facts: Facts) -> Iterator[Row]:
         rows = [dict(_ENTRY.findall(piece)) for piece in _DICTIONARY.findall(text)]
         facts.unreadable += not rows and "reward" in text
     for row in rows:
-        if _is_metrics(tuple(row)):
+        if _is_metrics((*row, *(name for part in row.values() if isinstance(part, dict) for name in part))):
             facts.format = "console output"
             yield row
 

@@ -9,7 +9,7 @@ from grpo_guard.ingest.aliases import has_reward, known_columns, meaning
 from grpo_guard.ingest.facts import MAX_PIECE_CHARACTERS, RUN_KEY, Facts, LogError, Row
 from grpo_guard.ingest.numbers import decimal_marks, parse_number
 
-_DELIMITERS = ",;\t|"
+_DELIMITERS = ",;\t| "  # a space stands for any number of them
 _MAX_TITLE_LINES = 200
 _SAMPLE_ROWS = 2_000  # that show which decimal mark the file uses
 _CHART_COLUMN = re.compile(r"(.+) - (.+)")  # W&B's export of a chart: "<run> - <metric>"
@@ -24,8 +24,10 @@ def find_header(head: Sequence[str]) -> tuple[int, str] | None:
     candidates = []
     for index, line in enumerate(head[:_MAX_TITLE_LINES]):
         for delimiter in "" if "{" in line else _DELIMITERS:
-            names = next(csv.reader([line.strip("\n\0")[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+            names = next(csv.reader([line.strip("\n\0 ")[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
             known = known_columns(_metric(name)[1] for name in names)
+            if delimiter == " " and (len(known) < max(len(names) / 2, 2) or re.search("[,;|\t:=]", line)):
+                continue
             if known or _long_columns(names):
                 candidates.append((len(known) + 2 * bool(_long_columns(names)), -index, len(names), delimiter))
     known_count, index, _, delimiter = max(candidates, default=(0, 0, 0, ""))
@@ -35,6 +37,7 @@ def find_header(head: Sequence[str]) -> tuple[int, str] | None:
 def read(lines: Iterable[str], header_index: int, delimiter: str, facts: Facts) -> Iterator[Row]:
     facts.format = "table"
     csv.field_size_limit(MAX_PIECE_CHARACTERS)
+    lines = map(str.strip, lines) if delimiter == " " else lines
     reader = csv.reader(islice(lines, header_index, None), delimiter=delimiter, skipinitialspace=True)
     try:
         yield from rows_of(next(reader), ((header_index + reader.line_num, cells) for cells in reader), facts)
@@ -50,6 +53,12 @@ def rows_of(header: Sequence[str], body: Numbered, facts: Facts) -> Iterator[Row
     rows = _whole_rows(header, chain(sample, body), facts)
     if long := _long_columns(header):
         return _long_rows(header, rows, long, mark)
+    if any(_metric(name)[0] for name in header) and not any("global_step" in name for name in header):
+        facts.steps_are_updates = False
+    if [name.lower() for name in header] == ["wall time", "step", "value"]:
+        raise LogError(
+            'it is one curve from TensorBoard, which does not say which. If the reward, rename "Value" to that.'
+        )
     if not has_reward(_metric(name)[1] for name in header):
         raise LogError(f"no column is a reward. It has: {', '.join(header[:12])}{', ...' * (len(header) > 12)}.")
     return _wide_rows(header, rows, mark)
@@ -109,7 +118,9 @@ def _columns_by_run(header: Sequence[str]) -> dict[str, dict[str, int]]:
 def _careful_row(columns: dict[str, int], number: int, cells: Sequence[str], mark: str | None) -> Row:
     """Empty for a line that is no step, such as the headings again or a total."""
     step = known_columns(columns).get(("step", ""))
-    if (step and re.match(r"\s*[^\W\d]{3}", cells[columns[step]])) or any(meaning(cells[i]) for i in columns.values()):
+    if (step and re.match(r"[\s=*_-]*[^\W\d]{3}", cells[columns[step]])) or any(
+        meaning(cells[i]) for i in columns.values()
+    ):
         return {}
     row = {name: _number(cells[index], number, name, mark) for name, index in columns.items() if name != step}
     if step:  # a whole number, so a comma in it can only separate thousands

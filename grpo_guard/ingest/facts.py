@@ -27,6 +27,9 @@ class Facts:
     settings: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     unreadable: int = 0  # lines or records that were left out
+    among_other_output: bool = False  # so a row may be a stray print, or part of a completion
+    steps_are_updates: bool = True  # W&B's own counter counts calls
+    bars: dict[int, int] = field(default_factory=dict)  # the furthest that a progress bar got, by its total
     completions: int | None = None  # where a row of the file is a completion, and not a step
 
     def plan(self, steps: object) -> None:

@@ -13,7 +13,7 @@ from grpo_guard.ingest.facts import MAX_FILE_BYTES, Facts, LogError, Row
 
 _HEAD_CHARACTERS = 2**18
 # It may have been pasted, under a code fence or a comment.
-_JSON_START = re.compile(r'\s*(?:(?:```|//|#)[^\n]*\n\s*){0,20}(\{\s*["}]|\[\s*[\[{\]])')
+_JSON_START = re.compile(r'\s*(?:(?:```|//|#)[^\n]*\n\s*){0,20}(\{\s*["}]|\[\s*(?:[\[\]]|\{(?!\s*\')))')
 _CONTROL = re.compile("[\x00-\x07\x0e-\x1a\ufffd]")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "it is a zip archive, a spreadsheet or a PyTorch file. Unpack it, or save the sheet as CSV.",
@@ -67,8 +67,10 @@ def _text_rows(text: TextIO, facts: Facts) -> Iterator[Row]:
     if len(_CONTROL.findall(head[:4096])) > len(head[:4096]) / 20 and "reward" not in head:
         raise LogError("it is a binary file, and neither TensorBoard events nor parquet.")
     lines = head.split("\n")
-    if (start := _JSON_START.match(head)) and not _is_json_lines(head[start.start(1) :].split("\n")):
+    if start := _JSON_START.match(head):
         text.read(start.start(1))
+        if _is_json_lines(head[start.start(1) :].split("\n")):
+            return console.read(text_file.lines(text), facts, only_json=True)
         return json_document.read(text, facts)
     header = delimited.find_header(lines)
     if header and not any(map(has_reward, console.read(lines, Facts()))):

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_guard.ingest.aliases import arranged, known_columns, meaning
+from grpo_guard.ingest.aliases import HINTS, arranged, has_reward, known_columns, meaning
 from grpo_guard.ingest.facts import MAX_REWARD_FUNCTIONS, MAX_ROWS, RUN_KEY, Facts, LogError, Row
 from grpo_guard.ingest.numbers import parse_number
 
 _STEP_OF_PLAN = "global_step/max_steps"  # ms-swift's, such as "7/2174"
+_OF_PLAN = re.compile(r"""['"]? *(\d{1,12}) */ *(\d{1,12})['"]?""")
 _MAX_SHAPES = 4096
 _NESTING = 3  # as in {"metrics": {"rewards": {"format": 1}}}
 
@@ -76,6 +77,10 @@ class RowStore:
         names = [f"{field}/{part}" if part else field for field, part in layout.keys]
         return {} if math.isnan(sum(values)) else {name: values[at :: len(names)] for at, name in enumerate(names)}
 
+    def same(self, first: int, second: int) -> bool:
+        one, other = (self._values[self._starts[index] : self._starts[index + 1]] for index in (first, second))
+        return self._layouts[first] is self._layouts[second] and one == other
+
     def layout(self, index: int) -> Layout:
         return self._layouts[index]
 
@@ -87,6 +92,8 @@ class RowStore:
         if len(self.names) < 12:
             self.names |= dict.fromkeys(shape[:12])
         columns = known_columns(shape)
+        if columns.get(("step", "")) == "_step" and has_reward(shape):
+            self._facts.steps_are_updates = False
         keys = tuple(sorted(columns, key=lambda key: (bool(key[1]), key[0] != "step")))
         functions = tuple(part for field, part in keys if field == "rewards")
         self._functions.update(part for _, part in keys)
@@ -104,7 +111,7 @@ class RowStore:
             name = prefix + key
             if isinstance(value, dict) and depth:
                 yield from self._numbers(value, f"{name}/", depth - 1)
-            elif name == _STEP_OF_PLAN and (both := re.search(r"(\d{1,12})/(\d{1,12})", str(value))):
+            elif isinstance(value, str) and (both := _OF_PLAN.fullmatch(value)) and _names_a_step(name):
                 self._facts.plan(int(both[2]))
                 yield "global_step", float(both[1])
             elif meaning(name) and (number := self._number(name, value)) is not None:
@@ -113,11 +120,17 @@ class RowStore:
             yield from ((name, math.nan) for path in paths if meaning(name := str(path).replace(".", "/", 1)))
 
     def _number(self, name: str, value: object) -> float | None:
-        if isinstance(value, list) and len(value) == 1:
-            value = value[0]
+        if isinstance(value, list) and value and all(type(item) is float or type(item) is int for item in value):
+            value = sum(item / len(value) for item in value if abs(item) < 1e300)  # one for each rollout
         if not isinstance(value, str | int | float):
             return None
         try:
             return value if type(value) is float else parse_number(str(value))
         except ValueError as error:
+            if self._facts.among_other_output or (sense := meaning(name)) is None or sense.field in HINTS:
+                return None
             raise LogError(f"row {len(self) + 1}, {name}: {str(value)[:40]!r} {error}.") from None
+
+
+def _names_a_step(name: str) -> bool:
+    return name == _STEP_OF_PLAN or ((sense := meaning(name)) is not None and sense.field == "step")

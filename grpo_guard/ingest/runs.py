@@ -24,6 +24,22 @@ class Run:
     indices: "array[int]" = field(default_factory=lambda: array("q"))
     finished: bool = False
     replaced: int = 0  # rows that a resume trained again
+    repeats: int = 0  # rows that give another reward for a step that has one
+    stride: int = 1  # steps a row, where the rows carry none
+
+
+def without_strays(store: RowStore, indices: Sequence[int]) -> Sequence[int]:
+    """Where a trainer's rows are among them, anything else with a reward is a user's print or a completion."""
+
+    def from_trainer(index: int) -> bool:
+        return (
+            sum(name in store.layout(index).plain for name in ("loss", "grad_norm", "learning_rate", "kl", "epoch")) > 1
+        )
+
+    if not any(from_trainer(index) and _is_scored(store, index) for index in indices):
+        return indices
+    marks = {"eval_mark", "end_mark", "held_out"}
+    return array("q", (index for index in indices if from_trainer(index) or marks & set(store.layout(index).plain)))
 
 
 def find_runs(store: RowStore, indices: Sequence[int]) -> list[Run]:
@@ -60,6 +76,8 @@ def _by_step(store: RowStore, indices: Sequence[int]) -> list[Run]:
             if step < newest and step <= first:
                 runs.append(Run(numbered=True))
                 kept, first = array("d"), step
+            elif step == newest and (reward := store.value(index, "reward")):
+                runs[-1].repeats += store.value(runs[-1].indices[-1], "reward") not in (None, reward)
             elif step < newest:
                 while kept and kept[-1] >= step:
                     kept.pop()
@@ -75,6 +93,9 @@ def _by_epoch(store: RowStore, indices: Sequence[int]) -> list[Run]:
     """With no steps, a run begins after a closing summary, or where the epoch falls back to its start."""
     runs, first, newest = [Run(numbered=False)], math.inf, -math.inf
     for index in indices:
+        # Each rank may print the same row. No two steps have the same gradient, unless it is 0.
+        if runs[-1].indices and store.value(index, "grad_norm") and store.same(runs[-1].indices[-1], index):
+            continue
         epoch = store.value(index, "epoch") if _is_scored(store, index) else None
         restarted = epoch is not None and first >= epoch < newest
         if restarted or (runs[-1].finished and _is_scored(store, index)):
@@ -121,7 +142,13 @@ def _whole_steps(store: RowStore, run: Run, after: int) -> Columns | None:
     values.pop("epoch", None)
     if "reward" not in values or values.keys() & HINTS or ("step" in values) != run.numbered:
         return None
-    steps = list(map(int, values.pop("step", None) or range(after + 1, after + 1 + len(run.indices))))
+    steps = list(
+        map(
+            int,
+            values.pop("step", None)
+            or range(after + run.stride, after + run.stride * len(run.indices) + 1, run.stride),
+        )
+    )
     return Columns(steps, cast(dict[str, Column], values)) if all(map(operator.lt, [after, *steps], steps)) else None
 
 
@@ -134,7 +161,7 @@ def steps_of(store: RowStore, run: Run, after: int = 0) -> Iterator[StepMetrics]
             logged = fields.get("step", math.nan)
             step = int(logged) if logged == logged else current["step"]
         else:
-            step = current["step"] + ("reward" in fields or "rewards" in fields or "loss" in fields)
+            step = current["step"] + run.stride * ("reward" in fields or "rewards" in fields or "loss" in fields)
         if step > current["step"]:
             if len(current) > 1:
                 yield StepMetrics(**current)

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,12 +66,12 @@ class LoopRun(GuardHandle):
         """Call when `trainer.step` has advanced. The guard may now set beta, roll back, stop, or save."""
         trainer, supervisor, now = self._trainer, self._supervisor, time.perf_counter()
         logged = {"learning_rate": trainer.learning_rate, "grad_norm": self._grad_norm}
-        row, self._grad_norm = StepMetrics(trainer.step), None
+        row, self._grad_norm = None, None
         with supervisor.faults.shield("reading a step's metrics"):
             logged |= to_plain({**(metrics or {}), **more})
-            row = replace(parse_row(trainer.step, logged), beta=trainer.beta, seconds={"whole": now - self._step_began})
+            row = parse_row(trainer.step, logged, beta=trainer.beta, seconds={"whole": now - self._step_began})
         self._step_began = now
-        row = supervisor.after_step(row)
+        row = supervisor.after_step(row or StepMetrics(trainer.step))
         known = {
             name: value for name in ("reward", "length", "tied_share") if (value := getattr(row, name)) is not None
         }

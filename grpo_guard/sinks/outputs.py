@@ -94,7 +94,7 @@ class Outputs:
         for thread in self._threads:
             with self._faults.shield(f"offering an event to {thread.name}"):
                 thread.offer(to_plain(event), last=last)
-        return event
+        return to_plain(event) if self._hooks else event  # a hook may have kept it
 
 
 def _state(finding: Finding) -> tuple[str, bool]:

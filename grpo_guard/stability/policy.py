@@ -114,7 +114,7 @@ class StabilityPolicy:
 
     def decide(self, row: StepMetrics) -> Decision:
         decision = Decision()
-        self._trail = self._trail.step(replace(row, rewards={}, seconds={}))
+        self._trail = self._trail.step(row)
         self._vetoes, self._vetoed = self._vetoes.step(row, vetoed=self._vetoed), False
         before = self._guardrail
         self._guardrail = before and before.step(self._trail)
@@ -247,7 +247,7 @@ class StabilityPolicy:
         return Action(kind, step, reason, applied=not self._settings.dry_run)
 
     def _memory(self) -> Memory:
-        return Memory(self._trail, self._guardrail.saved() if self._guardrail else None)
+        return Memory(self._trail.without_details(), self._guardrail.saved() if self._guardrail else None)
 
     def _recall(self, memory: Memory) -> None:
         self._trail = memory.trail

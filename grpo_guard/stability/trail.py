@@ -44,11 +44,21 @@ class Trail:
     old_noise: float = 0.0  # their root mean square
 
     def step(self, row: StepMetrics) -> "Trail":
-        trail = replace(self, rows=(*self.rows, row)[-(BASELINE + RECENT) :])
+        rows, old = (*self.rows, row)[-(BASELINE + RECENT) :], (self.old_changes, self.old_noise)
         if not is_finite(row.reward):
-            return trail
-        trail = replace(trail, scored=(*self.scored, row), first_rewards=(*self.first_rewards, row.reward)[:RECENT])
-        return trail._forget_oldest() if len(trail.scored) > BASELINE + RECENT else trail
+            return Trail(rows, self.scored, self.first_rewards, *old)
+        scored = (*self.scored, row)
+        if len(scored) > BASELINE + RECENT:
+            scored, old = scored[1:], self._with_oldest_change()
+        return Trail(rows, scored, (*self.first_rewards, row.reward)[:RECENT], *old)
+
+    def without_details(self) -> "Trail":
+        """For storing. No rule reads the parts of a step."""
+        rows, scored = (
+            tuple(replace(row, rewards={}, decisions={}, seconds={}) for row in part)
+            for part in (self.rows, self.scored)
+        )
+        return replace(self, rows=rows, scored=scored)
 
     def rewards_from(self, step: int) -> "Trail":
         """With earlier rewards forgotten, for when the reward's scale has changed."""
@@ -88,11 +98,11 @@ class Trail:
             noise = max(noise, self.old_noise)
         return noise / math.sqrt(2) * math.sqrt(1 / len(earlier) + 1 / len(later))
 
-    def _forget_oldest(self) -> "Trail":
+    def _with_oldest_change(self) -> tuple[int, float]:
         oldest, following = _rewards(self.scored[:2])
         count = min(self.old_changes + 1, NOISE_MEMORY)
         noise = math.hypot(self.old_noise * math.sqrt(1 - 1 / count), (following - oldest) / math.sqrt(count))
-        return replace(self, scored=self.scored[1:], old_changes=count, old_noise=noise)
+        return count, noise
 
 
 def typical(values: Iterable[float | None]) -> float | None:

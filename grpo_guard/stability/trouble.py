@@ -1,6 +1,6 @@
 """The three kinds of trouble that stop or roll back a run, and the warnings that fall short of them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from grpo_guard.detect.ledger import ROLLED_BACK
 from grpo_guard.detect.updates import GRADIENT_ADVICE
@@ -41,7 +41,7 @@ class Vetoes:
         new_round = row.length is not None or not self.recent
         recent = (*self.recent, None)[-VETO_WINDOW:] if new_round else self.recent
         if not vetoed:
-            return replace(self, recent=recent)
+            return Vetoes(self.count, self.first_step, recent)
         return Vetoes(self.count + 1, self.first_step or row.step, (*recent[:-1], recent[-1] or row.step))
 
     @property
@@ -53,14 +53,14 @@ class Vetoes:
         if len(steps) < VETO_LIMIT:
             return None
         evidence = f"The gradient was not finite in {len(steps)} of the last {len(self.recent)} rounds."
-        return Trouble("non_finite", steps[0], evidence, GRADIENT_ADVICE, "gradient")
+        return Trouble("non_finite", steps[0], evidence, GRADIENT_ADVICE)
 
     def warnings(self, step: int) -> list[Finding]:
         if not self.count:
             return []
         evidence = f"The gradient was not finite at step {self.first_step}"
         evidence += f" and {self.count - 1} more." if self.count > 1 else "."
-        return [Finding("non_finite", "warning", self.first_step, step, evidence, GRADIENT_ADVICE, "gradient")]
+        return [Finding("non_finite", "warning", self.first_step, step, evidence, GRADIENT_ADVICE)]
 
 
 def kl_blowup(guardrail: Guardrail | None, trail: Trail) -> Trouble | None:

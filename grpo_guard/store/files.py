@@ -38,8 +38,12 @@ def prepare_folder(folder: str | os.PathLike[str]) -> Path:
 
 def strict(record: Any) -> dict[str, Any]:
     """The object that is stored for a mapping or dataclass."""
+    return _strict(to_plain(record))
+
+
+def _strict(plain: Any) -> dict[str, Any]:
     paths: list[str] = []
-    row: dict[str, Any] = _without_non_finite(to_plain(record), "", paths)
+    row: dict[str, Any] = _without_non_finite(plain, "", paths)
     return row | {"non_finite": paths} if paths else row
 
 
@@ -56,7 +60,7 @@ def parse(kind: type[T], row: Any, source: Path | str) -> T:
 
 
 def write_json(path: Path, record: Any, *, durable: bool = False) -> None:
-    write_atomic(path, json.dumps(strict(record), indent=2) + "\n", durable=durable)
+    write_atomic(path, _encoded(record, indent=2) + "\n", durable=durable)
 
 
 def read_json(path: Path) -> Any:
@@ -69,7 +73,7 @@ def read_json(path: Path) -> Any:
 
 
 def json_line(record: Any) -> bytes:
-    return json.dumps(strict(record), separators=(",", ":")).encode() + b"\n"
+    return _encoded(record, separators=(",", ":")).encode() + b"\n"
 
 
 def append_line(path: Path, record: Any) -> None:
@@ -115,6 +119,14 @@ def whole_lines(lines: Iterable[bytes]) -> Iterator[bytes]:
                 yield line + b"\n"
             return
         yield line
+
+
+def _encoded(record: Any, **layout: Any) -> str:
+    plain = to_plain(record)
+    try:
+        return json.dumps(plain, allow_nan=False, **layout)
+    except ValueError:
+        return json.dumps(_strict(plain), **layout)
 
 
 @cache

@@ -6,13 +6,17 @@ from grpo_guard.detect.degenerate_text import is_degenerate
 from grpo_guard.detect.verdict import verdict_of
 from tests.detect.support import follow, named, rising, run, switch
 
-FALLS = switch(200, rising, 0.1)
+FALLS = switch(200, rising, 0.05)
 FAULTS = {
     "reward_collapse": ({"reward": FALLS}, "critical", "diverged"),
     "kl_blowup": ({"reward": FALLS, "kl": switch(200, 0.05, 4.0)}, "critical", "diverged"),
     "entropy_collapse": ({"reward": 0.3, "entropy": switch(200, 1.0, 1e-3)}, "critical", "diverged"),
     "entropy_explosion": ({"reward": FALLS, "entropy": switch(200, 1.0, 7.0)}, "critical", "diverged"),
-    "length_collapse": ({"reward": 0.3, "length": switch(200, 201.0, 3.0)}, "critical", "diverged"),
+    "length_collapse": (
+        {"reward": 0.3, "length": switch(200, 201.0, 3.0), "tied_share": switch(100, 0.5, 0.9)},
+        "critical",
+        "diverged",
+    ),
     "length_runaway": ({"reward": 0.3, "length": switch(200, 201.0, 900.5)}, "warning", "unclear"),
     "non_finite": ({"grad_norm": switch(200, 0.5, math.nan)}, "critical", "diverged"),
     "degenerate_text": ({"reward": FALLS, "degenerate_share": switch(200, 0.0, 1.0)}, "critical", "diverged"),
@@ -75,6 +79,7 @@ def test_what_is_normal_is_explained():
         ({"tied_share": 0.85}, None, 150),
         ({"reward": 0.0, "noise": 0.0, "tied_share": 1.0}, 5000, 40),
         ({"reward": 0.0, "noise": 0.0, "grad_norm": 0.0}, None, 40),
+        ({"grad_norm": 0.0, "kl": 0.0, "tied_share": 0.5}, None, 40),
         ({"reward": 1.0, "noise": 0.0, "tied_share": 1.0, "rewards": {"format": 1.0, "correct": 0.0}}, None, 40),
     ],
 )
@@ -83,6 +88,40 @@ def test_no_learning_is_critical_only_when_a_gain_is_ruled_out_or_the_cause_is_p
     finding = named(findings, "no_learning")
     assert verdict_of(findings) == ("wasted" if critical_at else "unclear")
     assert finding.severity == "warning" or 0 <= finding.raised_step - critical_at <= 3
+
+
+@pytest.mark.parametrize(
+    ("curves", "kind"),
+    [
+        ({"kl": switch(200, 0.05, 1e6)}, "kl_blowup"),
+        ({"reward": 0.2, "kl": switch(200, 0.05, 3.0), "truncated_share": switch(200, 0.0, 1.0)}, "kl_blowup"),
+        ({"kl": switch(200, 0.05, math.nan), "loss": switch(200, 0.0, math.inf)}, "non_finite"),
+        ({"reward": switch(290, lambda step: rising(step) + step % 2 * 3, 0.0), "noise": 0.0}, "reward_collapse"),
+        ({"reward": switch(10, -1.0, 0.0), "noise": 0.0, "length": switch(10, 201.0, 1.0)}, "length_collapse"),
+    ],
+)
+def test_a_run_that_broke_is_caught_without_entropy(curves, kind):
+    findings, _ = follow(run(entropy=None, **curves))
+    assert (verdict_of(findings), named(findings, kind).severity) == ("diverged", "critical")
+
+
+@pytest.mark.parametrize(
+    "curves",
+    [
+        {"reward": lambda step: 1.02 if step == 99 else 0.95, "noise": 0.005},
+        {"reward": 1.04, "noise": 0.01, "tied_share": 0.85, "rewards": {"correct": 0.94, "format": 0.1}},
+        {"reward": -0.03, "noise": 0.005},
+        {"reward": lambda step: 0.45 + step / 1200, "noise": 0.2, "length": switch(15, 120.5, 8.0)},
+        {"kl": switch(2, 0.0, 12.0)},
+        {"reward": lambda step: 0.25 if step // 100 % 2 else 0.7},
+    ],
+)
+def test_what_may_be_sound_is_never_critical(curves):
+    assert "critical" not in {finding.severity for finding in follow(run(**curves), planned=400)[1]}
+
+
+def test_a_flat_reward_near_some_whole_number_is_not_called_solved():
+    assert verdict_of(follow(run(reward=2.7, reward_std=0.6, tied_share=0.0))[0]) == "unclear"
 
 
 def test_a_solved_task_is_too_easy_and_not_wasted():

@@ -2,6 +2,7 @@ import gzip
 import json
 import math
 from dataclasses import replace
+from pprint import pformat
 
 import pyarrow
 import pyarrow.parquet
@@ -82,6 +83,15 @@ FILES = {
     "console, tensors": lines(ROWS, printed(lambda value: f"tensor({value}, device='cuda:0')")),
     "console, wrapped": lines(ROWS, lambda row: repr(row).replace(", ", ",\n ")),
     "console, pairs": lines(ROWS, lambda row: "INFO " + " | ".join(f"{name}: {value}" for name, value in row.items())),
+    "console, a printed list": repr(ROWS),
+    "console, pprint": pformat(ROWS),
+    "console, with a step of a plan": lines(ROWS, lambda row: repr(row | {"step": f"{row['step']}/90"})),
+    "console, a line of a loop": lines(
+        ROWS, lambda row: f"Step {row['step']}/90 | " + " | ".join(f"{k}: {v}" for k, v in row.items() if k != "step")
+    ),
+    "a list under a line of text": "My run:\n" + json.dumps(ROWS, indent=2),
+    "verl's file logger": lines({"step": row["step"], "data": row | {"step": None}} for row in ROWS),
+    "a table aligned with spaces": table("   ", lambda value: f"{value:>8}"),
     "verl": lines(ROWS, verl),
     "verl, torn": lines(ROWS, verl) + "step:40 - actor/pg_loss:0.0 - critic/score/mean:0.",
     "ms-swift": lines(ROWS, swift),

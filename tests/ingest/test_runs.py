@@ -40,6 +40,42 @@ def test_a_resume_replaces_the_steps_that_it_trains_again(read):
     assert "2 rows that a resume" in log.notes[0]
 
 
+def console(rows):
+    return "".join(f"{ {'loss': 0.0, 'grad_norm': 0.5} | row!r}\n" for row in rows)
+
+
+@pytest.mark.parametrize(
+    "stray", ["[response] step: 1, reward: 9", '{"step": "first add", "reward": 9}', "{'step': 1, 'reward': 9}", "same"]
+)
+def test_a_stray_print_or_another_ranks_copy_changes_nothing(read, stray):
+    lines = console({"reward": number, "epoch": number / 3} for number in (1, 2, 3)).splitlines()
+    text = "".join(f"{line}\n{line if stray == 'same' else stray}\n" for line in lines)
+    assert rewards(read(text)) == [(1, 1), (2, 2), (3, 3)]
+
+
+def test_a_progress_bar_gives_the_plan_and_the_steps_of_a_row(read):
+    log = read("".join(f" 1%|#  | {n * 10}/500 [00:01]\r" + console([{"reward": n}]) for n in range(1, 21)))
+    assert (log.planned_steps, log.numbered, rewards(log)[-1]) == (500, False, (200, 20))
+
+
+def test_a_console_that_begins_halfway_is_not_the_whole_run(read):
+    text = console({"reward": 0.3 + n % 3 / 50, "epoch": n / 400} for n in range(201, 401))
+    assert read(text + "{'train_runtime': 9}\n").planned_steps == 400
+
+
+def test_a_false_start_does_not_hide_the_run_before_it(read):
+    assert len(rewards(read(steps(1, 9, 0) + steps(1, 2, 1)))) == 9
+
+
+def test_rewards_that_disagree_about_a_step_are_noted(read):
+    assert "1 row with another reward" in read(steps(1, 1, 0.5) + steps(1, 2, 1)).notes[0]
+
+
+def test_wandbs_own_counter_is_not_taken_for_optimizer_steps(read, tmp_path):
+    read([{"_step": 40 * n, "reward": 0.3 + n % 3 / 50} for n in range(100)])
+    assert diagnose(tmp_path / "log").findings == ()
+
+
 def test_a_restart_is_a_new_run_and_the_last_is_the_default(read):
     rows = steps(1, 3, 0) + steps(1, 2, 1)
     assert (rewards(read(rows)), len(rewards(read(rows, "1")))) == ([(1, 1), (2, 1)], 3)
@@ -98,7 +134,7 @@ def test_too_many_rows_are_refused(read, monkeypatch):
 
 
 def test_nothing_in_a_log_is_run(read, tmp_path):
-    with pytest.raises(LogError, match="is not a number"):
+    with pytest.raises(LogError, match="no row has a reward"):
         read(f"{{'loss': 0, 'reward': open({str(tmp_path / 'made')!r}, 'w')}}\n")
     assert not (tmp_path / "made").exists()
 
