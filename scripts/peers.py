@@ -3,6 +3,7 @@
 
 peers.py TOOL live LOG...    prints, for each log, every [step, name, is_critical] that the tool raises as it grows
 peers.py TOOL whole LOG...   prints the same for one look at each whole log
+peers.py TOOL time LOG...    prints the CPU seconds that following each log takes, without imports and parsing
 """
 
 import io
@@ -10,8 +11,9 @@ import json
 import logging
 import sys
 import tempfile
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -69,6 +71,13 @@ def rlprobe(rows: Rows, live: bool) -> Alerts:
         yield from ((rows[end - 1]["step"], finding.signature_id, finding.severity == "critical") for finding in found)
 
 
+def seconds(run: Callable[[Rows, bool], Alerts], rows: Rows) -> float:
+    list(run(rows[:100], True))
+    began = time.process_time()
+    list(run(rows, True))
+    return time.process_time() - began
+
+
 def main() -> None:
     tool, mode, *paths = sys.argv[1:]
     logging.disable()
@@ -76,8 +85,8 @@ def main() -> None:
     run = {"rldoctor": rldoctor, "rlwatch": rlwatch, "rlprobe": rlprobe}[tool]
     logs = ([json.loads(line) for line in Path(path).read_text().splitlines()] for path in paths)
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        alerts = [list(run(rows, mode == "live")) for rows in logs]
-    print(json.dumps(alerts))
+        results = [seconds(run, rows) if mode == "time" else list(run(rows, mode == "live")) for rows in logs]
+    print(json.dumps(results))
 
 
 if __name__ == "__main__":

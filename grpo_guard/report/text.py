@@ -90,7 +90,8 @@ def sparkline(values: Sequence[float | None], limits: tuple[float, float] | None
     known = [value for value in values if value is not None]
     low, high = limits or (min(known, default=0.0), max(known, default=0.0))
     span = max(high - low, 0.02 * max(abs(low), abs(high))) or 1.0
-    return "".join(" " if value is None else BARS[round((value - low) / span * (len(BARS) - 1))] for value in values)
+    heights = (None if value is None else min(max((value - low) / span, 0.0), 1.0) for value in values)
+    return "".join(" " if height is None else BARS[round(height * (len(BARS) - 1))] for height in heights)
 
 
 def bar(share: float, width: int = 20) -> str:

@@ -91,7 +91,8 @@ def append_bytes(path: Path, line: bytes) -> None:
             while line:
                 line = line[file.write(line) :]
         except OSError:
-            file.truncate(end)
+            with suppress(OSError):  # the first error names the cause
+                file.truncate(end)
             raise
 
 

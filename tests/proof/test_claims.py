@@ -247,11 +247,11 @@ def damage(records, training=(), held=()):
 
 
 def test_damage_prevented_is_the_policys_own_effect_over_scenarios(records):
-    effects = np.random.default_rng(0).normal(3, 1, 12).tolist()
+    effects = np.random.default_rng(0).normal(3, 1, 32).tolist()
     found = damage(records, [scenario(seed, effect) for seed, effect in enumerate(effects)] * 5)
-    assert (found.status, found.count, found.unit) == ("supported", 12, "scenario")
+    assert (found.status, found.count, found.unit) == ("supported", 32, "scenario")
     assert found.interval == pytest.approx(tuple(stats.ttest_1samp(effects, 0).confidence_interval()))
-    assert damage(records, [scenario(seed, 0) for seed in range(12)]).status == "not supported"
+    assert damage(records, [scenario(seed, 0) for seed in range(32)]).status == "not supported"
 
 
 def test_estimates_never_count_as_replays(records):
@@ -261,13 +261,13 @@ def test_estimates_never_count_as_replays(records):
 
 
 def test_many_episodes_that_did_not_replay_support_nothing(records):
-    found = damage(records, [scenario(seed, 1, episodes=5, mismatches=1) for seed in range(20)])
-    assert (found.status, "left out: 20 of 100 episodes" in found.explanation) == ("not supported", True)
+    found = damage(records, [scenario(seed, 1, episodes=5, mismatches=1) for seed in range(40)])
+    assert (found.status, "left out: 40 of 200 episodes" in found.explanation) == ("not supported", True)
 
 
 def test_held_out_scenarios_go_before_training_ones_and_baselines_stand_beside_them(records):
-    own = [scenario(seed, 5 if seed < 20 else -1, policy="trained") for seed in range(35)]
-    rules = [scenario(seed, 7, policy="rules", baseline=True) for seed in range(35)]
+    own = [scenario(seed, 5 if seed < 20 else -1, policy="trained") for seed in range(55)]
+    rules = [scenario(seed, 7, policy="rules", baseline=True) for seed in range(55)]
     found = damage(records, [scenario(seed, 5) for seed in range(20)], own + rules)
-    assert (found.status, found.estimate, found.count) == ("not supported", -1, 15)
+    assert (found.status, found.estimate, found.count) == ("not supported", -1, 35)
     assert "on the same scenarios: rules 2." in found.explanation

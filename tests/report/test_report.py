@@ -81,7 +81,7 @@ def test_a_series_stays_bounded_and_keeps_its_shape():
 
 @pytest.mark.parametrize("reward", [1e308, -1e308, 0.0, None])
 def test_extreme_values_still_give_a_report(reward):
-    digest = digest_of([reward, 0.0] * 30, kl=reward, entropy=reward)
+    digest = digest_of([reward, 0.0] * 30, kl=reward, entropy=reward, tied_share=reward)
     assert "## Trends" in render_report(view_of(digest), plot=None, audit_folder="audit")
 
 
