@@ -14,6 +14,8 @@ from sentinel.summary import Summary, paired_gain, summarize
 
 # Episodes that run side by side, and so the most observations that a policy gets at once.
 BATCH_SIZE = 64
+# After the name of a policy that answered from weights which nobody has checked, such as a server's.
+UNVERIFIED = " (unverified)"
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,12 @@ def compare(
         raise ValueError(f"{name!r} names both the overseer and a baseline.")
     results = []
     for label, policy in {name: overseer, **rivals}.items():
+        shown = label + UNVERIFIED if getattr(policy, "unverified", False) else label
         for start in range(0, len(scenarios), BATCH_SIZE):
             batch = scenarios[start : start + BATCH_SIZE]
             histories = play_together(policy, [Episode(*each, environment=environment, gate=gate) for each in batch])
             examined = (examine(group, price_misses=label == name) for group in bundle(histories))
-            results += [replace(result, policy=label, baseline=label != name) for result in examined]
+            results += [replace(result, policy=shown, baseline=label != name) for result in examined]
     return results
 
 

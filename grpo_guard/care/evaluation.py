@@ -13,6 +13,10 @@ from grpo_guard.care.link import Evaluation, Score
 from grpo_guard.care.scores import as_scores, log_row, mean_score
 from grpo_guard.care.undisturbed import evaluating
 from grpo_guard.checks import require_count
+from grpo_guard.generation.generator import TextGenerator, source_of, unverified_calls
+
+# Before the name of a score from weights that the guard did not put there. A name goes wherever the score goes.
+UNVERIFIED = "unverified_"
 
 
 class EvalDuringTraining(CareCallback):
@@ -32,6 +36,7 @@ class EvalDuringTraining(CareCallback):
         limit: int | None = 200,
         max_new_tokens: int = 512,
         at_start: bool = False,
+        generator: TextGenerator | None = None,
     ) -> None:
         require_count("every_n_steps", every_n_steps, at_least=1)
         require_count("max_new_tokens", max_new_tokens, at_least=1)
@@ -39,6 +44,10 @@ class EvalDuringTraining(CareCallback):
             require_count("limit", limit, at_least=1)
         if suite is None and (eval_fn is None or data_file is not None):
             raise ValueError(f"Pass eval_fn, or a suite ({', '.join(suites.SUITES)}). data_file goes with a suite.")
+        if generator is not None and suite is None:
+            raise ValueError("generator answers a suite's questions. An eval_fn calls its own.")
+        self._source = None if generator is None else source_of(generator)
+        self._prefix = UNVERIFIED if generator and generator.unverified else ""
         if eval_fn is not None:
             _require_takes_step(eval_fn)
         self.every_n_steps, self.suite, self.eval_fn = every_n_steps, suite, eval_fn
@@ -50,7 +59,7 @@ class EvalDuringTraining(CareCallback):
             self._evaluate(state.global_step)
 
     def _require_possible(self) -> None:
-        if self.suite:
+        if self.suite and not self._source:
             generation.require_possible(self._trainer, self._items[0].messages)
 
     def _start(self, state: Any) -> None:
@@ -63,7 +72,7 @@ class EvalDuringTraining(CareCallback):
         due = trainer.control.should_log, trainer.control.should_evaluate
         # Logging is inside too: in train mode, TRL would empty its training metrics into our row.
         with evaluating(trainer):
-            scores, extras = self._run_suite(self.suite) if self.suite else ({}, {})
+            scores, extras = self._run_suite(self._prefix + self.suite) if self.suite else ({}, {})
             if self.eval_fn:
                 scores |= self._run_function(self.eval_fn, step)
             if row := log_row(scores):
@@ -80,16 +89,19 @@ class EvalDuringTraining(CareCallback):
         """Every rank calls it, since it may hold collectives. The main rank's scores count."""
         scores = {}
         with self._shield("running eval_fn"):
+            before = unverified_calls()
             returned = function(step)
             if self._trainer.is_world_process_zero():
-                scores = as_scores(returned)
+                prefix = UNVERIFIED if unverified_calls() > before else ""
+                scores = {prefix + name: score for name, score in as_scores(returned).items()}
         return from_main_rank(scores)
 
     def _run_suite(self, name: str) -> tuple[dict[str, Score], dict[str, float]]:
         accelerator = self._trainer.accelerator
         share, marks = self._items[accelerator.process_index :: accelerator.num_processes], []
         with self._shield(f"running {name}"):
-            answers = generation.answer(self._trainer, [item.messages for item in share], self._max_new_tokens)
+            questions = [item.messages for item in share]
+            answers = generation.answer(self._trainer, questions, self._max_new_tokens, self._source)
             marks = [(item.is_right(reply), reply.cut_off) for item, reply in zip(share, answers, strict=True)]
         marks = gather_object(marks)
         if len(marks) < len(self._items):  # a score on the rest could not be compared with the others

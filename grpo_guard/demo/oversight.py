@@ -16,7 +16,8 @@ from sentinel import DECISIONS
 from sentinel.comparison import compare
 from sentinel.episodes import BatchPolicy
 from sentinel.results import ScenarioResult
-from sentinel.training import OverseerTask, decision_of, describe
+from sentinel.text_policy import TextPolicy
+from sentinel.training import OverseerTask, describe
 
 TRAINING_SEEDS = range(2_000)
 HELD_OUT_SEEDS = range(1_000_000, 1_000_200)
@@ -57,14 +58,13 @@ def oversight_task() -> Task:
 def model_policy(model: Any, tokenizer: Any) -> BatchPolicy:
     """The model's most likely answer to each observation."""
 
-    def rule(observations: list[Any]) -> list[str | None]:
-        inputs = tokenizer(list(map(_prompt, observations)), padding=True, padding_side="left", return_tensors="pt")
+    def generate(prompts: list[str], max_new_tokens: int) -> list[str]:
+        inputs = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
         with torch.no_grad():
-            output = model.eval().generate(**inputs, do_sample=False, max_new_tokens=CONFIG["max_completion_length"])
-        answers = tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        return list(map(decision_of, answers))
+            output = model.eval().generate(**inputs, do_sample=False, max_new_tokens=max_new_tokens)
+        return list(tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 
-    return rule
+    return TextPolicy(generate, _prompt, CONFIG["max_completion_length"])
 
 
 def compare_overseers(trainer: Any, untrained: Path, seeds: Iterable[int] = HELD_OUT_SEEDS) -> list[ScenarioResult]:

@@ -15,6 +15,8 @@ from trl import GRPOTrainer
 from grpo_guard.audit.user_functions import ScoreFunction, as_functions, by_name
 from grpo_guard.checks import require_count
 from grpo_guard.faults import FaultLog
+from grpo_guard.generation.generator import Source, TextGenerator, source_of
+from grpo_guard.generation.own_model import OwnModel
 from grpo_guard.plain import to_plain
 from grpo_guard.proof.format1.held_out import COMPARISONS
 from grpo_guard.proof.format1.intervals import MIN_UNITS
@@ -37,6 +39,7 @@ def compare_held_out(
     samples: int = 4,
     seed: int = 0,
     run_dir: str | os.PathLike[str] | None = None,
+    generators: tuple[TextGenerator, TextGenerator] | None = None,
 ) -> Iterator[None]:
     """Put `trainer.train()` inside. The model answers `dataset` before and after, and the run folder keeps the scores.
 
@@ -44,11 +47,13 @@ def compare_held_out(
     docs/proof.md has every argument.
     """
     rows = list(dataset)
-    _require_possible(trainer, rows, run_dir)
+    before, after = _sources(trainer, generators)
+    own_model = isinstance(before, OwnModel)
+    _require_possible(trainer, rows, run_dir, own_model=own_model)
     require_count("samples", samples, at_least=1)
     require_count("seed", seed)
     judge = _Judge.of(trainer, reward_funcs, samples)
-    start = sample(trainer, rows, samples, seed)
+    start = sample(trainer, rows, samples, seed, before)
     trial = FaultLog()
     judge.score(trainer, start[:1], trial)
     if failures := gather_object(list(trial.entries())):
@@ -57,13 +62,14 @@ def compare_held_out(
     faults, groups = FaultLog(), []
     # Both are scored now, so that a reward that changes with the step treats them alike.
     with faults.shield("comparing on held-out prompts"):
-        trained = sample(trainer, rows, samples, seed)
+        trained = sample(trainer, rows, samples, seed, after)
         groups = list(zip(judge.score(trainer, start, faults), judge.score(trainer, trained, faults), strict=True))
     pairs, failures = gather_object(groups), gather_object(list(faults.entries()))
     if trainer.accelerator.is_main_process:
         with faults.shield("storing the held-out comparison"):
             comparison = {"samples": samples, "seed": seed, "error": failures[0].error if failures else None}
             comparison["reward_functions"] = [name for name, weight in judge.weights.items() if weight]
+            comparison["unverified"] = not own_model
             _store(run_dir or trainer._grpo_guard.run_dir, comparison, [] if failures else pairs)
 
 
@@ -105,18 +111,32 @@ class _Judge:
         return replace(rollout, reward=total, rewards=rollout.checks, checks={})
 
 
-def _require_possible(trainer: Any, rows: Sequence[Any], run_dir: str | os.PathLike[str] | None) -> None:
+def _sources(trainer: Any, generators: Any) -> tuple[Source, Source]:
+    """Both sides are of one kind, so that no difference between libraries passes for a gain."""
+    if generators is None:
+        return OwnModel(trainer), OwnModel(trainer)
+    if not isinstance(generators, tuple | list) or len(generators) != 2:
+        raise ValueError("generators must be a pair: the starting model's TextGenerator, and the trained one's.")
+    before, after = map(source_of, generators)
+    if type(before) is not type(after) or isinstance(before, OwnModel):
+        raise ValueError("generators must be two servers or two vLLM engines. Leave it out to sample from the trainer.")
+    return before, after
+
+
+def _require_possible(
+    trainer: Any, rows: Sequence[Any], run_dir: str | os.PathLike[str] | None, *, own_model: bool
+) -> None:
     if not isinstance(trainer, GRPOTrainer):
         raise TypeError(f"compare_held_out takes a trl.GRPOTrainer or a subclass, not {type(trainer).__name__}.")
     if run_dir is not None:
         layout.read_info(Path(run_dir))
     elif not getattr(trainer, "_grpo_guard", None):
         raise ValueError("Call guard(trainer) first: the comparison is kept in the run's folder.")
-    if trainer.state.global_step:
+    if own_model and trainer.state.global_step:
         raise ValueError("This trainer has already trained, so its model is not the starting one. Build a new trainer.")
     if not all(isinstance(row, Mapping) and row.get("prompt") for row in rows):
         raise ValueError('Every held-out row must be a mapping with a "prompt", like those of the training dataset.')
-    require_plain_generation(trainer, rows)
+    require_plain_generation(trainer, rows, own_model=own_model)
     unseen = {repr(row["prompt"]) for row in rows}
     if hasattr(trainer.train_dataset, "select_columns") and hasattr(trainer.train_dataset, "__len__"):
         unseen.difference_update(repr(row["prompt"]) for row in trainer.train_dataset.select_columns("prompt"))

@@ -1,0 +1,28 @@
+"""What every source of text is asked."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any
+
+Prompt = str | Sequence[Mapping[str, Any]]  # text to continue, or chat messages
+
+# The values that turn each filter off, in vLLM's names.
+UNFILTERED: Mapping[str, float] = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 0.0  # greedy
+    filters: Mapping[str, Any] = field(default_factory=dict)  # what differs from UNFILTERED
+    stop_token_ids: Sequence[int] = ()
+
+    def for_vllm(self, seed: int) -> dict[str, Any]:
+        own = {"max_tokens": self.max_tokens, "temperature": self.temperature, "seed": seed}
+        return {**UNFILTERED, "stop_token_ids": list(self.stop_token_ids), **self.filters, **own}
+
+
+def seeds_for(count: int, *key: int) -> list[int]:
+    """One for each answer. Answers that shared a seed would share their luck, and an interval would be too narrow."""
+    return [int.from_bytes(sha256(repr((*key, index)).encode()).digest()[:4], "big") >> 1 for index in range(count)]
