@@ -85,6 +85,7 @@ def _tokenizer(task: Task) -> Any:
         pad_token="<pad>",
         eos_token="<eos>",
         unk_token="<unk>",
+        model_input_names=["input_ids", "attention_mask"],
         chat_template="{% for message in messages %}{{ message['content'] }} {% endfor %}",
     )
 

@@ -5,8 +5,6 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from trl import GRPOTrainer
-
 from grpo_guard.audit.user_functions import ScoreFunction
 from grpo_guard.care.evaluation import EvalDuringTraining
 from grpo_guard.care.keeper import BestCheckpointKeeper
@@ -18,6 +16,7 @@ from grpo_guard.sinks.sink import Sink
 from grpo_guard.store.files import prepare_folder
 from grpo_guard.trl import setup
 from grpo_guard.trl.hooks import Hooks
+from grpo_guard.trl.limits import is_grpo_trainer
 
 # In the order in which they must run: a score exists before anything judges by it.
 _CARE = {"evaluate": EvalDuringTraining, "early_stopping": EarlyStopping, "keep_best": BestCheckpointKeeper}
@@ -59,12 +58,12 @@ def guard(
     Call it on every rank, before `trainer.train()`. Wrong settings raise here.
     """
     keywords = {name: value for name, value in locals().items() if name != "trainer"}
-    if not isinstance(trainer, GRPOTrainer):
-        raise TypeError(f"guard() takes a trl.GRPOTrainer or a subclass, not {type(trainer).__name__}.")
+    if not is_grpo_trainer(trainer):
+        raise TypeError(f"guard() takes a trl.GRPOTrainer, or a subclass or copy of it, not {type(trainer).__name__}.")
     if getattr(trainer, "_grpo_guard", None):
         raise ValueError("This trainer is already guarded. Call guard() once, with all the settings.")
-    if group_by is None and "task_id" in (setup.dataset_columns(trainer) or ()):
-        keywords["group_by"] = "task_id"
+    if group_by is None:
+        keywords["group_by"] = setup.default_group_by(trainer)
     callbacks = [_callback(name, choice) for name in _CARE if (choice := keywords.pop(name)) is not None]
     settings = make_settings(**keywords)
     setup.require_possible(trainer, settings)

@@ -1,9 +1,8 @@
 """Where a trainer keeps its KL coefficient, and whether a new value would reach the loss."""
 
-import inspect
-from collections.abc import Iterator
-from types import CodeType
 from typing import Any
+
+from grpo_guard.trl.reach import reaches
 
 _NAMES = ("beta", "kl_coef")
 
@@ -40,43 +39,7 @@ def _obstacle(trainer: Any) -> tuple[str, str] | None:
         return "a reference model, but this trainer was built with beta=0 and has none", fix
     if any(getattr(trainer, name, None) is not None for name in ("liger_grpo_loss", "liger_loss")):
         return "a loss that reads beta at each step, but the Liger loss keeps a copy", "Set use_liger_kernel=False"
-    if not _loss_reads_beta(type(trainer)):
+    if not reaches(type(trainer), "compute_loss", _NAMES):
         problem = f"a loss that reads beta at each step, but that of {type(trainer).__name__} never does"
         return problem, "Use self.beta in its compute_loss"
     return None
-
-
-def _loss_reads_beta(trainer_class: type) -> bool:
-    """Follows compute_loss through the methods and functions that it names, looking for `beta`."""
-    waiting, seen = _definitions(trainer_class, "compute_loss")[:1], set()
-    while waiting:
-        function = inspect.unwrap(waiting.pop())
-        if function in seen:
-            continue
-        if not inspect.isfunction(function):
-            return True  # compiled, so it cannot be ruled out
-        seen.add(function)
-        names = set(_names(function.__code__))
-        if names.intersection(_NAMES):
-            return True
-        calls_parent = "super" in names or any(parent.__name__ in names for parent in trainer_class.__mro__)
-        for name in names:
-            waiting += _definitions(trainer_class, name)[: None if calls_parent else 1]
-            if inspect.isfunction(function.__globals__.get(name)):
-                waiting.append(function.__globals__[name])
-        waiting += [held for held in inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(held)]
-    return False
-
-
-def _definitions(trainer_class: type, name: str) -> list[Any]:
-    owners = (owner for owner in trainer_class.__mro__ if owner is not object)
-    return [vars(owner)[name] for owner in owners if callable(vars(owner).get(name))]
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
-        elif isinstance(constant, str):
-            yield constant

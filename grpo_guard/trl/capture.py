@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 import trl.trainer.utils
-from trl import GRPOTrainer
 
 from grpo_guard.audit.user_functions import distinct
 from grpo_guard.faults import FaultLog
-from grpo_guard.plain import to_plain
-from grpo_guard.records import Group, Rollout, Round
+from grpo_guard.records import Rollout, Round
+from grpo_guard.trl.limits import has_own_reward_step
+from grpo_guard.trl.masking import Masker
+from grpo_guard.trl.masking import redact as redact
+from grpo_guard.trl.media import noted_columns, noted_messages
+from grpo_guard.trl.sealed import Sealed, SealedGroup, SealedRollout
 
-# Where TRL masks credentials in its own logs, ours are masked too.
-redact: Callable[[Any], Any] = getattr(trl.trainer.utils, "redact_secrets", lambda value: value)
 _is_async = getattr(trl.trainer.utils, "is_async_callable", inspect.iscoroutinefunction)
 
 
@@ -34,17 +35,14 @@ class Scoring:
     scores: Any = None  # [rollouts of all ranks, functions]
     histories: list[Any] = field(default_factory=list)  # the argument of each attach_histories call
     returned: dict[int, Any] = field(default_factory=dict)  # what each function returned
+    policy_masks: Sequence[Sequence[int]] | None = None  # 0 for each token that a tool or an environment wrote
 
 
 @dataclass(frozen=True)
 class Row:
     prompt: Any
-    columns: dict[str, Any]
+    columns: Any
     rollout: Rollout
-
-
-def has_own_reward_step(trainer: Any) -> bool:
-    return type(trainer)._calculate_rewards is not GRPOTrainer._calculate_rewards
 
 
 @contextmanager
@@ -78,63 +76,95 @@ def _watched(function: Any, index: int, returned: dict[int, Any]) -> Any:
     return wraps(function, updated=())(call_async if _is_async(function) else call)
 
 
-def local_rows(trainer: Any, scoring: Scoring, advantages: Any, faults: FaultLog) -> list[Row]:
-    """This rank's rollouts, as plain values that any rank can unpickle."""
-    count = len(scoring.prompts)
+def policy_masks(generated: Any, completion_ids: Sequence[Sequence[int]]) -> Any:
+    """Since TRL has had tools, the third thing that its `_generate` returns. Before, that was a count of tokens."""
+    masks = generated[2] if isinstance(generated, tuple) and len(generated) > 2 else None
+    if not isinstance(masks, list) or list(map(len, masks)) != list(map(len, completion_ids)):
+        return None
+    return masks if all(set(mask[:2]) <= {0, 1} for mask in masks) else None
+
+
+def local_rows(trainer: Any, scoring: Scoring, advantages: Any, training: bool, faults: FaultLog) -> list[Row]:
+    """This rank's rollouts. Their text is sealed, which costs the training thread little more than a copy."""
+    count, size, masker = len(scoring.prompts), group_size(trainer, training), Masker()
     start = trainer.accelerator.process_index * count
-    scores = scoring.scores[start : start + count].detach().float().cpu()
-    totals = _floats((scores * trainer.reward_weights.cpu()).nansum(dim=1))
-    names, by_rollout = distinct(trainer.reward_func_names), _floats(scores)
-    advantages = _floats(advantages.detach().float().cpu().reshape(count, -1).mean(dim=1))
-    endings = {*getattr(trainer, "eos_token_ids", ()), *_special_ids(trainer)}
+    totals, by_function = _rewards(trainer, scoring, start)
+    lengths = map(sum, scoring.policy_masks) if scoring.policy_masks else map(len, scoring.completion_ids)
+    endings = {*(getattr(trainer, "eos_token_ids", None) or ()), *_special_ids(trainer)}
+    cut_off = (bool(len(ids)) and int(ids[-1]) not in endings for ids in scoring.completion_ids)
+    completions = (Sealed(noted_messages(completion), masker) for completion in scoring.completions)
     histories: Sequence[Any] = [None] * count
     with faults.shield("reading the attached histories"):
-        histories = _merged_histories(scoring.histories, count)
-    completions = redact(to_plain(list(scoring.completions)))
+        histories = [None if told is None else Sealed(told, masker) for told in _merged(scoring.histories, count)]
+    fields = zip(
+        totals, by_function, _advantages(advantages, count), lengths, cut_off, completions, histories, strict=True
+    )
     rows = []
-    for index, ids in enumerate(scoring.completion_ids):
-        parts = [_score(score, scoring.returned.get(number), index) for number, score in enumerate(by_rollout[index])]
-        rollout = Rollout(
-            reward=None if all(map(math.isnan, by_rollout[index])) else totals[index],
-            rewards=dict(zip(names, parts, strict=True)),
-            advantage=advantages[index],
-            length=len(ids),
-            truncated=bool(len(ids)) and int(ids[-1]) not in endings,
-            completion=completions[index],
-            history=histories[index],
-        )
-        if (start + index) % group_size(trainer):  # only a group's first row needs its prompt
-            rows.append(Row(None, {}, rollout))
-        else:
-            columns = {name: value for name, value in scoring.inputs[index].items() if name != "prompt"}
-            prompt, columns = redact(to_plain([scoring.prompts[index], columns]))
-            rows.append(Row(prompt, columns, rollout))
+    for index, values in enumerate(fields):
+        prompt = columns = None
+        if (start + index) % size == 0:  # only a group's first row needs its prompt
+            prompt = Sealed(noted_messages(scoring.prompts[index]), masker)
+            columns = Sealed(noted_columns(scoring.inputs[index]), masker)
+        rows.append(Row(prompt, columns, SealedRollout(*values)))
     return rows
 
 
-def group_size(trainer: Any) -> int:
-    if trainer.model.training:
+def group_size(trainer: Any, training: bool) -> int:
+    if training:
         return int(trainer.num_generations)
     return int(getattr(trainer, "num_generations_eval", None) or trainer.num_generations)
 
 
-def build_round(trainer: Any, rows: Sequence[Row]) -> Round:
+def build_round(trainer: Any, rows: Sequence[Row], training: bool) -> Round:
     """A group is a run of neighbours in rank order, and may span ranks. The supervisor numbers the round."""
-    size, step = group_size(trainer), trainer.state.global_step
+    size, step = group_size(trainer, training), trainer.state.global_step
     runs = [rows[start : start + size] for start in range(0, len(rows), size)]
-    groups = tuple(Group(tuple(row.rollout for row in run), run[0].prompt, columns=run[0].columns) for run in runs)
-    return Round(0, step + 1, "train", groups) if trainer.model.training else Round(0, step, "eval", groups)
+    groups = tuple(SealedGroup(tuple(row.rollout for row in run), run[0].prompt, None, run[0].columns) for run in runs)
+    return Round(0, step + 1, "train", groups) if training else Round(0, step, "eval", groups)
+
+
+def _rewards(trainer: Any, scoring: Scoring, start: int) -> tuple[list[float | None], list[dict[str, float | None]]]:
+    """Each rollout's weighted total, and its score from each function."""
+    names, count = distinct(trainer.reward_func_names), len(scoring.prompts)
+    expected = (count * trainer.accelerator.num_processes, len(names))
+    if tuple(getattr(scoring.scores, "shape", ())) != expected:
+        raise TypeError(
+            f"The reward step gave no tensor of shape {expected}, so the guard has only the trainer's means."
+        )
+    scores = scoring.scores[start : start + count].detach().float().cpu()
+    totals = _floats((scores * torch.as_tensor(trainer.reward_weights).cpu()).nansum(dim=1))
+    by_function = [dict(zip(names, row, strict=True)) for row in _floats(scores)]
+    for index, number in scores.isnan().nonzero().tolist():
+        by_function[index][names[number]] = _nan_or_none(scoring.returned.get(number), index)
+    for (index,) in scores.isnan().all(dim=1).nonzero().tolist():
+        totals[index] = None
+    return totals, by_function
+
+
+def _advantages(advantages: Any, count: int) -> Sequence[float | None]:
+    """Unknown where a subclass has dropped or added rollouts."""
+    if not isinstance(advantages, torch.Tensor) or len(advantages) != count:
+        return [None] * count
+    return list(_floats(advantages.detach().float().cpu().reshape(count, -1).mean(dim=1)))
 
 
 def _floats(tensor: Any) -> Any:
-    """float32 values in their shortest decimal form: 0.1, not 0.10000000149."""
-    return tensor.numpy().astype(np.float32).astype(str).astype(float).tolist()
+    """float32 values in a short decimal form that gives them back: 0.1, not 0.10000000149."""
+    single = tensor.numpy().astype(np.float32)
+    short = exact = single.astype(float)
+    with np.errstate(all="ignore"):
+        place = np.floor(np.log10(np.abs(exact)))
+        for digits in (9, 8, 7, 6):  # float32 never needs more than nine, and any six survive it
+            up, down = 10 ** np.maximum(digits - 1 - place, 0), 10 ** np.maximum(place + 1 - digits, 0)
+            rounded = np.round(exact * up / down) / up * down
+            short = np.where(rounded.astype(np.float32) == single, rounded, short)
+    return short.tolist()
 
 
-def _score(score: float, returned: Any, index: int) -> float | None:
-    if not math.isnan(score) or isinstance(returned, torch.nn.Module):
-        return score
-    return score if hasattr(returned, "__getitem__") and returned[index] is not None else None
+def _nan_or_none(returned: Any, index: int) -> float | None:
+    if isinstance(returned, torch.nn.Module) or (hasattr(returned, "__getitem__") and returned[index] is not None):
+        return math.nan
+    return None
 
 
 def _special_ids(trainer: Any) -> tuple[int | None, int | None]:
@@ -142,11 +172,11 @@ def _special_ids(trainer: Any) -> tuple[int | None, int | None]:
     return tokenizer.eos_token_id, tokenizer.pad_token_id
 
 
-def _merged_histories(calls: Sequence[Any], count: int) -> list[Any]:
+def _merged(calls: Sequence[Any], count: int) -> list[Any]:
     merged: list[Any] = [None] * count
     for histories in calls:
         if not isinstance(histories, list | tuple) or len(histories) != count:
             given = len(histories) if isinstance(histories, list | tuple) else f"a {type(histories).__name__}"
             raise ValueError(f"attach_histories needs a list of {count} histories, one a completion, not {given}.")
         merged = [old if new is None else new for old, new in zip(merged, histories, strict=True)]
-    return list(redact(to_plain(merged)))
+    return merged

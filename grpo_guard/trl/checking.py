@@ -27,18 +27,19 @@ from grpo_guard.trl.capture import Row, Scoring
 ASYNC_SECONDS = 300.0
 
 _KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_ENVIRONMENTS = ("environment_factories", "environments")  # older TRL has only the second
 _NOT_COLUMNS = ("prompt", "completion", "completion_ids")
 
 
 def require_independent(trainer: Any, checks: Sequence[ScoreFunction], columns: Sequence[str] | None) -> None:
-    weights = trainer.reward_weights.tolist()
+    weights = list(trainer.reward_weights)
     trained_on = [function for function, weight in zip(trainer.reward_funcs, weights, strict=True) if weight]
     for name, check in by_name(checks).items():
         if isinstance(check, torch.nn.Module):
             raise TypeError(f"checks: {name} is a model. Wrap it in a function that takes completions and **kwargs.")
         if check in trained_on:
             raise ValueError(f"checks: {name} is also a reward function, so it is not independent of the training.")
-        environments = ("environments",) if getattr(trainer, "environment_factories", None) else ()
+        environments = ("environments",) if any(getattr(trainer, known, None) for known in _ENVIRONMENTS) else ()
         require_signature("checks", check, (*_KEYWORDS, *environments), columns)
 
 

@@ -9,18 +9,13 @@ import torch
 from accelerate.utils import gather_object
 
 from grpo_guard.trl.beta import write_beta
+from grpo_guard.trl.limits import veto_obstacle
 from grpo_guard.trl.step_reader import StepReader
 
 T = TypeVar("T")
 
 # A loss scaler halves its scale at each overflow. Once that is under 1, scaling is not what overflows.
 MIN_LOSS_SCALE = 1.0
-
-
-def veto_obstacle(trainer: Any) -> str | None:
-    if getattr(trainer, "is_deepspeed_enabled", False):
-        return "DeepSpeed steps its optimizer inside backward, before the guard can look at the gradients"
-    return None
 
 
 class TrlControls:

@@ -3,7 +3,6 @@
 A wrapper calls the trainer's own method outside any shield, so the user's errors pass through unchanged.
 """
 
-import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
@@ -13,18 +12,22 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
+from grpo_guard.faults import Fault
 from grpo_guard.handle import Link
-from grpo_guard.histories import collecting_histories
 from grpo_guard.records import Status, StepMetrics
 from grpo_guard.run_state import RunStart
 from grpo_guard.settings import GuardSettings
 from grpo_guard.sinks.callbacks import SinkCallback
 from grpo_guard.supervisor import Supervisor
 from grpo_guard.termination import on_sigterm
-from grpo_guard.trl import capture, setup
-from grpo_guard.trl.checking import with_checks
+from grpo_guard.trl import setup
 from grpo_guard.trl.controls import TrlControls
+from grpo_guard.trl.generation import GenerationWatch
+from grpo_guard.trl.limits import saved_state_obstacle, step_metrics_obstacle
+from grpo_guard.trl.masking import redact
 from grpo_guard.trl.step_reader import StepReader
+
+_ONLY_LOGS = "The trainer leaves its _metrics empty, so KL and entropy are known only at the steps that it logs."
 
 
 class Hooks(TrainerCallback):
@@ -36,18 +39,15 @@ class Hooks(TrainerCallback):
         self._active: Supervisor | None = None
         self._beta = float(trainer.beta)
         self._resume_from: Any = None
-        self._scoring: capture.Scoring | None = None
+        self._generation = GenerationWatch(trainer, settings, self._reader, self._controls)
+        self._unjudged: StepMetrics | None = None  # a step that waits for the trainer's log
+        hooks = self._generation.hooks() | {"training_step": self._training_step, "log": self._log}
+        if not saved_state_obstacle(trainer):
+            hooks["_save_checkpoint"] = self._save_checkpoint
+        for name, hook in hooks.items():
+            _wrap(trainer, name, self._while_training(hook))
+        _wrap(trainer.accelerator, "clip_grad_norm_", self._while_training(self._clip_grad_norm))
         _wrap(trainer, "train", self._train)
-        for owner, name, hook in (
-            (trainer, "_generate_and_score_completions", self._generate_and_score),
-            (trainer, "_generate", self._generate),
-            (trainer, "_calculate_rewards", self._calculate_rewards),
-            (trainer, "_save_checkpoint", self._save_checkpoint),
-            (trainer, "training_step", self._training_step),
-            (trainer, "log", self._log),
-            (trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm),
-        ):
-            _wrap(owner, name, self._while_training(hook))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._active:
@@ -55,8 +55,10 @@ class Hooks(TrainerCallback):
         supervisor = self._new_supervisor()
         supervisor.begin(self._with_sinks(self._describe(supervisor, resuming=True), begun=True))
         self._reader.reset()
+        self._unjudged = None
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._judge_step()
         self._reader.step_begins()
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -70,11 +72,25 @@ class Hooks(TrainerCallback):
             row = StepMetrics(state.global_step)
             with self._active.faults.shield("reading a step's metrics"):
                 row = self._reader.read()
-            self._active.after_step(row)
+            self._unjudged = row
+            if self._reader.needs_log and not step_metrics_obstacle(self._trainer):  # or the report already says so
+                self._active.faults.add(Fault("reading a step's metrics", _ONLY_LOGS))
+            if not (control.should_log and self._reader.needs_log):
+                self._judge_step()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if self._active and logs:
+            if self._unjudged and "loss" in logs:
+                with self._active.faults.shield("reading a step's metrics"):
+                    self._unjudged = self._reader.with_log(self._unjudged, logs)
+            self._judge_step()
             self._active.on_log(state.global_step, logs)
+
+    def _judge_step(self) -> None:
+        row, self._unjudged = self._unjudged, None
+        if self._active and row:
+            self._generation.step_ends(self._active, row)
+            self._active.after_step(row)
 
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
@@ -150,43 +166,6 @@ class Hooks(TrainerCallback):
 
         return call
 
-    def _generate_and_score(self, run: Supervisor, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._scoring = None
-        output = method(*args, **kwargs)
-        rows = None
-        with run.faults.shield("capturing rollouts"):
-            scoring = self._take_scoring()
-            rows = capture.local_rows(self._trainer, scoring, output["advantages"], run.faults)
-            if self._settings.checks and self._trainer.model.training:
-                with self._reader.timing("rewards"), run.faults.shield("running the checks"):
-                    rows = with_checks(self._trainer, self._settings, scoring, rows, run.faults)
-        by_rank = self._controls.gather(rows)
-        # A round with one rank's rows missing would give wrong numbers. TRL's own means stand in for it.
-        if run.lead and all(rows is not None for rows in by_rank):
-            with run.faults.shield("capturing rollouts"):
-                run.on_round(capture.build_round(self._trainer, [row for rows in by_rank for row in rows or ()]))
-        return output
-
-    def _take_scoring(self) -> capture.Scoring:
-        scoring, self._scoring = self._scoring, None
-        if scoring is None:
-            raise RuntimeError("The trainer scored a round without calling _calculate_rewards as TRL does.")
-        return scoring
-
-    def _generate(self, run: Supervisor, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._reader.timing("generation"):
-            return method(*args, **kwargs)
-
-    def _calculate_rewards(self, run: Supervisor, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        returned: dict[int, Any] = {}
-        watching = capture.watching_rewards(self._trainer, returned)
-        with self._reader.timing("rewards"), collecting_histories() as histories, watching:
-            scores = method(*args, **kwargs)
-        with run.faults.shield("capturing rollouts"):
-            inputs, prompts, completions, ids = inspect.signature(method).bind(*args, **kwargs).args[:4]
-            self._scoring = capture.Scoring(inputs, prompts, completions, ids, scores, histories, returned)
-        return scores
-
     def _training_step(self, run: Supervisor, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loss = method(*args, **kwargs)
         self._reader.note_loss(loss)
@@ -224,5 +203,5 @@ def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
 
 
 def _describe_error(error: BaseException) -> str:
-    message = str(capture.redact(str(error)))[:1000]
+    message = str(redact(str(error)))[:1000]
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

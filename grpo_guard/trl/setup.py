@@ -10,10 +10,11 @@ from grpo_guard.plain import to_plain
 from grpo_guard.records import Finding
 from grpo_guard.run_state import RunStart
 from grpo_guard.settings import GuardSettings, stored_settings
+from grpo_guard.trl import limits
 from grpo_guard.trl.beta import require_steerable
-from grpo_guard.trl.capture import has_own_reward_step, redact
 from grpo_guard.trl.checking import require_independent
-from grpo_guard.trl.controls import output_dir, veto_obstacle
+from grpo_guard.trl.controls import output_dir
+from grpo_guard.trl.masking import MASK, redact
 from grpo_guard.versions import stack_versions
 
 _SECRET_SUFFIXES = ("hub_token", "api_key", "password", "secret")
@@ -25,7 +26,12 @@ def dataset_columns(trainer: Any) -> list[str] | None:
     return list(columns) if columns else None
 
 
+def default_group_by(trainer: Any) -> str | None:
+    return "task_id" if "task_id" in (dataset_columns(trainer) or ()) and not limits.rollout_obstacle(trainer) else None
+
+
 def require_possible(trainer: Any, settings: GuardSettings) -> None:
+    _require_visible(trainer, settings)
     if settings.target_kl is not None:
         require_steerable(trainer, "target_kl", otherwise="drop target_kl")
         settings.kl(trainer.beta)
@@ -33,11 +39,32 @@ def require_possible(trainer: Any, settings: GuardSettings) -> None:
     if settings.group_by is not None and columns is not None and settings.group_by not in columns:
         raise ValueError(f"group_by={settings.group_by!r} is not a column of the dataset, which has {columns}.")
     _require_callable(trainer, settings)
-    if settings.rollback and (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
-        raise ValueError("rollback cannot restore weights that DeepSpeed or FSDP has sharded. Drop rollback.")
-    if settings.rollback and trainer.args.sync_ref_model:
+    if settings.rollback:
+        _require_restorable(trainer, settings.rollback)
+
+
+def _require_visible(trainer: Any, settings: GuardSettings) -> None:
+    asked = [name for name in ("checks", "audit_scorers", "keep_text", "group_by") if getattr(settings, name)]
+    if asked and (obstacle := limits.rollout_obstacle(trainer)):
+        raise ValueError(
+            f"{asked[0]} needs single rollouts, but {obstacle}.\n"
+            f"Drop {asked[0]}, or use a version of TRL that docs/stacks.md lists."
+        )
+    asked = [name for name in ("target_kl", "rollback") if getattr(settings, name)]
+    logs_every_step = trainer.args.logging_strategy == "steps" and trainer.args.logging_steps == 1
+    if asked and not logs_every_step and (obstacle := limits.step_metrics_obstacle(trainer)):
+        raise ValueError(
+            f"{asked[0]} needs the metrics of every step, but {obstacle}.\n"
+            f"Set logging_steps=1 in GRPOConfig, or drop {asked[0]}."
+        )
+
+
+def _require_restorable(trainer: Any, kind: str) -> None:
+    if obstacle := limits.rollback_obstacle(trainer, kind):
+        raise ValueError(f"rollback cannot restore this trainer: {obstacle}. Drop rollback.")
+    if trainer.args.sync_ref_model:
         raise ValueError("rollback cannot restore a reference model that sync_ref_model changes. Drop one of the two.")
-    if settings.rollback == "checkpoint":
+    if kind == "checkpoint":
         args = trainer.args
         only_at_the_end = args.save_strategy == "steps" and 0 < args.max_steps <= args.save_steps
         if args.save_strategy not in ("steps", "epoch") or only_at_the_end:
@@ -59,7 +86,8 @@ def _require_callable(trainer: Any, settings: GuardSettings) -> None:
         columns = [column for column in columns if column != "prompt"]
     else:
         columns = None
-    require_independent(trainer, settings.checks, columns)
+    if settings.checks:
+        require_independent(trainer, settings.checks, columns)
     for scorer in settings.audit_scorers:
         require_signature("audit_scorers", scorer, SCORER_KEYWORDS, columns)
 
@@ -87,8 +115,8 @@ def describe(trainer: Any, settings: GuardSettings, beta: float, checkpoint: Pat
         "trainer": type(trainer).__name__,
         "model": getattr(trainer.model.config, "_name_or_path", None),
         "peft": hasattr(trainer.model, "peft_config"),
-        "reward_functions": list(trainer.reward_func_names),
-        "reward_weights": trainer.reward_weights,
+        "reward_functions": list(getattr(trainer, "reward_func_names", ())),
+        "reward_weights": getattr(trainer, "reward_weights", None),
         "processes": trainer.accelerator.num_processes,
     }
     sections = {"guard": stored_settings(settings), "run": run, "config": trainer.args.to_dict() | {"beta": beta}}
@@ -101,24 +129,15 @@ def describe(trainer: Any, settings: GuardSettings, beta: float, checkpoint: Pat
         checkpoint=checkpoint,
         settings=redact(_without_secrets(to_plain(sections))),
         versions=stack_versions(),
-        notes=_blind_spots(trainer),
+        notes=limits.blind_spots(trainer),
         warnings=(dropout,) if dropout else (),
     )
-
-
-def _blind_spots(trainer: Any) -> tuple[str, ...]:
-    notes = []
-    if obstacle := veto_obstacle(trainer):
-        notes.append(f"Non-finite updates are not refused: {obstacle}.")
-    if has_own_reward_step(trainer):
-        notes.append("NaN rewards: this trainer has its own reward step, in which they look like None.")
-    return tuple(notes)
 
 
 def _without_secrets(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     return {
-        key: "<REDACTED>" if item and (key == "token" or key.endswith(_SECRET_SUFFIXES)) else _without_secrets(item)
+        key: MASK if item and (key == "token" or key.endswith(_SECRET_SUFFIXES)) else _without_secrets(item)
         for key, item in value.items()
     }

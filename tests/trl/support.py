@@ -1,7 +1,7 @@
 import torch
 from transformers import TrainerCallback
 
-from tests.support import document, rows
+from tests.support import document, latest, rows
 
 
 class At(TrainerCallback):
@@ -40,6 +40,14 @@ def actions(run_dir, kind):
 
 def faults(run_dir):
     return document(run_dir / "run.json")["faults"]
+
+
+def headline(reports="reports"):
+    return latest(reports).splitlines()[0]
+
+
+def problems(handle):
+    return [finding for finding in handle.findings if finding.severity != "info"]
 
 
 def training_logs(trainer):

@@ -13,7 +13,7 @@ from grpo_guard import attach_histories, guard
 from grpo_guard.demo.tasks import LISTS, four_words, on_topic
 from grpo_guard.plain import as_text
 from tests.support import HOSTILE, assert_inert, document, latest, oversight_step, rows
-from tests.trl.support import At, faults, same, training_logs, weights
+from tests.trl.support import At, faults, problems, same, training_logs, weights
 
 CHATS = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in LISTS.rows]
 
@@ -83,7 +83,7 @@ def test_the_guard_changes_nothing_and_agrees_with_trl(make_trainer, name):
     trainer, handle, draws = train(True)
     assert same(weights(trainer.model), weights(plain.model))
     assert draws == plain_draws
-    assert (handle.status, handle.stop_reason, handle.findings, faults(handle.run_dir)) == ("finished", None, (), [])
+    assert (handle.status, handle.stop_reason, problems(handle), faults(handle.run_dir)) == ("finished", None, [], [])
 
     steps, rounds = rows(handle.run_dir / "steps.jsonl"), rows(handle.run_dir / "rounds.jsonl")
     batches = rows(handle.run_dir / "training_metrics.jsonl")
@@ -225,4 +225,4 @@ def test_a_reward_model_is_captured_and_its_nan_traced(make_trainer, tiny_model)
     handle = guard(trainer)
     trainer.train()
     assert rows(handle.run_dir / "steps.jsonl")[0]["reward"] == pytest.approx(training_logs(trainer)[0]["reward"])
-    assert "returned nan for rollout 1 of group 1 in round 2" in handle.findings[0].evidence
+    assert "returned nan for rollout 1 of group 1 in round 2" in problems(handle)[0].evidence

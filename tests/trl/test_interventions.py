@@ -9,7 +9,7 @@ from grpo_guard import guard
 from grpo_guard.demo.faults import LearningRateBurst, negated
 from grpo_guard.demo.tasks import LISTS
 from tests.support import latest, rows
-from tests.trl.support import At, actions, faults, moments, poison_gradient, same, training_logs, weights
+from tests.trl.support import At, actions, faults, moments, poison_gradient, problems, same, training_logs, weights
 
 BLOW_UP = {"max_steps": 60, "logging_steps": 10}
 SAVING = {"save_strategy": "steps", "save_steps": 5, "save_total_limit": 1}
@@ -51,7 +51,7 @@ def test_a_non_finite_gradient_reaches_neither_weights_nor_optimizer(make_traine
     assert all(map(same, seen[2], seen[3]))
     assert not any(map(same, seen[3], seen[4]))
     assert [veto["step"] for veto in actions(handle.run_dir, "veto")] == [3]
-    assert (handle.status, handle.findings[0].severity) == ("finished", "warning")
+    assert (handle.status, problems(handle)[0].severity) == ("finished", "warning")
     assert "refused a non-finite update" in latest()
 
 
@@ -85,7 +85,8 @@ def test_a_nan_in_a_logged_metric_alone_is_no_fault(make_trainer):
     trainer.add_callback(At("on_pre_optimizer_step", range(100), spoil_the_log))
     handle = guard(trainer, target_kl=0.1)
     trainer.train()
-    assert (handle.status, handle.findings, trainer.beta, faults(handle.run_dir)) == ("finished", (), 0.05, [])
+    assert (handle.status, trainer.beta, faults(handle.run_dir)) == ("finished", 0.05, [])
+    assert all("harms nothing" in finding.advice for finding in problems(handle))
     assert rows(handle.run_dir / "steps.jsonl")[0]["non_finite"] == ["kl", "entropy"]
 
 
@@ -128,7 +129,7 @@ def test_a_blow_up_is_stopped_and_its_post_mortem_leads_back_to_a_good_run(make_
     assert (handle.status, handle.stop_reason[:17]) == ("stopped", "KL has been above")
     assert not Path("out/checkpoint-30").exists()
     report = latest()
-    for part in ("# Stopped by the guard", "1. From step 33, learning rate: 0.002 → 0.2", "Before, at step 32"):
+    for part in ("Stopped by the guard", "1. From step 33, learning rate: 0.002 → 0.2", "Before, at step 32"):
         assert part in report
 
     checkpoint = re.search(r"trainer\.train\(resume_from_checkpoint='(.*)'\)", report)[1]
@@ -197,7 +198,7 @@ def test_a_rollback_restores_the_good_state_at_half_the_learning_rate(make_train
     assert (steps[at]["beta"], steps[at]["reward"] is not None) == (steps[back_to]["beta"], True)
     assert {row["learning_rate"] for row in training_logs(trainer)[at:]} == {trainer.args.learning_rate / 2}
     assert (handle.status, faults(handle.run_dir)) == ("finished", [])
-    assert {finding.severity for finding in handle.findings} == {"warning"}
+    assert {finding.severity for finding in problems(handle)} == {"warning"}
     assert f"went back to the state of step {back_to}" in latest()
 
 

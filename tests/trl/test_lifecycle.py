@@ -9,7 +9,7 @@ from trl import GRPOTrainer
 
 from grpo_guard import guard
 from tests.support import document, latest, python, rows
-from tests.trl.support import At, faults, same, weights
+from tests.trl.support import At, faults, headline, same, weights
 
 READER = """
 import pathlib, re, sys
@@ -67,7 +67,7 @@ def test_the_report_says_why_training_ended(make_trainer, error, status):
         trainer.train()
     assert raised.value is error
     assert handle.status == document(handle.run_dir / "run.json")["status"] == status
-    assert latest().startswith(f"# {status.capitalize()} after step 2")
+    assert f"{status.capitalize()} after step 2" in headline()
     assert f"{type(error).__name__}{': out of memory' * (status == 'crashed')}" in latest()
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
@@ -77,13 +77,13 @@ def test_a_crash_before_the_first_step_is_reported_too(make_trainer):
     guard(trainer)
     with pytest.raises(ValueError, match="valid checkpoint"):
         trainer.train(resume_from_checkpoint=True)
-    assert latest().startswith("# Crashed after step 0")
+    assert "Crashed after step 0" in headline()
 
 
 def test_sigterm_is_reported_and_still_ends_the_process(tiny_model, tmp_path):
     result = python("-m", "tests.trl.launched", "sigterm", tiny_model, cwd=tmp_path)
     assert result.returncode == -signal.SIGTERM, result.stderr
-    assert latest(tmp_path / "reports").startswith("# Interrupted after step 4")
+    assert "Interrupted after step 4" in headline(tmp_path / "reports")
     assert "SIGTERM" in latest(tmp_path / "reports")
 
 
@@ -207,7 +207,7 @@ def test_wrong_settings_fail_at_once_and_leave_the_trainer_free(make_trainer, co
 
 
 def test_anything_but_a_grpo_trainer_is_refused():
-    with pytest.raises(TypeError, match=r"takes a trl\.GRPOTrainer or a subclass, not dict"):
+    with pytest.raises(TypeError, match=r"takes a trl\.GRPOTrainer, or a subclass or copy of it, not dict"):
         guard({})
 
 
