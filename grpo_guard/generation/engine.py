@@ -24,7 +24,8 @@ class Engine:
         """vLLM's `CompletionOutput` for each prompt."""
         if not prompts:
             return []
-        parameters = [_parameters(sampling.for_vllm(seed)) for seed in seeds]
+        masks = getattr(self.llm.llm_engine.model_config, "return_sampling_mask", False)
+        parameters = [_parameters(sampling.for_vllm(seed, sampling_mask=masks)) for seed in seeds]
         inputs = [{"prompt_token_ids": ids} for ids in prompts]
         return [output.outputs[0] for output in self.llm.generate(inputs, sampling_params=parameters, use_tqdm=False)]
 

@@ -18,8 +18,11 @@ class Sampling:
     filters: Mapping[str, Any] = field(default_factory=dict)  # what differs from UNFILTERED
     stop_token_ids: Sequence[int] = ()
 
-    def for_vllm(self, seed: int) -> dict[str, Any]:
+    def for_vllm(self, seed: int, *, sampling_mask: bool) -> dict[str, Any]:
+        """A vLLM that returns sampling masks refuses temperature 0. Sampling from the top token alone is the same."""
         own = {"max_tokens": self.max_tokens, "temperature": self.temperature, "seed": seed}
+        if sampling_mask and not self.temperature:
+            own |= {"temperature": 1.0, "top_k": 1}
         return {**UNFILTERED, "stop_token_ids": list(self.stop_token_ids), **self.filters, **own}
 
 

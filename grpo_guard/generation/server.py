@@ -52,7 +52,8 @@ class Server:
             response = self._post("chat/completions", body | options | {"messages": list(map(dict, prompt))})
         if (reply := _parse(response, chat=not isinstance(prompt, str))) is None:
             raise self._error("sent no completion", response.text)
-        return Reply(self._masked(reply.text), reply.cut_off)
+        # A short key, such as the usual "EMPTY", is a placeholder, and may be a word of an honest answer.
+        return Reply(self._masked(reply.text), reply.cut_off) if len(self.key or "") > len("EMPTY") else reply
 
     def _post(self, path: str, body: Mapping[str, Any]) -> requests.Response:
         for pause in (*RETRY_SECONDS, None):
@@ -94,10 +95,10 @@ class Server:
         return ServerError(f"The server at {urlsplit(self.url).netloc} {what}{quoted}")
 
     def _masked(self, text: str) -> str:
-        """Also where JSON has escaped it. A short key, such as vLLM's "EMPTY", is a placeholder and may be a word."""
+        """Also where JSON has escaped it."""
         key = self.key.get_secret_value() if self.key else ""
         pattern = "".join(f"(?:\\\\*{re.escape(sign)}|\\\\+u(?i:{ord(sign):04x}))" for sign in key)
-        return re.sub(pattern, "<REDACTED>", text) if len(key) > len("EMPTY") else text
+        return re.sub(pattern, "<REDACTED>", text) if key else text
 
 
 def base_url(url: str) -> str:

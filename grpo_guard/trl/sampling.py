@@ -64,7 +64,8 @@ def _settings(trainer: Any, source: Source) -> Sampling:
         if args.use_vllm and (regex := getattr(args, "vllm_structured_outputs_regex", None)):
             filters["structured_outputs"] = {"regex": regex}
     endings = list(getattr(trainer, "eos_token_ids", None) or [tokenizer_of(trainer).eos_token_id])
-    return Sampling(args.max_completion_length, filters.pop("temperature", args.temperature), filters, endings)
+    limit = filters.pop("max_tokens", args.max_completion_length)
+    return Sampling(limit, filters.pop("temperature", args.temperature), filters, endings)
 
 
 def _completion(trainer: Any, prompt: Any, text: str, ids: list[int]) -> Any:

@@ -38,7 +38,8 @@ def complete(trainer: Any, prompts: Sequence[list[int]], sampling: Sampling, see
 
 def _from_server(backend: Any, asked: Asked, sampling: Sampling) -> list[list[int]]:
     def ask(prompt: list[int], seed: int) -> list[int]:
-        output = backend.vllm_client.generate([prompt], generation_kwargs=sampling.for_vllm(seed))
+        settings = sampling.for_vllm(seed, sampling_mask=getattr(backend, "return_sampling_mask", False))
+        output = backend.vllm_client.generate([prompt], generation_kwargs=settings)
         return list(output["completion_ids"][0])
 
     by_rank = gather_object([asked])

@@ -115,6 +115,14 @@ def test_the_trainers_vllm_answers_with_the_weights_as_they_are_now(with_vllm, m
 
 
 @both_modes
+def test_a_vllm_that_returns_sampling_masks_still_answers_greedily(with_vllm, make_trainer, sampler):
+    sampler.config["return_sampling_mask"] = True
+    trainer = with_vllm(top_k=50)
+    trainer.vllm_generation.return_sampling_mask = True
+    assert TextGenerator(trainer)(PROMPTS, max_new_tokens=4) == TextGenerator(make_trainer())(PROMPTS, max_new_tokens=4)
+
+
+@both_modes
 def test_evals_and_comparisons_go_through_vllm_and_leave_the_training_as_it_was(with_vllm, sampler, tmp_path):
     plain = with_vllm(max_steps=3)
     plain.train()

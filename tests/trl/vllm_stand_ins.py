@@ -32,6 +32,8 @@ class Sampler:
         first, width = settings[0], max(map(len, prompts))
         if width > 64:
             raise ValueError("The prompt is longer than the model's context.")
+        if self.config["return_sampling_mask"] and not (first["temperature"] and first["top_k"]):
+            raise ValueError("Sampling masks need a temperature and top_k.")
         seeds = [one.get("seed") for one in settings]
         self.seeds += [seed for seed in seeds if seed is not None]
         rngs = [self._rng if seed is None else torch.Generator().manual_seed(seed) for seed in seeds]
@@ -43,7 +45,7 @@ class Sampler:
                 logits = self.model(ids, mask, (mask.cumsum(1) - 1).clamp(min=0)).logits[:, -1]
             logps = (logits / (first["temperature"] or 1)).log_softmax(-1)
             noise = torch.stack([torch.empty(logps.shape[1]).exponential_(generator=rng).log() for rng in rngs])
-            tokens = (logps - noise * bool(first["temperature"])).argmax(-1, keepdim=True)
+            tokens = (logps - noise * bool(first["temperature"] and first["top_k"] != 1)).argmax(-1, keepdim=True)
             told = logits.log_softmax(-1) if self.config["logprobs_mode"] == "raw_logprobs" else logps
             chosen.append(told.gather(1, tokens))
             ids, mask = torch.cat([ids, tokens], 1), torch.cat([mask, torch.ones_like(tokens)], 1)
