@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
-from trl import GRPOTrainer
 
 from grpo_guard.audit.user_functions import ScoreFunction, as_functions, by_name
 from grpo_guard.checks import require_count
@@ -27,6 +26,7 @@ from grpo_guard.store.files import append_line, read_json
 from grpo_guard.store.rounds import stored_round
 from grpo_guard.trl.capture import Row, Scoring, redact
 from grpo_guard.trl.checking import with_checks
+from grpo_guard.trl.limits import is_grpo_trainer
 from grpo_guard.trl.sampling import require_plain_generation, sample
 
 
@@ -126,7 +126,7 @@ def _sources(trainer: Any, generators: Any) -> tuple[Source, Source]:
 def _require_possible(
     trainer: Any, rows: Sequence[Any], run_dir: str | os.PathLike[str] | None, *, own_model: bool
 ) -> None:
-    if not isinstance(trainer, GRPOTrainer):
+    if not is_grpo_trainer(trainer):
         raise TypeError(f"compare_held_out takes a trl.GRPOTrainer or a subclass, not {type(trainer).__name__}.")
     if run_dir is not None:
         layout.read_info(Path(run_dir))
