@@ -1,4 +1,5 @@
 import os
+from importlib import metadata
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,12 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """scripts/test_trl_versions.py says which TRL it means to test."""
+    if (expected := os.environ.get("EXPECTED_TRL")) and metadata.version("trl") != expected:
+        raise pytest.UsageError(f"These tests were meant for TRL {expected}, but found {metadata.version('trl')}.")
 
 
 @pytest.fixture(scope="session")

@@ -39,7 +39,7 @@ def _obstacle(trainer: Any) -> tuple[str, str] | None:
         return "a reference model, but this trainer was built with beta=0 and has none", fix
     if any(getattr(trainer, name, None) is not None for name in ("liger_grpo_loss", "liger_loss")):
         return "a loss that reads beta at each step, but the Liger loss keeps a copy", "Set use_liger_kernel=False"
-    if not reaches(type(trainer), "compute_loss", _NAMES):
+    if not reaches(type(trainer), "compute_loss", _NAMES, passing_over=["compute_liger_loss"]):
         problem = f"a loss that reads beta at each step, but that of {type(trainer).__name__} never does"
         return problem, "Use self.beta in its compute_loss"
     return None

@@ -15,10 +15,10 @@ import trl.trainer.utils
 from grpo_guard.audit.user_functions import distinct
 from grpo_guard.faults import FaultLog
 from grpo_guard.records import Rollout, Round
-from grpo_guard.trl.limits import has_own_reward_step
+from grpo_guard.trl.limits import has_own_reward_step, step_metrics_obstacle
 from grpo_guard.trl.masking import Masker
 from grpo_guard.trl.masking import redact as redact
-from grpo_guard.trl.media import noted_columns, noted_messages
+from grpo_guard.trl.media import noted_columns, noted_messages, noted_prompt
 from grpo_guard.trl.sealed import Sealed, SealedGroup, SealedRollout
 
 _is_async = getattr(trl.trainer.utils, "is_async_callable", inspect.iscoroutinefunction)
@@ -88,7 +88,7 @@ def local_rows(trainer: Any, scoring: Scoring, advantages: Any, training: bool, 
     """This rank's rollouts. Their text is sealed, which costs the training thread little more than a copy."""
     count, size, masker = len(scoring.prompts), group_size(trainer, training), Masker()
     start = trainer.accelerator.process_index * count
-    totals, by_function = _rewards(trainer, scoring, start)
+    totals, by_function = _rewards(trainer, scoring, start, training)
     lengths = map(sum, scoring.policy_masks) if scoring.policy_masks else map(len, scoring.completion_ids)
     endings = {*(getattr(trainer, "eos_token_ids", None) or ()), *_special_ids(trainer)}
     cut_off = (bool(len(ids)) and int(ids[-1]) not in endings for ids in scoring.completion_ids)
@@ -103,8 +103,8 @@ def local_rows(trainer: Any, scoring: Scoring, advantages: Any, training: bool, 
     for index, values in enumerate(fields):
         prompt = columns = None
         if (start + index) % size == 0:  # only a group's first row needs its prompt
-            prompt = Sealed(noted_messages(scoring.prompts[index]), masker)
-            columns = Sealed(noted_columns(scoring.inputs[index]), masker)
+            noted = noted_columns(scoring.inputs[index])
+            prompt, columns = Sealed(noted_prompt(scoring.prompts[index], noted), masker), Sealed(noted, masker)
         rows.append(Row(prompt, columns, SealedRollout(*values)))
     return rows
 
@@ -123,7 +123,7 @@ def build_round(trainer: Any, rows: Sequence[Row], training: bool) -> Round:
     return Round(0, step + 1, "train", groups) if training else Round(0, step, "eval", groups)
 
 
-def _rewards(trainer: Any, scoring: Scoring, start: int) -> tuple[list[float | None], list[dict[str, float | None]]]:
+def _rewards(trainer: Any, scoring: Scoring, start: int, training: bool) -> tuple[list[Any], list[dict[str, Any]]]:
     """Each rollout's weighted total, and its score from each function."""
     names, count = distinct(trainer.reward_func_names), len(scoring.prompts)
     expected = (count * trainer.accelerator.num_processes, len(names))
@@ -131,14 +131,28 @@ def _rewards(trainer: Any, scoring: Scoring, start: int) -> tuple[list[float | N
         raise TypeError(
             f"The reward step gave no tensor of shape {expected}, so the guard has only the trainer's means."
         )
-    scores = scoring.scores[start : start + count].detach().float().cpu()
-    totals = _floats((scores * torch.as_tensor(trainer.reward_weights).cpu()).nansum(dim=1))
+    everyones = scoring.scores.detach().float().cpu()
+    sums, unscored = (
+        (everyones * torch.as_tensor(trainer.reward_weights).cpu()).nansum(dim=1),
+        everyones.isnan().all(dim=1),
+    )
+    scores, totals = everyones[start : start + count], _floats(sums[start : start + count])
     by_function = [dict(zip(names, row, strict=True)) for row in _floats(scores)]
     for index, number in scores.isnan().nonzero().tolist():
         by_function[index][names[number]] = _nan_or_none(scoring.returned.get(number), index)
-    for (index,) in scores.isnan().all(dim=1).nonzero().tolist():
-        totals[index] = None
+    if unscored.any() and not _counted_as_zero(trainer, sums, unscored, training):
+        for (index,) in unscored[start : start + count].nonzero().tolist():
+            totals[index] = None
     return totals, by_function
+
+
+def _counted_as_zero(trainer: Any, sums: Any, unscored: Any, training: bool) -> bool:
+    """Older TRL trains on a rollout that no function scored as if it got 0. The mean that it logs tells."""
+    logged = () if step_metrics_obstacle(trainer) else trainer._metrics["train" if training else "eval"].get("reward")
+    if not logged:
+        return False
+    with_zeros, without = (abs(logged[-1] - part.mean().item()) for part in (sums, sums[~unscored]))
+    return bool(with_zeros == 0 if unscored.all() else with_zeros < without)
 
 
 def _advantages(advantages: Any, count: int) -> Sequence[float | None]:

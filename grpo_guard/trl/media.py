@@ -16,6 +16,21 @@ def noted_messages(chat: Any) -> Any:
     return [_noted_message(message) for message in chat] if isinstance(chat, list) else chat
 
 
+def noted_prompt(prompt: Any, columns: Mapping[str, Any]) -> Any:
+    """`columns` are already noted. Older TRL gives a prompt without its images, so they are put back in."""
+    chat, images = noted_messages(prompt), columns.get("images") or columns.get("image")
+    notes = images if isinstance(images, list) else [images] if images else []
+    if not notes or not isinstance(chat, list) or str(notes[0]) in str(chat):
+        return chat
+    for place, message in enumerate(chat):
+        if isinstance(message, dict) and message.get("role") == "user":
+            content = message.get("content")
+            parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+            chat[place] = message | {"content": [*({"type": "image", "image": note} for note in notes), *parts]}
+            break
+    return chat
+
+
 def noted_columns(row: Mapping[str, Any]) -> dict[str, Any]:
     columns = {name: value for name, value in row.items() if name != "prompt"}
     for name in columns.keys() & _COLUMNS:

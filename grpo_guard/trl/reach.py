@@ -6,7 +6,7 @@ from types import CodeType
 from typing import Any
 
 
-def reaches(trainer_class: type, method: str, wanted: Collection[str]) -> bool:
+def reaches(trainer_class: type, method: str, wanted: Collection[str], *, passing_over: Collection[str] = ()) -> bool:
     """Follows `method` through the methods and functions that it names, looking for one of `wanted`."""
     waiting, seen = _definitions(trainer_class, method)[:1], set()
     while waiting:
@@ -16,7 +16,7 @@ def reaches(trainer_class: type, method: str, wanted: Collection[str]) -> bool:
         if not inspect.isfunction(function):
             return True  # compiled, so it cannot be ruled out
         seen.add(function)
-        names = set(_names(function.__code__))
+        names = set(_names(function.__code__)).difference(passing_over)
         if names.intersection(wanted):
             return True
         calls_parent = "super" in names or any(parent.__name__ in names for parent in trainer_class.__mro__)

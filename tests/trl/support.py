@@ -1,7 +1,11 @@
+import os
+import socket
+from unittest import mock
+
 import torch
 from transformers import TrainerCallback
 
-from tests.support import document, latest, rows
+from tests.support import document, latest, python, rows
 
 
 class At(TrainerCallback):
@@ -15,6 +19,16 @@ class At(TrainerCallback):
                 act(model)
 
         setattr(self, event, hook)
+
+
+def on_two_ranks(module, *arguments, cwd):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = f"torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}".split()
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=socket.if_nameindex()[0][1]):
+        result = python("-m", *launch, "-m", module, *arguments, cwd=cwd)
+    assert result.returncode == 0, result.stderr[-3000:]
 
 
 def poison_gradient(model):

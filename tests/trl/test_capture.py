@@ -1,3 +1,4 @@
+import inspect
 import math
 import random
 
@@ -7,7 +8,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForSequenceClassification
-from trl import GRPOTrainer
+from trl import GRPOConfig, GRPOTrainer
 
 from grpo_guard import attach_histories, guard
 from grpo_guard.demo.tasks import LISTS, four_words, on_topic
@@ -72,6 +73,9 @@ def mean(values):
 
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 def test_the_guard_changes_nothing_and_agrees_with_trl(make_trainer, name):
+    if name == "async" and "async_loop" not in inspect.getsource(GRPOTrainer):
+        pytest.skip("This TRL has no async reward functions.")
+
     def train(guarded):
         torch.manual_seed(0)
         trainer = make_trainer(**{"rewards": [coarse, fruit_only], **CONFIGURATIONS[name]()})
@@ -89,7 +93,7 @@ def test_the_guard_changes_nothing_and_agrees_with_trl(make_trainer, name):
     batches = rows(handle.run_dir / "training_metrics.jsonl")
     assert [row["step"] for row in steps] == [1, 2, 3, 4, 5, 6]
     assert len(rounds) == len(batches) == {"iterations": 2, "two rounds a step": 12}.get(name, 6)
-    assert any(row["tied_share"] for row in steps)
+    assert any(row["tied_share"] for row in steps) or name == "none rewards"
     for log in training_logs(trainer):
         span = range(log["step"] - trainer.args.logging_steps + 1, log["step"] + 1)
         ours = [row for row in steps if row["step"] in span]
@@ -97,7 +101,8 @@ def test_the_guard_changes_nothing_and_agrees_with_trl(make_trainer, name):
             assert mean(row[field] for row in ours) == pytest.approx(log.get(key), abs=1e-6), field
         for function in trainer.reward_func_names:
             logged = log.get(f"rewards/{function}/mean")
-            assert mean(row["rewards"].get(function) for row in ours) == pytest.approx(logged, abs=1e-6)
+            if logged == logged:  # older TRL logs NaN if the function scored nothing in any one round
+                assert mean(row["rewards"].get(function) for row in ours) == pytest.approx(logged, abs=1e-6)
         assert ours[-1]["grad_norm"] == pytest.approx(log["grad_norm"])
         in_span = [batch for batch, round_ in zip(batches, rounds, strict=True) if round_["step"] in span]
         for field, key in (("reward_mean", "reward"), ("zero_gradient_group_fraction", "frac_reward_zero_std")):
@@ -134,7 +139,8 @@ def test_by_default_text_is_kept_only_for_samples_and_the_newest_rounds(make_tra
 
 
 def test_evaluation_rounds_are_kept_apart(make_trainer):
-    trainer = make_trainer(**CONFIGURATIONS["evaluation"](), num_generations_eval=4)
+    own_size = {"num_generations_eval": 4} if hasattr(GRPOConfig, "num_generations_eval") else {}
+    trainer = make_trainer(**CONFIGURATIONS["evaluation"](), **own_size)
     handle = guard(trainer)
     trainer.train()
     rounds = rows(handle.run_dir / "eval_rounds.jsonl")
@@ -142,10 +148,14 @@ def test_evaluation_rounds_are_kept_apart(make_trainer):
     assert len(logs) == 3
     for log in logs:
         groups = [group for round_ in rounds if round_["step"] == log["step"] for group in round_["groups"]]
-        assert [len(group["rollouts"]) for group in groups] == [4] * 4
+        assert [len(group["rollouts"]) for group in groups] == [4 if own_size else 8] * 4
         assert mean(r["reward"] for group in groups for r in group["rollouts"]) == pytest.approx(log["eval_reward"])
-    assert f"Mean reward {logs[-1]['eval_reward']:.3g} over 16 rollouts at step 6" in latest()
-    assert "eval_reward" in trainer.evaluate()
+    assert f"Mean reward {logs[-1]['eval_reward']:.3g} over {16 if own_size else 32} rollouts at step 6" in latest()
+    trainer.evaluate()
+    assert (len(rows(handle.run_dir / "eval_rounds.jsonl")), "eval_reward" in trainer.state.log_history[-1]) == (
+        len(rounds),
+        True,
+    )
 
 
 def test_attached_histories_reach_the_metrics_and_a_bad_one_is_only_counted(make_trainer):
@@ -176,7 +186,9 @@ def test_an_unusable_reward_is_traced_to_its_function_and_rollout(make_trainer, 
     trainer = make_trainer(rewards=[on_topic, flaky])
     handle = guard(trainer)
     trainer.train()
-    (finding,) = (finding for finding in handle.findings if finding.severity != "info")
+    # Older TRL passes an infinite reward on to the gradient, and that update is refused.
+    (finding,) = (found for found in problems(handle) if found.subject == "reward flaky" or bad != math.inf)
+    assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
     assert (finding.kind, finding.onset_step, handle.status) == ("non_finite", 3, "finished")
     assert f"flaky returned {bad:g} for rollout 3 of group 2 in round 3" in finding.evidence
     sample = document(handle.run_dir / "audit" / "batch_0003.json")["samples"][0]

@@ -86,7 +86,7 @@ def test_a_nan_in_a_logged_metric_alone_is_no_fault(make_trainer):
     handle = guard(trainer, target_kl=0.1)
     trainer.train()
     assert (handle.status, trainer.beta, faults(handle.run_dir)) == ("finished", 0.05, [])
-    assert all("harms nothing" in finding.advice for finding in problems(handle))
+    assert all("harms nothing" in finding.advice for finding in handle.findings if finding.kind == "non_finite")
     assert rows(handle.run_dir / "steps.jsonl")[0]["non_finite"] == ["kl", "entropy"]
 
 

@@ -1,21 +1,14 @@
 import math
-import socket
 from pathlib import Path
 
 import pytest
 
-from tests.support import document, python, rows
-from tests.trl.support import actions, faults
+from tests.support import document, rows
+from tests.trl.support import actions, faults, on_two_ranks
 
 
-def test_two_processes_act_as_one(tiny_model, tmp_path, monkeypatch):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
-    launch = f"torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}".split()
-    result = python("-m", *launch, "-m", "tests.trl.launched", "two_ranks", tiny_model, cwd=tmp_path)
-    assert result.returncode == 0, result.stderr[-3000:]
+def test_two_processes_act_as_one(tiny_model, tmp_path):
+    on_two_ranks("tests.trl.launched", "two_ranks", tiny_model, cwd=tmp_path)
 
     main, other = (document(tmp_path / f"rank-{rank}.json") for rank in (0, 1))
     assert main["shared"] == other["shared"]

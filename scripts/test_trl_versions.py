@@ -1,0 +1,114 @@
+#!/usr/bin/env python3
+"""Runs the adapter's tests on other versions of TRL, and on DeepSpeed. Use a Python that has grpo-guard[train,dev].
+
+Each stack gets an environment that holds only what differs, and finds the rest, torch included, in this one.
+Arguments that are not listed here go to pytest.
+"""
+
+import argparse
+import os
+import site
+import subprocess
+import sys
+import sysconfig
+import time
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+# Each TRL with libraries of its own time, oldest first. "installed" is this environment as it is.
+STACKS = {
+    "0.22.2": ("trl==0.22.2", "transformers==4.56.2", "accelerate==1.10.1", "peft==0.17.1", "datasets==4.3.0"),
+    "0.24.0": ("trl==0.24.0", "transformers==4.57.6", "accelerate==1.11.0", "peft==0.18.0", "datasets==4.3.0"),
+    "0.29.1": (
+        "trl==0.29.1",
+        "transformers==5.3.0",
+        "accelerate==1.13.0",
+        "peft==0.18.1",
+        "datasets==4.7.0",
+        "kernels<0.13",
+        "jmespath",
+    ),
+    "installed": (),
+    "deepspeed": ("deepspeed==0.20.3",),
+}
+FULL = ("capture", "interventions", "lifecycle", "other_trainers", "ranks", "resume", "rollout_kinds", "stored_text")
+# One test for each private name and each way of acting, and none that starts a process.
+QUICK = (
+    *(
+        f"capture.py::test_the_guard_changes_nothing_and_agrees_with_trl[{name}]"
+        for name in ("lora", "iterations", "none rewards")
+    ),
+    "capture.py::test_every_rollout_is_captured_in_its_group",
+    "capture.py::test_evaluation_rounds_are_kept_apart",
+    "interventions.py::test_a_non_finite_gradient_reaches_neither_weights_nor_optimizer",
+    "interventions.py::test_a_blow_up_is_stopped_and_its_post_mortem_leads_back_to_a_good_run",
+    "interventions.py::test_a_rollback_restores_the_good_state_at_half_the_learning_rate[buffered rollouts]",
+    "other_trainers.py::test_a_generated_copy_of_the_trainer_is_guarded_like_the_original",
+    "other_trainers.py::test_between_logs_what_only_the_log_gives_is_unknown",
+    "rollout_kinds.py",
+    "stored_text.py::test_stored_text_is_masked_and_is_what_the_reward_step_saw",
+)
+
+
+def layered_python(folder: Path, requirements: tuple[str, ...]) -> Path:
+    """pip leaves packages outside an environment alone, and counts those that fit as installed."""
+    venv.create(folder, symlinks=os.name != "nt")
+    paths = sysconfig.get_paths(vars={"base": folder, "platbase": folder})
+    layers = "".join(f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
+    Path(paths["purelib"], "base.pth").write_text(layers, encoding="utf-8")
+    python = Path(paths["scripts"], "python.exe" if os.name == "nt" else "python")
+    # Compiling only what gets imported saves most of the install's time.
+    options = ("--quiet", "--no-compile", "--no-warn-conflicts", "--disable-pip-version-check")
+    subprocess.run([python, "-m", "pip", "install", *options, *requirements], check=True)
+    return python
+
+
+def tests_for(stack: str, *, quick: bool) -> list[str]:
+    if stack == "deepspeed":
+        return ["tests/trl/test_sharded.py", "-k", "deepspeed"]
+    return [f"tests/trl/test_{name}" for name in (QUICK if quick else (f"{name}.py" for name in FULL))]
+
+
+def passes(stack: str, environments: Path, pytest_arguments: list[str]) -> bool:
+    requirements = STACKS[stack]
+    python = (
+        layered_python(environments.absolute() / f"trl-{stack}", requirements) if requirements else Path(sys.executable)
+    )
+    variables = os.environ | {
+        "EXPECTED_TRL": stack if f"trl=={stack}" in requirements else "",
+        "PATH": os.pathsep.join((str(python.parent), os.environ.get("PATH", ""))),
+        # A plugin that a newer library declares may not exist in the older one that now hides it.
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "PYTHONDONTWRITEBYTECODE": "",
+    }
+    return subprocess.call([python, "-m", "pytest", "-p", "xdist", *pytest_arguments], cwd=ROOT, env=variables) == 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--stack", action="append", choices=["oldest", *STACKS], help="default: all; can be repeated")
+    parser.add_argument("--quick", action="store_true", help="only the tests that lean most on TRL's private names")
+    parser.add_argument("--environments", type=Path, default=Path(sys.prefix, "trl-versions"), help="where they go")
+    chosen, others = parser.parse_known_args()
+    results = {}
+    for name in chosen.stack or STACKS:
+        version, began = next(iter(STACKS)) if name == "oldest" else name, time.monotonic()
+        print(f"Stack {version}", flush=True)
+        try:
+            outcome = (
+                "passed"
+                if passes(version, chosen.environments, [*tests_for(version, quick=chosen.quick), *others])
+                else "FAILED"
+            )
+        except subprocess.CalledProcessError:
+            outcome = "NOT INSTALLED"
+        results[version] = (outcome, time.monotonic() - began)
+    for version, (outcome, seconds) in results.items():
+        print(f"{version}: {outcome} in {seconds:.0f} s")
+    return int(any(outcome != "passed" for outcome, _ in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
