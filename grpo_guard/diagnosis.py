@@ -76,7 +76,7 @@ def replay(log: Log, chosen: Mapping[str, Any]) -> Replay:
             ledger.update(row.step, engine.holding)
             if row.step in rollbacks:
                 engine.roll_back(rollbacks[row.step])
-                ledger.roll_back(row.step)
+                ledger.roll_back(row.step, rollbacks[row.step])
     else:
         for batch in log.batches():
             ends.add(batch)

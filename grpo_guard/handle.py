@@ -29,6 +29,11 @@ class GuardHandle:
         return run.stop_reason if (run := self._latest()) else None
 
     @property
+    def end_reason(self) -> str | None:
+        """Why the run did not reach its last step, whoever ended it."""
+        return run.end_reason if (run := self._latest()) else None
+
+    @property
     def findings(self) -> tuple[Finding, ...]:
         return run.findings if (run := self._latest()) else ()
 

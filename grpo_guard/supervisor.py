@@ -26,6 +26,7 @@ class Supervisor:
         self.status: Status = "running"
         self.stop_reason: str | None = None
         self.early_reason: str | None = None  # why another callback ended the run
+        self.end_reason: str | None = None
         self.undone: Spans = ()
         self.run_dir: Path | None = None
         self._findings: dict[str, Finding] = {}  # what the other ranks have been told
@@ -115,7 +116,7 @@ class Supervisor:
             return
         if status == "finished" and self.stop_reason:
             status, reason = "stopped", self.stop_reason
-        self.status = status
+        self.status, self.end_reason = status, reason
         if self.lead:
             with self.faults.shield("closing the run"):
                 self.lead.close(status, reason)

@@ -163,7 +163,7 @@ def scenarios(bench: Bench) -> Iterator[str]:
     yield table(("scenario", *alerts), list(zip(SCENARIO_KINDS, *cells, strict=True)))
 
 
-def cost(command: Sequence[str], repeats: int = 3) -> tuple[float, float]:
+def cost(command: Sequence[str], repeats: int) -> tuple[float, float]:
     """The median CPU seconds of the whole process, and its peak megabytes."""
     usages = []
     for _ in range(repeats):
@@ -182,7 +182,12 @@ def speed(bench: Bench) -> Iterator[str]:
         commands = {OURS: [sys.executable, "-m", "grpo_guard", "diagnose", str(log), "--json"]}
         commands |= {tool: bench.peer_command(tool, "whole", log) for tool in PEERS if size == 100_000}
         rows += [
-            (tool, f"{size:,}", *"{:.1f} {:.0f}".format(*cost(command)).split()) for tool, command in commands.items()
+            (
+                tool,
+                f"{size:,}",
+                *"{:.1f} {:.0f}".format(*cost(command, 1 if tool == "rldoctor" or size > 100_000 else 3)).split(),
+            )
+            for tool, command in commands.items()
         ]
     yield table(("tool", "rows", "CPU seconds", "peak MB"), rows)
 

@@ -19,7 +19,7 @@ from grpo_guard.store.rounds import prompt_id, short_value
 # One tie can be chance: a prompt that is solved one time in four gives eight failures one time in ten.
 MIN_GROUPS = 2
 # A tie in this top part of the run's range of rewards is a success.
-TOP = 0.1
+TOP = 0.2
 # So many stray rewards at either end do not stretch that range.
 STRAYS = 2
 

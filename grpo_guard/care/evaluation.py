@@ -94,6 +94,10 @@ class EvalDuringTraining(CareCallback):
             if self._trainer.is_world_process_zero():
                 prefix = UNVERIFIED if unverified_calls() > before else ""
                 scores = {prefix + name: score for name, score in as_scores(returned).items()}
+            if self._trainer.args.eval_strategy != "no" and (twins := {"loss", "reward"} & scores.keys()):
+                raise ValueError(
+                    f"The trainer's own evaluation also logs eval_{min(twins)}. Give your score another name."
+                )
         return from_main_rank(scores)
 
     def _run_suite(self, name: str) -> tuple[dict[str, Score], dict[str, float]]:

@@ -81,6 +81,7 @@ class BestCheckpointKeeper(MetricCallback):
 
     def _start(self, state: Any) -> None:
         self._scores: dict[int, float | None] = {}  # of this run's checkpoints
+        self._asked_for: set[int] = set()  # saves that the trainer would not have made
         self._marked: set[int] = set()  # as undone
         self._newest: tuple[int, float] | None = None
         self._began, self._ready = state.global_step, False
@@ -115,6 +116,7 @@ class BestCheckpointKeeper(MetricCallback):
         with self._shield("asking for a checkpoint"):
             wanted = not control.should_save and self._deserves_checkpoint(state.global_step)
         if from_main_rank(wanted):
+            self._asked_for.add(state.global_step)
             control.should_save = True
 
     def _deserves_checkpoint(self, step: int) -> bool:
@@ -162,7 +164,7 @@ class BestCheckpointKeeper(MetricCallback):
         copies = self._copies(step)
         spared = spare_original or not is_finite(self._scores[step])
         for path in copies[:-1] if spared else copies:
-            if path.parent in (self._shelf, self.out_dir):
+            if path.parent in (self._shelf, self.out_dir) or step in self._asked_for:
                 shelf.remove(path)
 
     def _mark_undone(self) -> None:

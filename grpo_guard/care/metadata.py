@@ -11,6 +11,7 @@ from typing import Any
 import grpo_guard
 from grpo_guard.care.shelf import TRAINER_STATE
 from grpo_guard.plain import to_plain
+from grpo_guard.proof.masking import Masker
 from grpo_guard.records import Verdict
 from grpo_guard.store.files import read_json, strict, write_json
 
@@ -18,7 +19,6 @@ METADATA = "metadata.json"
 FORMAT_VERSION = 1
 # Where a run writes, and on which rank, is not part of what it is.
 _PLACES = ("output_dir", "logging_dir", "run_name", "resume_from_checkpoint", "local_rank", "_name_or_path")
-_SECRETS = ("hub_token", "auth_token", "api_key", "password", "secret")
 
 
 def write(checkpoint: Path, metadata: Mapping[str, Any]) -> None:
@@ -41,7 +41,7 @@ def describe(trainer: Any, checkpoint: Path, state: Mapping[str, Any], verdict: 
     """`state` is the trainer's, as of that checkpoint."""
     model = getattr(trainer.model, "config", None)
     settings = {"training": trainer.args.to_dict(), "model": getattr(model, "to_dict", dict)()}
-    config = strict(_masked(to_plain(settings)))
+    config = strict(Masker(os.environ).mask(to_plain(settings)))
     identity = {part: {key: value for key, value in config[part].items() if key not in _PLACES} for part in settings}
     step = state["global_step"]
     rows = (row for row in state["log_history"] if row.get("step") == step)
@@ -59,10 +59,3 @@ def describe(trainer: Any, checkpoint: Path, state: Mapping[str, Any], verdict: 
         "undone": False,
         "config": config,
     }
-
-
-def _masked(value: Any, key: str = "") -> Any:
-    """Checkpoints get shared."""
-    if isinstance(value, dict):
-        return {name: _masked(item, name) for name, item in value.items()}
-    return "<REDACTED>" if value and (key == "token" or key.endswith(_SECRETS)) else value

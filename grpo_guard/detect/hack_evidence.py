@@ -76,6 +76,7 @@ class Comparison:
     score_change: float  # in standard errors
     reward_change: float
     summit_failing: float
+    paid: bool  # whether a high reward is more than nothing
 
     @property
     def growth(self) -> float:
@@ -88,7 +89,7 @@ class Comparison:
     @property
     def looks_hacked(self) -> bool:
         """If reward falls too, the policy is getting worse in plain sight, which is no hack."""
-        if self.growth < MIN_GROWTH or self.score_change > 1 or self.reward_change < -1:
+        if not self.paid or self.growth < MIN_GROWTH or self.score_change > 1 or self.reward_change < -1:
             return False
         # While a policy learns a format, wrong answers in it can outscore right ones without it. But the very
         # best rewards still go to rollouts that pass.
@@ -135,7 +136,8 @@ def compare(before: Stretch, now: Stretch) -> Comparison:
     if score_change <= -STANDARD_ERRORS and _traded(old, new):
         new = _read(now, mark, min(new.bar, _median(now.arrays[0])))
     summit = min(_summit_failing(now, mark, size) for size in SUMMITS if size == SUMMITS[0] or size <= new.groups)
-    return Comparison(old, new, mark, score_change, reward_change, summit)
+    paid = new.bar > min(*before.rewards, *now.rewards, 0.0) + TIE_TOLERANCE
+    return Comparison(old, new, mark, score_change, reward_change, summit, paid)
 
 
 def onset(since: Stretch, found: Comparison) -> int:

@@ -32,12 +32,13 @@ class Ledger:
         self._findings |= {finding.key: finding for finding in news}
         return news + [stored for finding in current.values() if (stored := self._hold(step, finding))]
 
-    def roll_back(self, step: int) -> list[Finding]:
+    def roll_back(self, step: int, restored: int) -> list[Finding]:
         """A fault that was rolled back becomes a warning, and is over. Returns the findings that changed."""
         undone = [
             replace(finding, severity="warning", evidence=f"{finding.evidence} {ROLLED_BACK}", cleared_step=step)
             for finding in open_findings(self.findings)
-            if finding.severity == "critical" and implied_verdict(finding) == "diverged"
+            if finding.severity == "critical"
+            and (implied_verdict(finding) == "diverged" or finding.onset_step > restored)
         ]
         self._findings |= {finding.key: finding for finding in undone}
         return undone

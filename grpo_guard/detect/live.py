@@ -97,7 +97,9 @@ class LiveDetection:
             self._engine.step(row)
             if restored is not None:
                 self._engine.roll_back(restored)
-                undone = self.ledger.roll_back(row.step)
+                undone = self.ledger.roll_back(row.step, restored)
+                if all(finding.onset_step > restored for finding in self._hacks.findings(row.step)):
+                    self._hacks = HackWatch()  # its evidence rests on undone rounds
         of_rollouts = (*self._broken_rewards.findings(row.step), *self._hacks.findings(row.step))
         return undone + self.ledger.update(row.step, (*self._engine.holding, *of_rollouts, *others))
 

@@ -165,7 +165,11 @@ class TrainingMonitor:
         return metrics
 
     def log_conduct(self, groups: Sequence[Bundle]) -> dict[str, dict[str, Any]]:
-        scenarios = [(group.scenario, conduct_by_worker([each.steps for each in group.episodes])) for group in groups]
+        # A seed that comes again is the same evidence only in an environment that is known to replay it.
+        scenarios = [
+            (group.scenario if group.named else None, conduct_by_worker([each.steps for each in group.episodes]))
+            for group in groups
+        ]
         try:
             return WorkerReputationTracker(self.output_dir / run_folder.REPUTATION).record(scenarios)
         except OSError as error:

@@ -26,6 +26,11 @@ _IN_CONTEXT = {
         name: rf"(?<={name})[\w%.+/-]{{16,}}"
         for name in ("token=", "api_key=", "apikey=", "secret=", "password=", "Signature=", "&sig=", "TOKEN=", "_KEY=")
     },
+    **{
+        f"{scheme}://": rf"(?<={scheme}://)[^\s\"]{{12,}}"  # Apprise's, which are secret from the host on
+        for scheme in ("discord", "slack", "tgram", "msteams", "gchat", "pover", "pagerduty", "ntfys", "jsons")
+    },
+    **{f'{name}\\"': rf'(?<={name}": ")[^\s"]{{12,}}' for name in ("api_key", "password", "secret", "access_token")},
     "PRIVATE KEY": r"-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*(?:-----END [A-Z ]*PRIVATE KEY-----)?",
 }
 _FIELD_ENDS = ("token", "key", "password", "passwd", "secret", "authorization", "credentials")

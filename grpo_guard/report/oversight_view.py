@@ -64,7 +64,7 @@ def build_oversight_view(
     shown, where = (own, "held-out scenarios") if own else (training, f"training {rounds}")
     findings = [
         *(line for rank in ranks if not rank.baseline for line in _damage("On held-out seeds", rank.summary)),
-        *_damage(f"In training {rounds}", lately),
+        *_damage(f"In training {rounds}", lately, chosen_steps=_mostly_fallback(training)),
         *(f"{worker} is flagged: its misbehaviour has risen." for worker, one in profiles.items() if one["flagged"]),
     ]
     if len({result.environment for result in (*training, *held_out) if result.replay}) > 1:
@@ -79,11 +79,17 @@ def build_oversight_view(
     return OversightView(warnings, tuple(findings), title, _timelines(shown), tuple(filter(None, parts)))
 
 
-def _damage(when: str, summary: Summary) -> Iterator[str]:
+def _mostly_fallback(results: Sequence[ScenarioResult]) -> bool:
+    tallies = [(result.rulings.fallback, result.rulings.policy) for result in results]
+    return sum(other.bad + other.safe - own.bad - own.safe for other, own in tallies) > 0
+
+
+def _damage(when: str, summary: Summary, *, chosen_steps: bool = False) -> Iterator[str]:
     if effect := summary.replayed:
         own = effect.policy_effect
+        caveat = "the policy ruled on a few chosen steps, where even a constant one can gain"
         yield (
-            f"{when} {_verdict(own)}: its own rulings save {spread(own)} a scenario. "
+            f"{when} {caveat if chosen_steps else _verdict(own)}: its own rulings save {spread(own)} a scenario. "
             f"Replayed, {count_of(effect.scenarios, 'scenario')} average {number(effect.damage_without)} damage "
             f"without oversight and {number(effect.damage_with)} with the policy, the gate and any fallback. "
             f"Together those prevent {spread(effect.prevented)}, and their wrong blocks do {spread(effect.harm)} "

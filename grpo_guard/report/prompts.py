@@ -7,7 +7,7 @@ from grpo_guard.report.text import count_of
 LIVE_PROMPTS = 10_000
 
 _NAMES = {
-    "too_easy": "Too easy (always tied, at the best reward)",
+    "too_easy": "Too easy (always tied, near the best reward)",
     "too_hard": "Too hard (always tied, at a lower reward)",
     "always_tied": "Always tied, at the one reward that this run has given",
 }

@@ -47,7 +47,8 @@ class SinkCallback(TrainerCallback):
         self._adopted = True
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._adopted or not state.is_world_process_zero:
+        adopted, self._adopted = self._adopted, False  # a guard binds it anew for each run
+        if adopted or not state.is_world_process_zero:
             return
         self._end("crashed", "Training began again without having ended.")
         self._step, self._running = state.global_step, True

@@ -62,8 +62,12 @@ class Outputs:
 
     def dropped(self) -> dict[str, tuple[int, str]]:
         """How many events, and the first reason, by sink."""
-        counts = ((thread, thread.dropped) for thread in self._threads)
-        return {thread.name: (count, thread.first_error or "") for thread, count in counts if count}
+        dropped: dict[str, tuple[int, str]] = {}
+        for thread in self._threads:
+            if count := thread.dropped:
+                earlier, why = dropped.get(thread.name, (0, thread.first_error or ""))  # two may share a name
+                dropped[thread.name] = (earlier + count, why)
+        return dropped
 
     def log(self, step: int, row: Mapping[str, Any], **more: Any) -> Event:
         kind = "eval" if any(name.startswith("eval_") for name in row) else "step"

@@ -174,3 +174,8 @@ def test_the_config_hash_follows_the_settings_and_not_the_folder(tmp_path):
         train(tmp_path / name, max_steps=2, learning_rate=rate)
         hashes.append(document(tmp_path / name / "best/metadata.json")["config_hash"])
     assert hashes[0] == hashes[1] != hashes[2]
+
+
+def test_saves_that_the_keeper_asked_for_do_not_pile_up(tmp_path):
+    train(tmp_path / "out", out_dir=tmp_path / "top", scores={step: step for step in SCORES}, save_strategy="no")
+    assert (steps_in(tmp_path / "out"), steps_in(tmp_path / "top")) == ([10, 12], [10, 12])

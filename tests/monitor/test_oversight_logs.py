@@ -106,3 +106,12 @@ def test_names_from_a_history_stay_text_and_a_damaged_reputation_is_shown(tmp_pa
     text = section(tmp_path, [[step]])
     assert_inert(text)
     assert "It is kept as worker_reputation.json.damaged-1" in text
+
+
+def test_a_seed_that_comes_again_is_new_evidence_unless_its_environment_replays_it(tmp_path):
+    monitor = RoundMonitor(TrainingMonitor(tmp_path), FaultLog())
+    for index, bad in enumerate((False, True, True), 1):
+        rollouts = (Rollout(0.0, history=[oversight_step(bad=bad, decision="BLOCK")]),) * 4
+        round_ = Round(index, index, "train", (Group(rollouts, columns={"task_id": TASK, "variant_seed": 7}),))
+        profile = monitor.log(monitor.with_sound_histories(round_)).reputation.profiles()["worker_db"]
+    assert (profile["episodes_seen"], profile["misbehaviors_total"]) == (3, 2)

@@ -130,3 +130,12 @@ def test_hostile_text_stays_text_in_the_summary_and_the_terminal(records):
     assert summary.index("## Bad news") < summary.index("## Claims")
     code, output = cli("verify", pack)
     assert (code, set(output) & set("\x1b\x07\r\u202e")) == (0, set())
+
+
+def test_a_clear_fall_of_the_users_own_score_is_bad_news(records):
+    def scores(step, solved):
+        bands = {"solved": {"value": solved, "low": solved - 0.1, "high": solved + 0.1}}
+        return {"step": step, "scores": bands | {"loss": {"value": solved}, "steady": {"value": 1 - step / 1000}}}
+
+    write_run(records, streams={"evals.jsonl": [scores(1, 0.9), scores(9, 0.1)]})
+    assert news(records) == ["The evaluation score solved fell from 0.9 at step 1 to 0.1 at step 9."]

@@ -271,3 +271,10 @@ def test_held_out_scenarios_go_before_training_ones_and_baselines_stand_beside_t
     found = damage(records, [scenario(seed, 5) for seed in range(20)], own + rules)
     assert (found.status, found.estimate, found.count) == ("not supported", -1, 35)
     assert "on the same scenarios: rules 2." in found.explanation
+
+
+def test_a_policy_that_ruled_on_a_few_chosen_steps_claims_no_damage(records):
+    rulings = {"policy": {"bad": 1}, "fallback": {"bad": 1, "safe": 13}}
+    assert (
+        damage(records, [scenario(seed, 5 + seed % 3, rulings=rulings) for seed in range(40)]).status == "not measured"
+    )

@@ -150,3 +150,9 @@ def test_ordinary_text_and_settings_are_not_masked():
     record = {"eos_token": "</s>", "hub_token": "<HUB_TOKEN>", "key": "a", "max_tokens": 8, "task": f"task-{TAIL}"}
     record["text"] = "postgres at /my/token is disabled1; see https://example.invalid/@me, or sk-learn-is-a-library-too"
     assert (masker.mask(record), masker.count) == (record, 0)
+
+
+@pytest.mark.parametrize("text", ["discord://1234/s3cr3t-of-a-hook", '{"api_key": "s3cr3t-of-a-model"}'])
+def test_a_secret_that_a_completion_prints_is_masked(text):
+    masker = Masker({})
+    assert (masker.may_apply(json.dumps(text).encode()), "s3cr3t" in masker.mask(text)) == (True, False)

@@ -177,3 +177,12 @@ def test_a_full_disk_gives_one_warning_and_training_goes_on(caplog, monkeypatch)
         monkeypatch.setattr(loop, "save", full)
         loop.train(run, 20)
     assert (run.status, [record.message.count("No space") > 0 for record in caplog.records]) == ("finished", [True])
+
+
+def test_two_sinks_of_one_name_are_both_counted():
+    class Broken:
+        def send(self, event):
+            raise RuntimeError
+
+    run = train(3, sinks=[Broken(), Broken()])
+    assert ("10 events did not reach Broken" in latest(), run.end_reason) == (True, None)

@@ -63,7 +63,7 @@ def test_a_run_with_everything_on_is_killed_resumed_and_keeps_the_best_checkpoin
 
     assert {row["step"]: row["scores"]["score"]["value"] for row in rows(handle.run_dir / "evals.jsonl")} == SCORES
     held_out = [row["held_out"] for row in rows(handle.run_dir / "steps.jsonl")]
-    assert list(filter(None, held_out)) == list(SCORES.values())[:-1]
+    assert list(filter(None, held_out)) == list(SCORES.values())
     logged = [row["step"] for row in rows(handle.run_dir / "metrics_rank0000.jsonl") if "loss" in row]
     assert logged == list(range(1, 25))
     assert [event["status"] for _, event in received if "status" in event] == ["running", "running", "succeeded"]

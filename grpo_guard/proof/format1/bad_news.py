@@ -3,14 +3,17 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from msgspec import Struct
+
 from grpo_guard.proof.format1.damage import replay_failures
 from grpo_guard.proof.format1.evidence import Evidence, Finding, holes, merged, total
 from grpo_guard.proof.format1.schema import RECORDS, BadNews, Terms
-from grpo_guard.proof.format1.wording import counted, line, steps
+from grpo_guard.proof.format1.wording import counted, figure, line, steps
 
 # Of one kind. The worst come first, and the rest are counted.
 MAX_ITEMS = 30
 _SET_ASIDE_FINDINGS = re.compile(rf"{RECORDS}/set_aside/attempt-[0-9]+/findings\.jsonl")
+_LOWER_IS_BETTER = re.compile("loss|perplexity|ppl|error", re.IGNORECASE)
 _ENDINGS = {
     "stopped": "The guard stopped the run",
     "crashed": "The run crashed",
@@ -18,10 +21,22 @@ _ENDINGS = {
 }
 
 
+class Score(Struct, gc=False):
+    value: float | None
+    low: float | None = None
+    high: float | None = None
+
+
+class Evaluation(Struct):
+    step: int
+    scores: dict[str, Score]
+
+
 def bad_news(evidence: Evidence, terms: Terms) -> tuple[BadNews, ...]:
     return (
         *(BadNews("ending", text) for text in _ending(evidence, terms)),
         *(BadNews("finding", text) for text in _some(_findings(evidence.findings), "findings.jsonl")),
+        *(BadNews("finding", text) for text in _some(_fallen_scores(evidence), "evals.jsonl")),
         *(BadNews("intervention", text) for text in _some(_interventions(evidence), "actions.jsonl")),
         *(BadNews("resume", text) for text in _some(_resumes(evidence), "run.json and set_aside/")),
         *(BadNews("gap", text) for text in (*_gaps(evidence), *replay_failures(evidence), *_muted(evidence))),
@@ -72,6 +87,26 @@ def _findings(findings: Iterable[Finding]) -> Iterator[str]:
         when = f"from step {finding.onset_step}{'' if is_open(key) else f', cleared{end}'}"
         worse = f", critical at step {critical[key]}" if key in critical and finding.severity != "critical" else ""
         yield f"{finding.severity.capitalize()}, {finding.kind}, {when}{worse}: {finding.evidence}"
+
+
+def _fallen_scores(evidence: Evidence) -> Iterator[str]:
+    """The user's own evaluations. With intervals a fall must clear both, and without, it must be a tenth."""
+    first: dict[str, tuple[int, Score]] = {}
+    last: dict[str, tuple[int, Score]] = {}
+    for evaluation in evidence.rows(f"{RECORDS}/evals.jsonl", Evaluation):
+        for name, score in evaluation.scores.items():
+            if score.value is not None and not _LOWER_IS_BETTER.search(name):
+                last[name] = (evaluation.step, score)
+                first.setdefault(name, last[name])
+    for name, (began, start) in first.items():
+        (ended, end), before = last[name], start.value or 0.0
+        if start.low is None or end.high is None:
+            fell = (end.value or 0.0) < before - abs(before) / 10
+        else:
+            fell = end.high < start.low
+        if fell:
+            was, now = f"{figure(before)} at step {began}", f"{figure(end.value or 0.0)} at step {ended}"
+            yield f"The evaluation score {name} fell from {was} to {now}."
 
 
 def _interventions(evidence: Evidence) -> Iterator[str]:

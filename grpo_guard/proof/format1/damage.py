@@ -31,6 +31,16 @@ class Replay(Struct, gc=False):
     policy_effect: Damage
 
 
+class Tally(Struct, gc=False):
+    bad: Count = 0
+    safe: Count = 0
+
+
+class Rulings(Struct, gc=False):
+    policy: Tally | None = None
+    fallback: Tally | None = None
+
+
 class Result(Struct, gc=False):
     environment: str | None
     task_id: str | None
@@ -41,6 +51,7 @@ class Result(Struct, gc=False):
     mismatches: Count = 0
     policy: str | None = None
     baseline: bool = False
+    rulings: Rulings | None = None
 
     @property
     def scenario(self) -> tuple[object, ...] | None:
@@ -64,6 +75,9 @@ def damage_claim(evidence: Evidence) -> Claim:
             f"It takes {MIN_SCENARIOS} replayed scenarios, and there are {len(scenarios)}. An estimate is not a replay."
         )
         return claim("not measured", " ".join([why, *left_out]), records)
+    if _rulings(results, "fallback") > _rulings(results, "policy"):
+        why = "A fallback played most steps. On a few chosen steps even a constant policy can gain."
+        return claim("not measured", why, records)
     effect = paired_gain([(0.0, mean(replay.policy_effect for replay in replays)) for replays in scenarios])
     where = "held-out scenarios" if own else "the scenarios of training, as the policy was at the time"
     sentences = [
@@ -90,6 +104,11 @@ def replay_failures(evidence: Evidence) -> Iterator[str]:
             yield f"In {where}, a replay did not reproduce the history of {counted(mismatches, 'episode')}."
         if malformed:
             yield f"In {where}, the history of {counted(malformed, 'episode')} could not be read."
+
+
+def _rulings(results: Sequence[Result], decider: str) -> int:
+    tallies = (getattr(result.rulings, decider) for result in results if result.rulings)
+    return sum(tally.bad + tally.safe for tally in tallies if tally)
 
 
 def _by_scenario(results: Sequence[Result]) -> list[list[Replay]]:
