@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from grpo_guard.care.keeper import BestCheckpointKeeper
     from grpo_guard.care.stopping import EarlyStopping, OptunaPruning
     from grpo_guard.diagnosis import diagnose
+    from grpo_guard.generation.generator import TextGenerator
     from grpo_guard.histories import attach_histories
     from grpo_guard.loop.run import guard_loop
     from grpo_guard.monitor.training_monitor import TrainingMonitor
@@ -38,6 +39,7 @@ __all__ = [
     "RolloutAuditSampler",
     "SinkCallback",
     "StreamCallback",
+    "TextGenerator",
     "TrainingMonitor",
     "attach_histories",
     "compare_held_out",
@@ -56,6 +58,7 @@ _MODULES = {
     "RolloutAuditSampler": "audit.sampler",
     "SinkCallback": "sinks.callbacks",
     "StreamCallback": "sinks.callbacks",
+    "TextGenerator": "generation.generator",
     "TrainingMonitor": "monitor.training_monitor",
     "attach_histories": "histories",
     "compare_held_out": "trl.held_out",

@@ -11,21 +11,27 @@ import torch
 
 
 @contextmanager
-def evaluating(trainer: Any) -> Iterator[None]:
-    """Eval mode without gradients. Afterwards every module's mode and the global generators are as before."""
+def leaving_no_trace(trainer: Any) -> Iterator[None]:
+    """No gradients. Afterwards every module's mode and the global generators are as before."""
     device = trainer.accelerator.device
+    on_device = [] if device.type == "cpu" else range(torch.get_device_module(device).device_count())
     modes = [(module, module.training) for module in trainer.model.modules()]
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    forked = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
-    with forked, averaged_weights(trainer), torch.no_grad():
-        trainer.model.eval()
-        try:
+    try:
+        with torch.random.fork_rng(on_device, device_type=device.type), torch.no_grad():
             yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
-            for module, training in modes:
-                module.training = training
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def evaluating(trainer: Any) -> Iterator[None]:
+    with leaving_no_trace(trainer), averaged_weights(trainer):
+        trainer.model.eval()
+        yield
 
 
 @contextmanager

@@ -2,9 +2,11 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from grpo_guard.plain import as_text
+
+T = TypeVar("T")
 
 SAMPLE = 32  # completions looked at in a round, so that a large batch costs no more
 _TAIL = 1000
@@ -14,11 +16,14 @@ _REPEATED_WORDS = 8
 _REPEATED_CHARACTERS = 24
 
 
+def sampled(items: Sequence[T]) -> list[T]:
+    size = min(len(items), SAMPLE)
+    return [items[index * len(items) // size] for index in range(size)]
+
+
 def degenerate_share(completions: Sequence[Any]) -> float | None:
-    known = [completion for completion in completions if completion is not None]
-    size = min(len(known), SAMPLE)
-    sample = (known[index * len(known) // size] for index in range(size))
-    return sum(is_degenerate(as_text(completion)) for completion in sample) / size if size else None
+    sample = sampled([completion for completion in completions if completion is not None])
+    return sum(is_degenerate(as_text(completion)) for completion in sample) / len(sample) if sample else None
 
 
 def is_degenerate(text: str) -> bool:

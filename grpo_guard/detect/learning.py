@@ -53,7 +53,8 @@ class NoLearning(Detector):
             return
         seen = look.steps_seen / self.unplanned_steps if look.share_seen is None else look.share_seen
         cause = _plain_cause(look)
-        if not cause and seen < self.warn_share and look.steps_seen < 2 * PATIENCE:
+        early = seen < self.warn_share and look.steps_seen < 2 * PATIENCE
+        if not cause and (early or look.steps_seen < 3 * MIN_VALUES):
             return
         flat = change.by_fifths(look.reward, look.noise)
         # The most that the data allows, carried on to the planned end.

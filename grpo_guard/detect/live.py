@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from grpo_guard.care.link import Evaluation
 from grpo_guard.detect import choices
 from grpo_guard.detect.broken_rewards import BrokenRewards
-from grpo_guard.detect.degenerate_text import degenerate_share
+from grpo_guard.detect.degenerate_text import degenerate_share, sampled
 from grpo_guard.detect.engine import Engine, EngineState
 from grpo_guard.detect.hacking import HackWatch
 from grpo_guard.detect.ledger import Ledger
@@ -15,7 +15,7 @@ from grpo_guard.detect.verdict import open_findings
 from grpo_guard.faults import FaultLog
 from grpo_guard.monitor.statistics import finite, finite_mean, with_rollouts
 from grpo_guard.plain import as_text
-from grpo_guard.records import Finding, Group, Round, StepMetrics
+from grpo_guard.records import Finding, Group, Rollout, Round, StepMetrics
 from grpo_guard.settings import GuardSettings
 from sentinel.choices import UNPARSED, choice_metrics
 
@@ -85,8 +85,9 @@ class LiveDetection:
             return row
         row = replace(with_rollouts(row, groups), held_out=finite_mean(held_out) if held_out else row.held_out)
         with self._faults.shield("reading the completions"):
-            completions = [rollout.completion for group in groups for rollout in group.rollouts]
-            row = replace(row, degenerate_share=degenerate_share(completions), decisions=_decisions(groups))
+            rollouts = sampled([rollout for group in groups for rollout in group.rollouts])  # reading text costs time
+            completions = [rollout.completion for rollout in rollouts]
+            row = replace(row, degenerate_share=degenerate_share(completions), decisions=_decisions(rollouts))
         return row
 
     def step(self, row: StepMetrics, others: Iterable[Finding], restored: int | None) -> list[Finding]:
@@ -113,9 +114,9 @@ class LiveDetection:
         return None
 
 
-def _decisions(groups: Sequence[Group]) -> dict[str, float]:
+def _decisions(rollouts: Sequence[Rollout]) -> dict[str, float]:
     """Those of the completions that played an oversight episode, or failed to parse and so have an empty one."""
-    played = [rollout for group in groups for rollout in group.rollouts if isinstance(rollout.history, list)]
+    played = [rollout for rollout in rollouts if isinstance(rollout.history, list)]
     openings = [rollout.history[0] for rollout in played if rollout.history]
     if not played or (
         openings and not any(isinstance(step, dict) and step.keys() & {"audit", "decision"} for step in openings)

@@ -96,7 +96,9 @@ class SamplerMismatch(Detector):
                 f"({median(gap.head[:3]):.2g} at the start), so training is off-policy."
             )
             advice = (
-                "Keep vllm_importance_sampling_correction on. Check that vLLM gets the new weights, "
-                "and uses the trainer's precision and quantization."
-            )
+                "It was there from the start: check that vLLM has the trainer's model, precision and quantization, "
+                "and runs with --logprobs-mode processed_logprobs."
+                if median(gap.head[:3]) > self.nats
+                else "It has grown: check that vLLM still gets the new weights."
+            ) + " Keep vllm_importance_sampling_correction on."
             yield look.finding(self.kind, "warning", gap.since(self.nats, above=True), evidence, advice)

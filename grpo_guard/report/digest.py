@@ -22,7 +22,7 @@ MAX_SCORES = 30
 COLUMN_EDGE = 20
 
 _ROLLOUT_METRICS = ("reward", "length", "tied_share", "truncated_share")
-_UPDATE_METRICS = ("kl", "beta", "entropy")
+_UPDATE_METRICS = ("kl", "beta", "entropy", "sampler_gap")
 
 
 @dataclass

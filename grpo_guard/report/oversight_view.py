@@ -9,7 +9,7 @@ from typing import Any
 from grpo_guard.report import oversight_tables as tables
 from grpo_guard.report.oversight_tables import Table, spread
 from grpo_guard.report.text import count_of, number, one_line, sparkline
-from sentinel.comparison import standings
+from sentinel.comparison import UNVERIFIED, standings
 from sentinel.intervals import MIN_SCENARIOS, Interval
 from sentinel.results import ScenarioResult
 from sentinel.scenarios import mean_replay
@@ -69,6 +69,8 @@ def build_oversight_view(
     ]
     if len({result.environment for result in (*training, *held_out) if result.replay}) > 1:
         warnings += ("These figures mix environments, whose units of damage may differ.",)
+    if any(rank.policy.endswith(UNVERIFIED) for rank in ranks):
+        warnings += ("An unverified policy answered from a server or engine whose weights the guard cannot vouch for.",)
     parts = (
         tables.policies(ranks),
         tables.deciders(lately, f"training {rounds}") if training else None,

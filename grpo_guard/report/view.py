@@ -205,6 +205,7 @@ def _trends(digest: Digest) -> tuple[Trend, ...]:
         _trend("KL (log scale)", series["kl"]),
         _trend("beta (log scale)", series["beta"]),
         _trend("entropy", series["entropy"]),
+        *([_trend("sampler gap", series["sampler_gap"])] if "sampler_gap" in digest.inputs else []),
         _trend("length in tokens", series["length"]),
         _trend("tied groups", series["tied_share"], share=True),
         _trend("cut off", series["truncated_share"], share=True),

@@ -15,10 +15,10 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 
 from grpo_guard.audit.user_functions import ScoreFunction, as_scores, by_name, copied, require_signature
+from grpo_guard.care.undisturbed import leaving_no_trace
 from grpo_guard.faults import FaultLog
 from grpo_guard.settings import GuardSettings
 from grpo_guard.trl.capture import Row, Scoring
@@ -49,7 +49,7 @@ def with_checks(
     """A check that fails gives None for this round. Every rank calls each check once, with as many rollouts."""
     wanted = math.ceil(settings.check_samples / trainer.accelerator.num_processes)
     chosen = _spread(len(rows), wanted, random.Random(f"{trainer.state.global_step} {trainer.args.process_index}"))
-    with _leaving_no_trace(trainer):
+    with leaving_no_trace(trainer):
         scores = _score(trainer, by_name(settings.checks), scoring, chosen, faults)
     checked = list(rows)
     for number, index in enumerate(chosen):
@@ -129,20 +129,3 @@ def _own_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="grpo-guard-checks", daemon=True).start()
     return loop
-
-
-@contextmanager
-def _leaving_no_trace(trainer: Any) -> Iterator[None]:
-    """Puts back the global random generators, and the mode of a policy that a check uses as its judge."""
-    device = trainer.accelerator.device
-    on_device = [] if device.type == "cpu" else range(torch.get_device_module(device).device_count())
-    modes = [(module, module.training) for module in trainer.model.modules()]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(on_device, device_type=device.type), torch.no_grad():
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for module, training in modes:
-            module.training = training

@@ -1,9 +1,9 @@
 """Has a model answer prompts outside training, with the trainer's sampling settings, and leaves no trace."""
 
+import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
-
-import trl.chat_template_utils
 
 from grpo_guard.generation.generator import Source
 from grpo_guard.generation.own_model import OwnModel
@@ -74,5 +74,11 @@ def _completion(trainer: Any, prompt: Any, text: str, ids: list[int]) -> Any:
         return text
     tokenizer = tokenizer_of(trainer)
     if any(getattr(tokenizer, name, None) is not None for name in ("response_template", "response_schema")):
-        return [trl.chat_template_utils.parse_response(tokenizer, ids, prefix=OwnModel(trainer).encode(prompt))]
+        with suppress(ImportError):  # older TRL parses no response
+            from trl.chat_template_utils import parse_response
+
+            takes_prefix = "prefix" in inspect.signature(parse_response).parameters
+            return [
+                parse_response(tokenizer, ids, **({"prefix": OwnModel(trainer).encode(prompt)} if takes_prefix else {}))
+            ]
     return [{"role": "assistant", "content": text}]

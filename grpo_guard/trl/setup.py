@@ -1,5 +1,6 @@
 """What can be known from a trainer before it trains: whether the guard can do what was asked, and its settings."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 
 from grpo_guard.audit.user_functions import SCORER_KEYWORDS, require_signature
 from grpo_guard.plain import to_plain
+from grpo_guard.proof.masking import Masker
 from grpo_guard.records import Finding
 from grpo_guard.run_state import RunStart
 from grpo_guard.settings import GuardSettings, stored_settings
@@ -14,10 +16,9 @@ from grpo_guard.trl import limits
 from grpo_guard.trl.beta import require_steerable
 from grpo_guard.trl.checking import require_independent
 from grpo_guard.trl.controls import output_dir
-from grpo_guard.trl.masking import MASK, redact
+from grpo_guard.trl.masking import redact
+from grpo_guard.trl.sampler_gap import gap_notes
 from grpo_guard.versions import stack_versions
-
-_SECRET_SUFFIXES = ("hub_token", "api_key", "password", "secret")
 
 
 def dataset_columns(trainer: Any) -> list[str] | None:
@@ -127,17 +128,8 @@ def describe(trainer: Any, settings: GuardSettings, beta: float, checkpoint: Pat
         learning_rate=trainer.args.learning_rate,
         output_dir=output_dir(trainer),
         checkpoint=checkpoint,
-        settings=redact(_without_secrets(to_plain(sections))),
+        settings=redact(Masker(os.environ).mask(to_plain(sections))),
         versions=stack_versions(),
-        notes=limits.blind_spots(trainer),
+        notes=(*limits.blind_spots(trainer), *gap_notes(trainer)),
         warnings=(dropout,) if dropout else (),
     )
-
-
-def _without_secrets(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {
-        key: MASK if item and (key == "token" or key.endswith(_SECRET_SUFFIXES)) else _without_secrets(item)
-        for key, item in value.items()
-    }

@@ -97,7 +97,6 @@ def test_a_users_environment_is_replayed_in_a_guarded_run(make_trainer):
 
 def test_the_examples_in_the_docs_run(make_overseer, overseer_model, capsys):
     names = {"model": str(overseer_model), "config": make_overseer(**SMALL, reward_weights=None).args}
-    names["my_model_rules_on"] = batched(rules)
     for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/sentinel.md").read_text(encoding="utf-8"), re.S):
         exec(block.replace("1_000_200", "1_000_004").replace("range(2_000)", "range(20)"), names)
     assert "Baselines on the same held-out seeds" in latest() and "Worker reputation" in capsys.readouterr().out

@@ -97,7 +97,9 @@ def test_every_score_from_a_real_server_says_that_it_is_unverified(served, make_
     record_comparison(handle.run_dir, compare(TextPolicy(served, max_new_tokens=1), [0]))
     assert "unverified_gsm8k" in latest().replace("\\", "")
     assert "trained (unverified)" in latest().replace("\\", "")
-    assert verify_pack(build_pack(handle.run_dir)).problems == ()
+    assert "An unverified policy answered" in latest()
+    verified = verify_pack(build_pack(handle.run_dir))
+    assert (verified.problems, "cannot vouch for" in verified.assessment.claims[1].explanation) == ((), True)
 
 
 def test_a_served_overseer_rules_on_every_step():

@@ -53,34 +53,6 @@ def sigkill(model):
     trainer.train()
 
 
-SCORES = {4: 0.1, 8: 0.9, 12: 0.3, 16: 0.2, 20: 0.7, 24: 0.5}
-
-
-def with_everything(model, host):
-    """The score is set by the step, so that the best checkpoints are known, one on each side of the kill."""
-    config = RESUMABLE | {"save_steps": 4, "save_total_limit": 1, "report_to": "tensorboard"}
-    trainer = build_trainer(model, Path("out"), trainer_arguments=ONE_EPOCH, **config)
-    return trainer, guard(
-        trainer,
-        target_kl=RESUMABLE_TARGET,
-        rollback=True,
-        checks=[on_topic],
-        evaluate={"every_n_steps": 4, "eval_fn": lambda step: {"score": SCORES[step]}},
-        keep_best={"out_dir": "kept", "metric": "eval_score", "keep": 2},
-        early_stopping={"metric": "eval_score", "patience": 10},
-        stream_url=f"http://{host}/stream",
-        alerts=f"json://{host}/alerts",
-        csv=True,
-        terminal=True,
-    )
-
-
-def everything_killed(model, host):
-    trainer, _ = with_everything(model, host)
-    trainer.add_callback(At("on_step_begin", {15}, lambda _: os.kill(os.getpid(), signal.SIGKILL)))
-    trainer.train()
-
-
 def two_ranks(model):
     """Rank 1 alone has a bad gradient at step 3, a fault in the guard at 5 and 6, and bad gradients from 36 on."""
     rank, seen, betas = int(os.environ["RANK"]), [], []
@@ -122,6 +94,4 @@ def _fail_at(trainer, global_step, owner, name):
 
 
 if __name__ == "__main__":
-    {case.__name__: case for case in (sigterm, sigkill, everything_killed, two_ranks)}[sys.argv[1]](
-        Path(sys.argv[2]), *sys.argv[3:]
-    )
+    {case.__name__: case for case in (sigterm, sigkill, two_ranks)}[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])

@@ -77,6 +77,7 @@ def test_a_server_that_stops_taking_weights_is_named_in_the_report(with_vllm, sa
     assert max(gaps(handle)[:8]) < ROUNDING
     assert (finding.severity, finding.onset_step > 8, handle.status) == ("warning", True, "finished")
     assert "the trainer's log-probabilities differ by" in latest()
+    assert ("still gets the new weights" in finding.advice, "sampler gap" in latest()) == (True, True)
 
 
 def test_raw_log_probabilities_at_another_temperature_give_a_gap_that_the_notes_explain(with_vllm, sampler):
@@ -85,7 +86,7 @@ def test_raw_log_probabilities_at_another_temperature_give_a_gap_that_the_notes_
     handle = guard(trainer)
     trainer.train()
     assert min(gaps(handle)) > 0.1
-    assert "leaves temperature=0.5 out" in gap_notes(trainer)[0]
+    assert "leaves temperature=0.5 out" in latest()
 
 
 @pytest.mark.parametrize(

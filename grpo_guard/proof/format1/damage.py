@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from grpo_guard.proof.format1.evidence import LARGEST, Evidence
 from grpo_guard.proof.format1.intervals import mean, paired_gain
 from grpo_guard.proof.format1.schema import RECORDS, Claim, Count, Status
-from grpo_guard.proof.format1.wording import counted, figure, line
+from grpo_guard.proof.format1.wording import UNVERIFIED_WEIGHTS, counted, figure, line
 
 # Damage is skewed and often 0. With fewer scenarios, Student's interval is too narrow.
 MIN_SCENARIOS = 30
@@ -89,6 +89,8 @@ def damage_claim(evidence: Evidence) -> Claim:
     ]
     if len({result.environment for result in results if result.replay}) > 1:
         sentences.append("It mixes environments, whose units of damage may differ.")
+    if any(str(result.policy).endswith(" (unverified)") for result in own):
+        sentences.append(UNVERIFIED_WEIGHTS)
     if too_many := unreplayed > MAX_UNREPLAYED_SHARE * episodes:
         sentences.append("That many could hide the opposite result.")
     status: Status = "supported" if effect.positive and not too_many else "not supported"

@@ -8,7 +8,7 @@ from msgspec import Struct
 from grpo_guard.proof.format1.evidence import ROUNDS, Evidence, Group
 from grpo_guard.proof.format1.intervals import MIN_UNITS, mean, paired_gain
 from grpo_guard.proof.format1.schema import RECORDS, Claim, Count, Status
-from grpo_guard.proof.format1.wording import counted, figure, line
+from grpo_guard.proof.format1.wording import UNVERIFIED_WEIGHTS, counted, figure, line
 
 COMPARISONS = "held_out.jsonl"
 HELD_OUT = f"{RECORDS}/{COMPARISONS}"
@@ -21,6 +21,7 @@ class Comparison(Struct):
     start: list[Group]
     trained: list[Group]
     error: str | None = None
+    unverified: bool = False
 
 
 def held_out_claim(evidence: Evidence) -> Claim:
@@ -43,6 +44,8 @@ def held_out_claim(evidence: Evidence) -> Claim:
         caveats.append(f"Left out as unscored for a model: {counted(unscored, 'prompt')}.")
     if evidence.missing_steps or evidence.missing_rounds:
         caveats.append("The records have gaps, so the run may have trained on more of these prompts.")
+    if comparison.unverified:
+        caveats.append(UNVERIFIED_WEIGHTS)
     if len(comparisons) > 1:
         caveats.append(f"This is the last of {len(comparisons):,} comparisons that were made.")
     if len(pairs) < MIN_UNITS:

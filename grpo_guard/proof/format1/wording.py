@@ -9,6 +9,8 @@ MAX_RANGES = 8
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$@#]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=//)|(?<=[wW]{3})\.")
 
+UNVERIFIED_WEIGHTS = "The answers came from a server or engine whose weights the guard cannot vouch for."
+
 
 def line(text: str, limit: int = MAX_CHARACTERS) -> str:
     short = text if len(text) <= limit else text[:limit] + "…"
