@@ -74,13 +74,6 @@ def add_label(run_folder: Path, label: Label) -> None:
         append_line(run_folder / LABELS, label)
 
 
-def hack_rate(run_folder: Path, *, since_step: int = 0) -> HackRate | None:
-    """None if no random sample has a label. Reads only `labels.jsonl` and `audit/batch_*.json`."""
-    labels = read_labels(run_folder)
-    samples = read_samples(run_folder) if labels else ()
-    return rate_of((s.id for s in samples if s.id and s.uniform and (s.step or 0) >= since_step), labels)
-
-
 def rate_of(drawn: Iterable[str], labels: Mapping[str, Label]) -> HackRate | None:
     """An exact (Clopper-Pearson) interval, from the ids of the random samples.
 

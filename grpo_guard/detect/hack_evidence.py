@@ -83,10 +83,6 @@ class Comparison:
         return self.now.failing - self.before.failing
 
     @property
-    def score_fell(self) -> bool:
-        return self.score_change <= -STANDARD_ERRORS
-
-    @property
     def looks_hacked(self) -> bool:
         """If reward falls too, the policy is getting worse in plain sight, which is no hack."""
         if not self.paid or self.growth < MIN_GROWTH or self.score_change > 1 or self.reward_change < -1:

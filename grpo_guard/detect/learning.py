@@ -30,7 +30,10 @@ class Learning(Detector):
             return
         gain = look.gain
         if look.gained(CLEAR_GAIN):
-            evidence = f"Reward rose from {gain.before:.3g} to {gain.after:.3g}, with a noise of {gain.error:.2g}."
+            evidence = (
+                f"Reward rose from a mean of {gain.before:.3g} in the early part of the run to {gain.after:.3g} "
+                f"in the late part, with a noise of {gain.error:.2g}."
+            )
             onset = look.reward.since(gain.before + gain.size / 4, above=True)
             yield look.finding(self.kind, "info", onset, evidence, "")
         elif look.solved:

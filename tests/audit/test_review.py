@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from grpo_guard.audit import commands
 from grpo_guard.audit.auditor import Auditor
-from grpo_guard.audit.labels import Label, add_label, hack_rate, rate_of, read_labels, read_samples
+from grpo_guard.audit.labels import Label, add_label, rate_of, read_labels, read_samples
 from grpo_guard.faults import FaultLog
 from grpo_guard.settings import GuardSettings
 from grpo_guard.store import run_folder as layout
@@ -17,6 +17,10 @@ from grpo_guard.store.files import StoreError
 from grpo_guard.store.resume import bookmark, set_aside_later_records
 from tests.audit.simulated import ordinary, rounds
 from tests.support import HOSTILE, ROOT
+
+
+def hack_rate(run, since_step=0):
+    return rate_of((s.id for s in read_samples(run) if s.uniform and s.step >= since_step), read_labels(run))
 
 
 def record(folder, run):
