@@ -161,12 +161,25 @@ def guarded_cost(trainer: Any, reports: Path) -> tuple[float, float, float]:
 
 
 def trainers(scratch: Path, peers: Path) -> Iterator[str]:
+    from datasets import Dataset
     from peft import LoraConfig
 
     from grpo_guard.demo.tasks import LISTS
     from grpo_guard.demo.tiny import build_trainer, save_model
 
-    wide = build_trainer(save_model(scratch / "tiny"), scratch, per_device_train_batch_size=1024, max_steps=20)
+    def of_full_length(completions: list[str], **_: Any) -> list[float]:
+        if min(map(len, completions)) < 1900:
+            raise SystemExit("This TRL does not decode its completions where this script expects.")
+        return [text.count("e") / 200 for text in completions]
+
+    wide = build_trainer(
+        save_model(scratch / "tiny"),
+        scratch,
+        rewards=[of_full_length],
+        trainer_arguments={"train_dataset": Dataset.from_list(list(LISTS.rows) * 20)},
+        per_device_train_batch_size=1024,
+        max_steps=30,
+    )
     texts = IdleLoop(0, 2000)._texts
     # The tiny model writes eight tokens at most, so its tokenizer is made to decode them as 2,000 characters.
     wide.processing_class.batch_decode = lambda rows, **_: [texts[hash(tuple(row)) % len(texts)] for row in rows]

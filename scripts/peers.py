@@ -9,6 +9,7 @@ peers.py TOOL time LOG...    prints the CPU seconds that following each log take
 import io
 import json
 import logging
+import resource
 import sys
 import tempfile
 import time
@@ -17,6 +18,8 @@ from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
+
+MAX_BYTES = 8 * 2**30  # one peer needs memory by the square of the rows
 
 Rows = list[dict[str, Any]]
 Alerts = Iterator[tuple[int, str, bool]]
@@ -31,6 +34,8 @@ def rldoctor(rows: Rows, live: bool) -> Alerts:
         yield from ((row["step"], found.detector, found.severity >= Severity.CRITICAL) for found in monitor.log(row))
     monitor.records = rows
     yield from ((rows[-1]["step"], found.detector, found.severity >= Severity.CRITICAL) for found in monitor.check())
+    if monitor.latest is None or any("MemoryError" in found.summary for found in monitor.latest.findings):
+        raise SystemExit(2)  # it hides its own errors, and that must not pass for a quick answer
 
 
 def rlwatch(rows: Rows, live: bool) -> Alerts:
@@ -80,6 +85,7 @@ def seconds(run: Callable[[Rows, bool], Alerts], rows: Rows) -> float:
 
 def main() -> None:
     tool, mode, *paths = sys.argv[1:]
+    resource.setrlimit(resource.RLIMIT_AS, (MAX_BYTES, MAX_BYTES))
     logging.disable()
     warnings.simplefilter("ignore")
     run = {"rldoctor": rldoctor, "rlwatch": rlwatch, "rlprobe": rlprobe}[tool]

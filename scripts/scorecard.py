@@ -163,15 +163,16 @@ def scenarios(bench: Bench) -> Iterator[str]:
     yield table(("scenario", *alerts), list(zip(SCENARIO_KINDS, *cells, strict=True)))
 
 
-def cost(command: Sequence[str], repeats: int) -> tuple[float, float]:
+def cost(command: Sequence[str], repeats: int) -> tuple[str, str]:
     """The median CPU seconds of the whole process, and its peak megabytes."""
-    usages = []
+    seconds, peak = [], 0
     for _ in range(repeats):
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-        if os.waitstatus_to_exitcode(status) not in (0, 1):
-            raise SystemExit(f"Failed: {command}")
-        usages.append(usage)
-    return median(usage.ru_utime + usage.ru_stime for usage in usages), max(usage.ru_maxrss for usage in usages) / 1000
+        seconds.append(usage.ru_utime + usage.ru_stime)
+        peak = max(peak, usage.ru_maxrss // 1000)
+        if code := os.waitstatus_to_exitcode(status):
+            return f"{'killed' if code < 0 else 'failed'} after {seconds[-1]:.0f}", f"{peak:,}"
+    return f"{median(seconds):.1f}", f"{peak:,}"
 
 
 def speed(bench: Bench) -> Iterator[str]:
@@ -181,14 +182,8 @@ def speed(bench: Bench) -> Iterator[str]:
         log = write_trl_log(bench.scratch / "long.jsonl", steps)
         commands = {OURS: [sys.executable, "-m", "grpo_guard", "diagnose", str(log), "--json"]}
         commands |= {tool: bench.peer_command(tool, "whole", log) for tool in PEERS if size == 100_000}
-        rows += [
-            (
-                tool,
-                f"{size:,}",
-                *"{:.1f} {:.0f}".format(*cost(command, 1 if tool == "rldoctor" or size > 100_000 else 3)).split(),
-            )
-            for tool, command in commands.items()
-        ]
+        for tool, command in commands.items():
+            rows.append((tool, f"{size:,}", *cost(command, 1 if tool == "rldoctor" or size > 100_000 else 3)))
     yield table(("tool", "rows", "CPU seconds", "peak MB"), rows)
 
 

@@ -19,7 +19,9 @@ def test_every_link_in_the_docs_leads_somewhere():
                 headings = re.findall(
                     r"^#+ (.*)", (path.parent / target if target else path).read_text(encoding="utf-8"), re.M
                 )
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], f"{path.name}: {anchor}"
+                assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], (
+                    f"{path.name}: {anchor}"
+                )
 
 
 def test_every_keyword_is_documented():

@@ -46,7 +46,7 @@ def test_installed_outside_the_checkout_the_demo_learns_and_its_pack_verifies(tm
     *_, report, pack = run("env", "HF_HUB_OFFLINE=1", bin_ / "grpo-guard", "demo", cwd=home).splitlines()
     assert report.split() == ["Report:", "reports/latest.md"]
     assert latest(home / "reports").startswith("# Verdict: healthy\n")
-    start, end = map(float, re.search(r"rose from ([\d.]+) to ([\d.]+),", latest(home / "reports")).groups())
+    start, end = map(float, re.search(r"\nreward +\S+ +([\d.]+) +([\d.]+)\n", latest(home / "reports")).groups())
     assert end > 2 * start
     assert run(bin_ / "grpo-guard", "verify", pack.split()[-1], cwd=home).startswith("OK")
 

@@ -34,6 +34,9 @@ class Layout:
         return fields
 
 
+_Shape = tuple[tuple[str, ...], Layout, bool]  # the names to read, their meaning, and whether the row is flat
+
+
 class RowStore:
     def __init__(self, facts: Facts) -> None:
         self.names: dict[str, None] = {}  # some of those in the file, for an error message
@@ -41,7 +44,7 @@ class RowStore:
         self._facts = facts
         self._values, self._starts = array("d"), array("q", [0])
         self._layouts: list[Layout] = []
-        self._shapes: dict[tuple[str, ...], tuple[tuple[str, ...] | None, Layout]] = {}
+        self._shapes: dict[tuple[str, ...], _Shape] = {}
         self._known: dict[tuple[tuple[str, str], ...], Layout] = {}
         self._functions: set[str] = set()
 
@@ -49,12 +52,15 @@ class RowStore:
         return len(self._layouts)
 
     def add(self, row: Row) -> None:
-        names, layout = self._shapes.get(shape := tuple(row)) or self._learn(shape, row)
+        names, layout, flat = self._shapes.get(shape := tuple(row)) or self._learn(shape, row)
         try:
-            values = list(map(float, map(row.__getitem__, names)))  # type: ignore[arg-type]
+            values = list(map(float, map(row.__getitem__, names))) if flat else None
         except (TypeError, ValueError, OverflowError):  # nested, null or oddly written
-            self.add(dict(self._numbers(row)) | ({RUN_KEY: str(row[RUN_KEY])} if RUN_KEY in row else {}))
-            return
+            values = None
+        if values is None:
+            numbers = dict(self._numbers(row))
+            names, layout, _ = self._shapes.get(shape := tuple(numbers)) or self._learn(shape, numbers)
+            values = [numbers[name] for name in names]
         if not values:
             return
         if len(self._layouts) == MAX_ROWS:
@@ -88,7 +94,7 @@ class RowStore:
         plain = self._layouts[index].plain
         return self._values[self._starts[index] + plain.index(field)] if field in plain else None
 
-    def _learn(self, shape: tuple[str, ...], row: Row) -> tuple[tuple[str, ...] | None, Layout]:
+    def _learn(self, shape: tuple[str, ...], row: Row) -> _Shape:
         if len(self.names) < 12:
             self.names |= dict.fromkeys(shape[:12])
         columns = known_columns(shape)
@@ -100,10 +106,10 @@ class RowStore:
         if len(self._functions) > MAX_REWARD_FUNCTIONS:
             raise LogError(f"it has more than the limit of {MAX_REWARD_FUNCTIONS} reward functions and decisions.")
         layout = self._known.setdefault(keys, Layout(keys, tuple(field for field, part in keys if not part), functions))
-        direct = not ({_STEP_OF_PLAN, "non_finite"} & row.keys() or any(type(value) is dict for value in row.values()))
+        flat = not ({_STEP_OF_PLAN, "non_finite"} & row.keys() or any(type(value) is dict for value in row.values()))
         if len(self._shapes) == _MAX_SHAPES:
             self._shapes.clear()
-        self._shapes[shape] = (tuple(columns[key] for key in keys) if direct else None, layout)
+        self._shapes[shape] = (tuple(columns[key] for key in keys), layout, flat)
         return self._shapes[shape]
 
     def _numbers(self, row: Row, prefix: str = "", depth: int = _NESTING) -> Iterator[tuple[str, float]]:

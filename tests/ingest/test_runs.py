@@ -63,6 +63,10 @@ def test_a_console_that_begins_halfway_is_not_the_whole_run(read):
     assert read(text + "{'train_runtime': 9}\n").planned_steps == 400
 
 
+def test_a_nested_value_in_the_first_row_does_not_spoil_the_rest(read):
+    assert rewards(read([{"step": 1, "reward": {}}, *steps(2, 3, 1)])) == [(2, 1), (3, 1)]
+
+
 def test_a_false_start_does_not_hide_the_run_before_it(read):
     assert len(rewards(read(steps(1, 9, 0) + steps(1, 2, 1)))) == 9
 
