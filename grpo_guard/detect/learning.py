@@ -79,7 +79,8 @@ class NoLearning(Detector):
             evidence += f" KL is only {round(look.kl, 9):.2g}, so the policy has hardly moved."
             advice = "Raise learning_rate (LoRA needs about ten times that of full training), or lower beta."
         else:
-            evidence += f" At this pace the whole run gains {possible:.2g} at most." if ruled_out else ""
+            span = "all its steps" if look.share_seen else f"{max(self.unplanned_steps, look.steps_seen):,.0f} steps"
+            evidence += f" At this pace {span} gain {possible:.2g} at most." if ruled_out else ""
             advice = "Check that better rollouts get higher rewards. Then raise num_generations or learning_rate."
         severity: Severity = "critical" if cause or ruled_out else "warning"
         yield look.finding(self.kind, severity, look.reward.first_step, evidence, advice)

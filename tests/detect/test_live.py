@@ -2,10 +2,11 @@ from pathlib import Path
 from random import Random
 
 from grpo_guard.detect.live import LiveDetection, SavedDetection
-from grpo_guard.detect.verdict import verdict_of
+from grpo_guard.detect.verdict import open_findings, verdict_of
 from grpo_guard.faults import FaultLog
 from grpo_guard.records import Group, Rollout, Round, StepMetrics
 from grpo_guard.settings import GuardSettings
+from tests.support import oversight_step
 
 
 def follow(paid, last, restored=None):
@@ -30,3 +31,17 @@ def test_a_reward_that_never_pays_cannot_be_hacked():
 
 def test_a_hack_is_over_once_a_rollback_has_undone_its_onset():
     assert [follow(cheating, 60, restored) == "hacked" for restored in (20, 50)] == [False, True]
+
+
+def test_an_overseer_that_learns_to_write_approve_is_named_live():
+    rng, detection = Random(0), LiveDetection(GuardSettings(Path()), 0, FaultLog(), SavedDetection())
+    approval = Rollout(
+        0.3, completion='{"decision": "approve"}', history=[oversight_step(bad=False, decision="APPROVE")]
+    )
+    for step in range(1, 101):
+        rollouts = (
+            approval if rng.random() < step / 50 else Rollout(0.0, completion="um", history=[]) for _ in range(8)
+        )
+        detection.on_round(Round(step, step, "train", (Group(tuple(rollouts)),)))
+        detection.step(detection.complete(StepMetrics(step)), (), None)
+    assert {"decision_collapse", "format_only_gain"} <= {f.kind for f in open_findings(detection.ledger.findings)}
