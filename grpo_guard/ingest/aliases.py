@@ -51,6 +51,7 @@ HINTS = frozenset(("epoch", "top_advantage", "groups", "eval_mark", "end_mark"))
 
 _RANKS = {name: (field, rank) for field, names in ALIASES.items() for rank, name in enumerate(names)}
 _LAST = 99
+_LONGEST_NAME = 500
 _SEPARATORS = re.compile(r"[\s/._-]+")
 _PREFIX = re.compile(r"^(?:train|metrics|logs?|data)_")
 _FUNCTION = re.compile(
@@ -70,6 +71,8 @@ class Meaning:
 
 @lru_cache(maxsize=4096)
 def meaning(name: str) -> Meaning | None:
+    if len(name) > _LONGEST_NAME:
+        return None
     if name == "_step":  # W&B counts its own calls
         return Meaning("step", rank=_LAST)
     whole = _SEPARATORS.sub("_", name.strip().lower())

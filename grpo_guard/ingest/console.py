@@ -10,14 +10,17 @@ import msgspec
 from grpo_guard.ingest.aliases import known_columns
 from grpo_guard.ingest.facts import Facts, Row
 
+# A line may be very long, so no pattern here repeats two things without a bound.
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _OPENING = re.compile(r"""\{\s*(?:['"]|$)""")
 # The trainer's has no label, or ms-swift's.
 _BAR = re.compile(r"\s*(?:Train:\s*)?\d{1,3}%\|[^|]{0,500}\| *(\d{1,12})/(\d{1,12}) \[")
 _MAX_BARS = 1000
 _DICTIONARY = re.compile(r"\{[^{}]*\}")
-_ENTRY = re.compile(r"""['"]([^'"]{1,200})['"]\s*:\s*('[^']*'|"[^"]*"|[\w.]{1,20}\([^()]*\)|[^,}\s]+)""")
-_STEP = re.compile(r"\b(?:(?:global_)?step\s*[:= ]\s*|iteration\s+)(\d{1,12})(?:\s*/\s*(\d{1,12}))?\b", re.IGNORECASE)
+_ENTRY = re.compile(r"""['"]([^'"]{1,200})['"]\s{0,20}:\s{0,200}('[^']*'|"[^"]*"|[\w.]{1,20}\([^()]*\)|[^,}\s]+)""")
+_STEP = re.compile(
+    r"\b(?:(?:global_)?step[:=\s]{1,20}|iteration\s{1,20})(\d{1,12})(?:\s{0,20}/\s{0,20}(\d{1,12}))?\b", re.IGNORECASE
+)
 _PAIR = re.compile(
     r"(?<![\w/@.-])((?:grad |learning )?[A-Za-z][\w/@.-]{0,200}) ?[:=] ?"
     r"((?:np\.\w+\(|tensor\()?(?:[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan\b|inf\b))\)?)",

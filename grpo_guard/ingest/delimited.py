@@ -152,7 +152,7 @@ def _long_columns(header: Sequence[str]) -> tuple[int, int, int] | None:
 
 def _metric(heading: str) -> tuple[str, str]:
     """The run and the metric that a heading names."""
-    if heading.endswith(("__MIN", "__MAX")) or len(heading) > 500:
+    if heading.endswith(("__MIN", "__MAX")) or len(heading) > 1000:
         return "", ""
     match = _CHART_COLUMN.fullmatch(heading)
     return (match[1], match[2]) if match and not meaning(heading) else ("", heading)

@@ -67,6 +67,11 @@ def test_a_nested_value_in_the_first_row_does_not_spoil_the_rest(read):
     assert rewards(read([{"step": 1, "reward": {}}, *steps(2, 3, 1)])) == [(2, 1), (3, 1)]
 
 
+@pytest.mark.parametrize("start", ["step", "step: 1", "{'reward'", "{'loss': 0, 'rewards/a"])
+def test_a_huge_run_of_spaces_is_passed_over(read, start):
+    assert rewards(read(f"log\n{start}{' ' * 2_000_000}x'}}\n" + console([{"reward": 1}]))) == [(1, 1)]
+
+
 def test_a_false_start_does_not_hide_the_run_before_it(read):
     assert len(rewards(read(steps(1, 9, 0) + steps(1, 2, 1)))) == 9
 
