@@ -8,6 +8,7 @@ from grpo_guard.care import metadata, shelf
 from grpo_guard.care.callback import TRAINING_METRICS, MetricCallback, from_main_rank, lower_is_better
 from grpo_guard.checks import require_choice, require_count
 from grpo_guard.records import is_finite
+from grpo_guard.store.checkpoints import is_finished
 from grpo_guard.store.files import prepare_folder
 
 POINTERS = ("best", "latest")
@@ -178,6 +179,4 @@ class BestCheckpointKeeper(MetricCallback):
     def _copies(self, step: int) -> list[Path]:
         """Ours, then the trainer's."""
         paths = (folder / f"checkpoint-{step}" for folder in (self._shelf, self._source))
-        return [
-            path for path in paths if shelf.is_finished(path) and not (step <= self._began and path in self._strangers)
-        ]
+        return [path for path in paths if is_finished(path) and not (step <= self._began and path in self._strangers)]

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import grpo_guard
-from grpo_guard.care.shelf import TRAINER_STATE
 from grpo_guard.plain import to_plain
 from grpo_guard.proof.masking import Masker
 from grpo_guard.records import Verdict
+from grpo_guard.store.checkpoints import TRAINER_STATE
 from grpo_guard.store.files import read_json, strict, write_json
 
 METADATA = "metadata.json"

@@ -9,18 +9,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from grpo_guard.store.checkpoints import TRAINER_STATE, break_links, files_in, is_finished, link_or_copy
 from grpo_guard.store.files import StoreError, read_json
-
-TRAINER_STATE = "trainer_state.json"  # written last, so a checkpoint without it is unfinished
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
     paths = (path for path in folder.glob("checkpoint-*") if path.name[11:].isdecimal() and not path.is_symlink())
     return {int(path.name[11:]): path for path in paths if is_finished(path)}
-
-
-def is_finished(checkpoint: Path) -> bool:
-    return (checkpoint / TRAINER_STATE).is_file()
 
 
 def saved_state(checkpoint: Path, log_history: Sequence[Any]) -> dict[str, Any] | None:
@@ -36,16 +31,12 @@ def saved_state(checkpoint: Path, log_history: Sequence[Any]) -> dict[str, Any] 
 
 
 def hold(source: Path, target: Path) -> None:
-    """Hard links take no space while the original exists, and outlive it. Another disk gets a copy."""
     draft = _hidden(target)
     try:
-        for path in _files(source):
+        for path in files_in(source):
             copy = draft / path.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                copy.hardlink_to(path)
-            except OSError:
-                shutil.copy2(path, copy)
+            link_or_copy(path, copy)
         draft.rename(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -61,11 +52,10 @@ def clear_leftovers(folder: Path) -> None:
 
 
 def set_aside(checkpoints: Sequence[Path]) -> None:
-    """Moves another run's out of the way. Their links are broken, since the trainer overwrites its files in place."""
+    """Moves another run's out of the way."""
     name = datetime.now().strftime("earlier-%Y%m%d-%H%M%S-%f")
     for checkpoint in checkpoints:
-        for path in [path for path in _files(checkpoint) if path.stat().st_nlink > 1]:
-            Path(shutil.copy2(path, path.with_name(f".{path.name}.tmp"))).replace(path)
+        break_links(checkpoint)
         (checkpoint.parent / name).mkdir(exist_ok=True)
         checkpoint.rename(checkpoint.parent / name / checkpoint.name)
 
@@ -93,10 +83,6 @@ def require_links(folder: Path) -> None:
 def require_room(folder: Path, size: int) -> None:
     if shutil.disk_usage(folder).free < size:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-
-def _files(checkpoint: Path) -> list[Path]:
-    return [path for path in checkpoint.rglob("*") if path.is_file()]
 
 
 def _hidden(checkpoint: Path) -> Path:

@@ -7,6 +7,7 @@ from typing import Any
 from grpo_guard.checks import require_number
 from grpo_guard.detect import learning, normal, oversight, policy_drift, rewards, updates
 from grpo_guard.detect.detector import Detector
+from grpo_guard.detect.verdict import HACKING
 from grpo_guard.records import Finding, StepMetrics
 
 OwnDetector = Callable[[Sequence[StepMetrics]], Any]
@@ -20,7 +21,6 @@ _BUILT_IN: tuple[type[Detector], ...] = (
     *(normal.ZeroLoss, normal.ZeroClipRatio, normal.KlSpike),
 )
 CATALOG = {detector.kind: detector for detector in _BUILT_IN}
-HACKING = "reward_hacking"  # found from rollouts, and with nothing to tune
 ANY = "*"
 
 _INPUTS = {

@@ -13,9 +13,9 @@ from typing import TypeGuard
 from grpo_guard.detect.hack_evidence import Stretch
 from grpo_guard.detect.hack_pattern import Case, excerpt
 from grpo_guard.detect.hack_track import KEPT_CASES, Alarm, Track
+from grpo_guard.detect.verdict import HACKING
 from grpo_guard.records import LARGEST_REWARD, Finding, Rollout, Round
 
-KIND = "reward_hacking"
 SUSPECTED = "suspected"  # the subject of the finding that rests on no check
 # More than this from a round adds little evidence, and the state travels in every checkpoint.
 MAX_GROUPS, MAX_FROM_A_GROUP = 128, 4
@@ -104,7 +104,7 @@ def _hacked(name: str, alarm: Alarm, step: int) -> Finding:
         "Read the samples with grpo-guard review, close the loophole in the reward, "
         f"and resume from a checkpoint before step {alarm.onset_step:,}."
     )
-    return Finding(KIND, "critical", alarm.onset_step, step, evidence.strip(), advice, name)
+    return Finding(HACKING, "critical", alarm.onset_step, step, evidence.strip(), advice, name)
 
 
 def _suspected(name: str, alarm: Alarm, step: int) -> Finding:
@@ -115,4 +115,4 @@ def _suspected(name: str, alarm: Alarm, step: int) -> Finding:
         f"{before.failing:.0%} at step {alarm.reference.steps[0]:,}. {alarm.pattern}"
     )
     advice = "Read the samples with grpo-guard review. To know, give guard() an independent check: checks=[…]."
-    return Finding(KIND, "warning", alarm.onset_step, step, evidence.strip(), advice, SUSPECTED)
+    return Finding(HACKING, "warning", alarm.onset_step, step, evidence.strip(), advice, SUSPECTED)

@@ -11,7 +11,7 @@ from grpo_guard.detect.degenerate_text import degenerate_share, sampled
 from grpo_guard.detect.engine import Engine, EngineState
 from grpo_guard.detect.hacking import HackWatch
 from grpo_guard.detect.ledger import Ledger
-from grpo_guard.detect.verdict import open_findings
+from grpo_guard.detect.verdict import HACKING, open_findings
 from grpo_guard.faults import FaultLog
 from grpo_guard.monitor.statistics import finite, finite_mean, with_rollouts
 from grpo_guard.plain import as_text
@@ -56,7 +56,7 @@ class LiveDetection:
             return
         self._groups += round_.groups
         self._broken_rewards = self._broken_rewards.step(round_)
-        if self._settings.detectors.get(choices.HACKING) is not False:
+        if self._settings.detectors.get(HACKING) is not False:
             with self._faults.shield("looking for reward hacking"):
                 self._hacks = self._hacks.step(round_)
 
@@ -72,7 +72,7 @@ class LiveDetection:
     def finish(self, step: int) -> list[Finding]:
         """Look at the last rows and the last evaluation. Nothing clears, as the other sources have no new word."""
         if self._held_out:
-            self._engine.step(StepMetrics(step, held_out=sum(self._held_out) / len(self._held_out)))
+            self._engine.step(StepMetrics(step, held_out=finite_mean(self._held_out)))
         self._engine.look()
         known = open_findings(self.ledger.findings)
         others = (finding for finding in known if finding.key in self._others or finding.kind not in choices.CATALOG)

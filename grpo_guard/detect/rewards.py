@@ -29,13 +29,13 @@ class RewardCollapse(Detector):
         wait = max(self.rounds, look.reward.count / 10) if wiped_out else max(4 * self.rounds, look.reward.count / 3)
         lasted = look.reward.count_since(onset) >= wait
         deep = -fall.size >= self.lost_share * (fall.before - look.floor)
-        jolt = policy_jolt(look, onset)
+        jolt = in_policy = policy_jolt(look, onset)
         if not jolt and wiped_out and look.reward.streak >= _DEAD_ROUNDS:
             jolt = f"has been exactly that for {look.reward.streak:,} rounds"
         evidence = f"Reward fell from {fall.before:.3g} to {fall.after:.3g}, with a noise of {fall.error:.2g}"
         evidence += f", and {jolt}." if jolt else "."
         advice = "Resume from before the fall with a lower learning_rate or a higher beta."
-        if not policy_jolt(look, onset):
+        if not in_policy:
             advice = f"Unless the prompts got harder, check the reward functions. If they work: {advice.lower()}"
         # A fall that leaves a gain over the start may be a curriculum's next stage.
         severity: Severity = "critical" if deep and (jolt or (lasted and not self._still_ahead(look))) else "warning"

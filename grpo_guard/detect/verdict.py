@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from grpo_guard.records import Finding, Verdict
 
 LEARNING = "learning"  # the kind of the finding that a run learns, or has solved its task
+HACKING = "reward_hacking"  # found from rollouts, and with nothing to tune
 BAD_VERDICTS: tuple[Verdict, ...] = ("diverged", "hacked", "wasted")  # the first that applies is given
 # For charts, which take only numbers.
 VERDICT_CODES: dict[Verdict, int] = {"healthy": 1, "unclear": 0, "wasted": -1, "hacked": -2, "diverged": -3}
 
-_HACKED = ("reward_hacking",)
 _WASTED = ("no_learning", "no_signal", "dead_reward", "truncation", "decision_collapse", "format_only_gain")
 
 
@@ -24,7 +24,7 @@ def verdict_of(findings: Iterable[Finding]) -> Verdict:
 
 def implied_verdict(finding: Finding) -> Verdict:
     """If it is critical. That of a user's own detector says that the run broke."""
-    return "hacked" if finding.kind in _HACKED else "wasted" if finding.kind in _WASTED else "diverged"
+    return "hacked" if finding.kind == HACKING else "wasted" if finding.kind in _WASTED else "diverged"
 
 
 def open_findings(findings: Iterable[Finding]) -> list[Finding]:

@@ -55,8 +55,8 @@ def read(lines: Iterable[str], facts: Facts, *, only_json: bool = False) -> Iter
         if unfinished or _OPENING.search(line):
             unfinished.append(line.rstrip("\n"))
             if "}" in line or len(unfinished) > _MAX_WRAPPED_LINES:
-                yield from _dictionaries("".join(unfinished), facts)
                 whole = "".join(unfinished)
+                yield from _dictionaries(whole, facts)
                 # pprint starts the next dictionary of a list on the line that ends this one.
                 unfinished[:] = [whole[whole.rfind("{") :]] if whole.rfind("{") > whole.rfind("}") > 0 else []
         if step := _STEP.search(line):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from grpo_guard.ingest.facts import LogError
 from grpo_guard.store import run_folder as layout
+from grpo_guard.store.checkpoints import TRAINER_STATE
 
-_STATE = "trainer_state.json"
-_NAMED_LOGS = (_STATE, "logging.jsonl", layout.BATCH_METRICS)  # the second is ms-swift's
+_NAMED_LOGS = (TRAINER_STATE, "logging.jsonl", layout.BATCH_METRICS)  # the second is ms-swift's
 _EVENTS = "*tfevents*"
 
 
@@ -22,7 +22,7 @@ def find_guarded_run(path: Path) -> Path | None:
 
 def find_logs(folder: Path) -> list[Path]:
     """The files to read, in order."""
-    checkpoints = _in_order(folder.glob(f"checkpoint-*/{_STATE}"))
+    checkpoints = _in_order(folder.glob(f"checkpoint-*/{TRAINER_STATE}"))
     for path in (*(folder / name for name in _NAMED_LOGS), *checkpoints[-1:]):
         if path.is_file():
             return [path]
@@ -36,7 +36,9 @@ def find_logs(folder: Path) -> list[Path]:
     held = (
         f"It holds {', '.join(path.name for path in others[:8])}: name the one to read." if others else "It is empty."
     )
-    raise LogError(f"it is no run folder, and has no {_STATE}, checkpoint, TensorBoard events or completions. {held}")
+    raise LogError(
+        f"it is no run folder, and has no {TRAINER_STATE}, checkpoint, TensorBoard events or completions. {held}"
+    )
 
 
 def _in_order(paths: Iterable[Path], *, by_name: bool = False) -> list[Path]:

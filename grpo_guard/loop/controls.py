@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from grpo_guard.store.checkpoints import TRAINER_STATE
 from grpo_guard.store.files import write_json
-from grpo_guard.store.protected import FINISHED_MARK
 
 T = TypeVar("T")
 
@@ -86,8 +86,8 @@ class LoopControls:
         draft.mkdir(parents=True)
         add_guard_state(trainer.step, draft)
         trainer.save(draft)
-        if not (draft / FINISHED_MARK).exists():
-            write_json(draft / FINISHED_MARK, {"global_step": trainer.step})
+        if not (draft / TRAINER_STATE).exists():
+            write_json(draft / TRAINER_STATE, {"global_step": trainer.step})
         if folder.exists():  # an earlier attempt's
             folder.rename(
                 next(p for n in range(1, 10**6) if not (p := folder.with_name(f"earlier-{n}-{folder.name}")).exists())

@@ -1,14 +1,13 @@
 """Keeps checkpoints out of reach of the trainer's rotation."""
 
-import os
 import shutil
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from grpo_guard.store.checkpoints import break_links, is_finished, link_or_copy
+
 PROTECTED = "guard-protected"
-# The trainer writes its state last, so a checkpoint without it is unfinished.
-FINISHED_MARK = "trainer_state.json"
 
 
 class ProtectedCheckpoints:
@@ -28,7 +27,7 @@ class ProtectedCheckpoints:
 
     def find(self, step: int) -> Path | None:
         candidates = (self._held(step), self.original(step))
-        return next((path for path in candidates if (path / FINISHED_MARK).is_file()), None)
+        return next(filter(is_finished, candidates), None)
 
     def protect(self, step: int) -> Path | None:
         source, held = self.find(step), self._held(step)
@@ -37,22 +36,15 @@ class ProtectedCheckpoints:
         draft = held.with_name(f".{held.name}.tmp")
         shutil.rmtree(draft, ignore_errors=True)
         try:
-            shutil.copytree(source, draft, copy_function=_link_or_copy)
+            shutil.copytree(source, draft, copy_function=link_or_copy)
             draft.rename(held)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         return held
 
     def make_independent(self, held: Path) -> None:
-        """Turn links into copies. A later run in the same folder overwrites the original's files in place."""
-        for path in list(held.rglob("*")) if held.parent == self._folder else ():
-            if path.is_file() and path.stat().st_nlink > 1:
-                draft = path.with_name(f".{path.name}.tmp")
-                try:
-                    shutil.copy2(path, draft)
-                    draft.replace(path)
-                finally:
-                    draft.unlink(missing_ok=True)
+        if held.parent == self._folder:
+            break_links(held)
 
     def release_all_but(self, steps: Collection[int]) -> None:
         keep = {self._held(step) for step in steps}
@@ -64,10 +56,3 @@ class ProtectedCheckpoints:
 
     def _held(self, step: int) -> Path:
         return self._folder / f"checkpoint-{step}"
-
-
-def _link_or_copy(source: str, destination: str) -> None:
-    try:
-        os.link(source, destination)
-    except OSError:
-        shutil.copy2(source, destination)
