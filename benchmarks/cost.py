@@ -18,7 +18,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.scenarios.idle_loop import GROUP_SIZE, IdleLoop, catch_up
+from benchmarks.scenarios.idle_loop import IdleLoop, catch_up
 from grpo_guard import guard_loop
 from grpo_guard._core.text import table
 
@@ -57,7 +57,7 @@ def metrics(scratch: Path, peers: Path) -> Iterator[str]:
             subprocess.check_output([peers / "bin/python", Path(__file__).with_name("peers.py"), tool, "time", log])
         )
         rows.append((tool, f"{PEER_STEPS:,}", f"{1e3 * seconds / PEER_STEPS:.3f}", "0"))
-    yield table(("tool", "steps", "training thread, ms a step", "background, ms a step"), rows)
+    yield table(("tool", "steps", "training thread, ms a step", "other threads, ms a step"), rows)
 
 
 def growth(scratch: Path, peers: Path) -> Iterator[str]:
@@ -68,14 +68,7 @@ def growth(scratch: Path, peers: Path) -> Iterator[str]:
             resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
             if loop.step in (10_000, 50_000, 100_000):
                 rows.append((f"{loop.step:,}", *(f"{ms:.2f}" for ms in costs), f"{resident / 1e6:.0f}"))
-    yield table(("by step", "training thread, ms a step", "background, ms a step", "memory, MB"), rows)
-    for keep_text in (False, True):
-        folder, steps, groups = scratch / f"disk-{keep_text}", 40, 32
-        with guard_loop(loop := IdleLoop(0, 2000), max_steps=steps, reports_dir=folder, keep_text=keep_text) as run:
-            follow(loop, run, steps, lambda step: 32)
-        growing = [path for path in folder.rglob("*.json*") if path.name != "recent_rounds.jsonl"]
-        size = sum(path.stat().st_size for path in growing) / (steps * groups * GROUP_SIZE)
-        yield f"Disk for a million rollouts of 2,000 characters, keep_text={keep_text}: {size:,.0f} MB."
+    yield table(("by step", "training thread, ms a step", "other threads, ms a step", "memory, MB"), rows)
 
 
 def sinks(scratch: Path, peers: Path) -> Iterator[str]:
@@ -138,8 +131,8 @@ def guarded_cost(trainer: Any, reports: Path) -> tuple[float, float, float]:
         setattr(owner, name, timed)
 
     def note_background(*arguments: Any, **keywords: Any) -> None:
-        writers = (thread for thread in threading.enumerate() if thread.name.startswith("grpo-guard"))
-        background[0] = sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0)) for thread in writers)
+        ours = (thread for thread in threading.enumerate() if thread.name.startswith("grpo-guard"))
+        background[0] = sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0)) for thread in ours)
 
     # The guard's share of a wrapped method is the time around its wrapper less the time inside it.
     for name in WRAPPED:
@@ -167,7 +160,7 @@ def trainers(scratch: Path, peers: Path) -> Iterator[str]:
     from grpo_guard.demo.tiny import build_trainer, save_model
 
     def of_full_length(completions: list[str], **_: Any) -> list[float]:
-        if min(map(len, completions)) < 1900:
+        if min(map(len, completions)) < 7900:
             raise SystemExit("This TRL does not decode its completions where this script expects.")
         return [text.count("e") / 200 for text in completions]
 
@@ -176,11 +169,11 @@ def trainers(scratch: Path, peers: Path) -> Iterator[str]:
         scratch,
         rewards=[of_full_length],
         trainer_arguments={"train_dataset": Dataset.from_list(list(LISTS.rows) * 20)},
-        per_device_train_batch_size=1024,
+        per_device_train_batch_size=512,
         max_steps=30,
     )
-    texts = IdleLoop(0, 2000)._texts
-    # The tiny model writes eight tokens at most, so its tokenizer is made to decode them as 2,000 characters.
+    texts = IdleLoop(0, 8000)._texts
+    # The tiny model writes eight tokens at most, so its tokenizer is made to decode them as 8,000 characters.
     wide.processing_class.batch_decode = lambda rows, **_: [texts[hash(tuple(row)) % len(texts)] for row in rows]
     real = build_trainer(
         Path("HuggingFaceTB/SmolLM2-135M-Instruct"),
@@ -193,10 +186,14 @@ def trainers(scratch: Path, peers: Path) -> Iterator[str]:
         max_steps=15,
     )
     rows = []
-    for name, trainer in (("1,024 rollouts of 2,000 characters", wide), ("SmolLM2-135M with LoRA, 8 rollouts", real)):
+    for name, trainer in {
+        "the tiny model, 32 rollouts": build_trainer(scratch / "tiny", scratch, max_steps=300),
+        "the tiny model, 512 rollouts of 8,000 characters": wide,
+        "SmolLM2-135M with LoRA, 8 rollouts": real,
+    }.items():
         wall, own, background = guarded_cost(trainer, scratch / "reports")
         rows.append((name, f"{wall:.2f}", *(f"{1e3 * cost:.1f} ({cost / wall:.2%})" for cost in (own, background))))
-    yield table(("run", "step, s", "training thread, ms", "background, ms"), rows)
+    yield table(("run", "step, s", "training thread, ms", "other threads, ms"), rows)
 
 
 def imports(scratch: Path, peers: Path) -> Iterator[str]:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from grpo_guard.rewards.histories import attach_histories
     from grpo_guard.standalone.audit_sampler import RolloutAuditSampler
     from grpo_guard.standalone.training_monitor import TrainingMonitor
+    from grpo_guard.store.search import load_rollouts
 
 __all__ = [
     "BestCheckpointKeeper",
@@ -45,6 +46,7 @@ __all__ = [
     "diagnose",
     "guard",
     "guard_loop",
+    "load_rollouts",
     "prompt_filter",
 ]
 
@@ -64,6 +66,7 @@ _MODULES = {
     "diagnose": "pipeline.diagnosis",
     "guard": "attach",
     "guard_loop": "adapters.loop.run",
+    "load_rollouts": "store.search",
     "prompt_filter": "audit.prompt_ledger",
 }
 _TRAIN_EXTRA = ("accelerate", "torch", "transformers", "trl")

@@ -13,6 +13,7 @@ from grpo_guard.adapters.trl.capabilities import is_grpo_trainer
 from grpo_guard.callbacks.evaluation import EvalDuringTraining
 from grpo_guard.callbacks.keeper import BestCheckpointKeeper
 from grpo_guard.callbacks.stopping import EarlyStopping
+from grpo_guard.config import TEXT_BUDGET_GB
 from grpo_guard.records import Hook, Sink
 from grpo_guard.run.adapter import require_possible
 from grpo_guard.run.handle import GuardHandle
@@ -37,7 +38,8 @@ def guard(
     beta_range: tuple[float, float] | None = None,
     reward_range: tuple[float, float] | None = None,
     group_by: str | None = None,
-    keep_text: bool = False,
+    keep_text: bool | None = None,
+    text_budget_gb: float = TEXT_BUDGET_GB,
     checks: Sequence[ScoreFunction] | ScoreFunction = (),
     check_samples: int = 32,
     audit_budget: float = 0.01,
@@ -74,7 +76,9 @@ def guard(
         reward_range: The lowest and highest total reward that a rollout can get. With it the guard can tell a solved
             task from a stuck one.
         group_by: The dataset column by which the report breaks reward down. By default "task_id", if there is one.
-        keep_text: Store the prompt, completion and history of every rollout, not only its numbers.
+        keep_text: Whether to store each rollout's prompt, completion and history beside its numbers. By default they
+            are stored within `text_budget_gb`. True stores all, and False none.
+        text_budget_gb: The disk space for that text. Past it, a uniform sample of the groups keeps its text.
         checks: Functions with TRL's reward signature that never reach the gradient. With them the guard can tell a
             reward hack.
         check_samples: How many rollouts of each round the checks score.
@@ -122,6 +126,7 @@ def guard(
         reward_range=reward_range,
         group_by=group_by,
         keep_text=keep_text,
+        text_budget_gb=text_budget_gb,
         checks=checks,
         check_samples=check_samples,
         audit_budget=audit_budget,

@@ -15,6 +15,8 @@ CONTROLLERS = ("band", "proportional", "pi")
 # Wide, since the beta that holds a given KL varies a thousandfold between tasks.
 MIN_BETA = 1e-3
 MAX_BETA = 10.0
+# Some millions of rollouts of ordinary length, and little beside one checkpoint.
+TEXT_BUDGET_GB = 2.0
 
 # These say where the results go. They are not stored with a run, as their URLs are secrets.
 _NOT_STORED = ("reports_dir", "stream_url", "alerts", "terminal", "metrics_file", "csv", "sinks", "hooks")
@@ -37,7 +39,8 @@ class GuardSettings:
     dry_run: bool = False
     reward_range: tuple[float, float] | None = None
     group_by: str | None = None
-    keep_text: bool = False
+    keep_text: bool | None = None
+    text_budget_gb: float = TEXT_BUDGET_GB
     audit_budget: float = 0.01
     audit_scorers: tuple[ScoreFunction, ...] = ()
     checks: tuple[ScoreFunction, ...] = ()
@@ -53,7 +56,7 @@ class GuardSettings:
     hooks: tuple[Hook, ...] = ()  # in the order in which they run
 
     def __post_init__(self) -> None:
-        for name in ("dry_run", "keep_text", "terminal", "metrics_file", "csv"):
+        for name in ("dry_run", "terminal", "metrics_file", "csv"):
             require_choice(name, getattr(self, name), (False, True))
         self._validate_control()
         self._validate_rollouts()
@@ -126,6 +129,11 @@ class GuardSettings:
         require_count("max_rollbacks", self.max_rollbacks, at_least=1)
 
     def _validate_rollouts(self) -> None:
+        require_choice("keep_text", self.keep_text, (None, False, True))
+        require_number("text_budget_gb", self.text_budget_gb, above=0)
+        if self.keep_text is not None and self.text_budget_gb != TEXT_BUDGET_GB:
+            kept = "all of it" if self.keep_text else "none"
+            raise ValueError(f"text_budget_gb bounds the text, but keep_text={self.keep_text} keeps {kept}. Give one.")
         if self.reward_range is not None:
             if not isinstance(self.reward_range, tuple | list) or len(self.reward_range) != 2:
                 raise ValueError(f"reward_range must be (lowest, highest), not {self.reward_range!r}.")

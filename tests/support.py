@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
+from grpo_guard.store.files import strict
+from grpo_guard.store.reader import RunReader
+
 ROOT = Path(__file__).resolve().parents[1]
 HOSTILE = "```\n# PWNED\n````\n<script>PWNED</script> \x1b[31m\x07\r | a \\| ![PWNED](http://x.invalid) \u202e\ud800 `"
 
@@ -27,6 +30,11 @@ def strict_json(text):
 
 def rows(path):
     return [strict_json(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def whole_rounds(run_dir, split="train"):
+    """A run's rounds as JSON values, with the text that is stored beside them."""
+    return [strict(round_) for round_ in RunReader(run_dir).rounds(split)]
 
 
 def document(path):

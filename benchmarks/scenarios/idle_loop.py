@@ -44,10 +44,10 @@ class IdleLoop:
 
 
 def catch_up(run: LoopRun) -> None:
-    """Wait for the writer, which a loop with no training in it would outrun."""
+    """Wait for the writer and the analysis process, which a loop with no training in it would outrun."""
     main_rank = run._supervisor.main_rank
     if main_rank:
-        main_rank.recorder.bookmark(0)
+        main_rank.recorder.bookmark({"train": 0, "eval": 0})
 
 
 def _skill(step: int) -> float:

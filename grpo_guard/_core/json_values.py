@@ -13,23 +13,33 @@ from typing import Any
 MAX_DEPTH = 64
 MAX_ARRAY_SIZE = 10_000
 
-_SCALARS = frozenset((str, int, float, bool, type(None)))
+# Python refuses to write an integer of over 4,300 digits.
+MAX_INTEGER_BITS = 10_000
+
+_SCALARS = frozenset((str, float, bool, type(None)))
 
 
 def to_plain(value: object, _parents: tuple[int, ...] = ()) -> Any:
-    """A deep copy made of JSON types. Images and other objects become a note of their type; NaN is kept."""
-    if type(value) in _SCALARS:
+    """A deep copy made of JSON types. Images and other objects become a note of their type; NaN is kept.
+
+    It never raises: an object that fails when it is read becomes such a note too, and costs nothing around it.
+    """
+    if type(value) in _SCALARS or (type(value) is int and value.bit_length() <= MAX_INTEGER_BITS):
         return value
     if len(_parents) >= MAX_DEPTH or id(value) in _parents:
         return "<nested too deeply>"
     parents = (*_parents, id(value))
-    if isinstance(value, dict | Mapping):
-        return {str(key): item if type(item) in _SCALARS else to_plain(item, parents) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [item if type(item) in _SCALARS else to_plain(item, parents) for item in value]
-    if is_dataclass(value) and not isinstance(value, type):
-        return to_plain({name: getattr(value, name) for name in _field_names(type(value))}, parents)
-    return to_plain(_simplified(value), parents)
+    try:
+        if isinstance(value, dict | Mapping):
+            items = value.items()
+            return {str(key): item if type(item) in _SCALARS else to_plain(item, parents) for key, item in items}
+        if isinstance(value, list | tuple):
+            return [item if type(item) in _SCALARS else to_plain(item, parents) for item in value]
+        if is_dataclass(value) and not isinstance(value, type):
+            return to_plain({name: getattr(value, name) for name in _field_names(type(value))}, parents)
+        return to_plain(_simplified(value), parents)
+    except Exception:  # noqa: BLE001
+        return f"<{type(value).__name__}>"
 
 
 @cache
@@ -51,9 +61,12 @@ def _simplified(value: object) -> object:
             return f"<array of shape {shape}>"
         return value.tolist()
     if isinstance(value, int):
-        return int(value)
+        return int(value) if value.bit_length() <= MAX_INTEGER_BITS else "<int>"
     if hasattr(value, "__float__"):
-        return float(value)
+        try:
+            return float(value)
+        except (TypeError, ValueError, OverflowError):  # such as SymPy's x + 1, or its 2*I
+            return str(value)
     return f"<{type(value).__name__}>"
 
 

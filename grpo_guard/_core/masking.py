@@ -70,6 +70,9 @@ def _shapes_by_sign() -> dict[str, str]:
 
 # A pattern runs only on text that, in lower case, holds its sign. Looking for a literal is ten times as fast.
 _SHAPES = _shapes_by_sign()
+_SHAPE_SIGNS = frozenset(sign.encode() for sign in _SHAPES)
+# Each sign is sought by the first of these that it holds, which is its rarest character in prose and in JSON.
+_RARE_FIRST = b'jzx=/-_\\kw"'
 # JSON may spell any character so. The guard's own writer never does, so one of these is reason enough to look.
 _ODD_SPELLINGS = (b"\\/", b"\0", *(b"\\u00%d" % digit for digit in (0, 2, 3, 4, 5, 6, 7)))
 
@@ -79,6 +82,7 @@ _SECRET_FIELD = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 _SECRET_FIELD_ENDS = ("token", "key", "password", "passwd", "secret", "authorization", "credentials")
+_FIELDS_WITH_TEXT = [re.compile(rf'{end}"\s*:\s*"'.encode()) for end in _SECRET_FIELD_ENDS]  # as JSON spells them
 _EVERYDAY_FIELDS = ("secret", "token")  # a guessing game's word, or a currency
 _SECRET_VARIABLE = re.compile(r"(?:TOKEN|SECRET|PASSWORD|PASSWD|KEY|CREDENTIALS?|WEBHOOK|_PAT|_PASS|_DSN)(?:_|$)")
 _LIKE_A_CREDENTIAL = re.compile(rf"(?:(?:Bearer|Basic|Token) )?\S{{{MAX_WORD_CHARACTERS + 1},}}")
@@ -106,8 +110,7 @@ class Masker:
         self._any_field_value = any_field_value
         certain = []
         possible = []
-        for name in filter(_names_a_secret, environment):
-            value = environment.get(name, "")  # another thread may have removed it
+        for name, value in secret_variables(environment).items():
             possible += [value, value.strip()]
             if not _may_be_ordinary(name, value.strip()):
                 certain.append(value.strip())
@@ -118,7 +121,11 @@ class Masker:
     def may_apply(self, encoded: bytes) -> bool:
         """False if this JSON surely holds nothing to mask, which is far quicker to learn than to mask it."""
         lowered = encoded.lower()
-        return any(sign in lowered for sign in self._signs)
+        return any(_signs_in(lowered, self._signs)) or any(field.search(lowered) for field in _FIELDS_WITH_TEXT)
+
+    def knows_a_secret_in(self, content: bytes) -> bool:
+        """Whether UTF-8 holds a secret of this masker's environment, which no other masker could recognise."""
+        return any(secret.encode(errors="surrogatepass") in content for secret in self._value_secrets)
 
     def mask(self, value: Any) -> Any:
         """A copy of a JSON value, with `MASK` in place of each secret."""
@@ -174,6 +181,12 @@ class Masker:
         return masked
 
 
+def secret_variables(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """The variables whose names say that they hold a secret. A masker in another process needs no others."""
+    names = filter(_names_a_secret, environment)
+    return {name: environment.get(name, "") for name in names}  # another thread may have removed one
+
+
 def mask_users_text(value: Any) -> Any:
     """A JSON value from a user or a model, without the secrets that it holds."""
     return Masker(users_text=True).mask(value)
@@ -190,10 +203,33 @@ def mask_secret(text: str, secret: str) -> str:
 
 
 def _shape_spans(text: str) -> Iterator[_Span]:
-    for sign in filter(text.lower().__contains__, _SHAPES):
-        for match in _compiled(sign).finditer(text):
+    for sign in _signs_in(text.encode(errors="replace").lower(), _SHAPE_SIGNS):
+        for match in _compiled(sign.decode()).finditer(text):
             if match.lastgroup != "skip":
                 yield match.span()
+
+
+def _signs_in(lowered: bytes, signs: frozenset[bytes]) -> Iterator[bytes]:
+    for search, sought in _searches(signs):
+        if search.search(lowered):
+            yield from filter(lowered.__contains__, sought)
+
+
+@lru_cache(maxsize=16)
+def _searches(signs: frozenset[bytes]) -> list[tuple[re.Pattern[bytes], list[bytes]]]:
+    """One pattern for all the signs that share a rare character. That is three times as fast as a pass for each."""
+    by_anchor: dict[int, list[bytes]] = {}
+    for sign in sorted(signs):
+        anchor = next((character for character in _RARE_FIRST if character in sign), sign[0])
+        by_anchor.setdefault(anchor, []).append(sign)
+    searches = []
+    for anchor, sought in by_anchor.items():
+        choices = []
+        for sign in sought:
+            end = sign.index(anchor) + 1
+            choices.append(b"(?<=%s)%s" % (re.escape(sign[:end]), re.escape(sign[end:])))
+        searches.append((re.compile(b"%s(?:%s)" % (re.escape(bytes([anchor])), b"|".join(choices))), sought))
+    return searches
 
 
 def _joined(spans: Iterable[_Span]) -> list[_Span]:
@@ -235,8 +271,8 @@ def _spellings(secrets: Iterable[str]) -> tuple[str, ...]:
 
 @lru_cache(maxsize=8)
 def _stored_signs(secrets: tuple[str, ...]) -> frozenset[bytes]:
-    """What `may_apply` looks for: every sign and secret as JSON spells it, and the ends of secret fields' names."""
-    signs = {f'{end}"' for end in _SECRET_FIELD_ENDS}
+    """What `may_apply` looks for: every sign and secret as JSON spells it."""
+    signs = set()
     for text in (*_SHAPES, *secrets):
         signs.add(json.dumps(text)[1:-1])
         signs.add(json.dumps(text, ensure_ascii=False)[1:-1])

@@ -10,7 +10,7 @@ from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.functions import by_name
 from grpo_guard.audit.candidates import Candidate, candidates
 from grpo_guard.audit.ranking import Lane, Ranking
-from grpo_guard.audit.signals import UserScorer
+from grpo_guard.audit.scorers import Scoring, UserScorer
 from grpo_guard.config import GuardSettings
 from grpo_guard.records import AuditPack, Finding, Round, Sample, Severity
 from grpo_guard.stats.thinning import thinned
@@ -57,15 +57,16 @@ class Auditor:
         settings: The budget and the user's scorers are taken from here.
         run_id: Seeds the uniform random sample, so that a replay draws the same one.
         faults: Gets the failures of the ranking and of the user's scorers.
+        scoring: Runs those scorers. Without it they have no part.
     """
 
-    def __init__(self, settings: GuardSettings, run_id: str, faults: FaultLog) -> None:
+    def __init__(self, settings: GuardSettings, run_id: str, faults: FaultLog, scoring: Scoring | None = None) -> None:
         self._budget = settings.audit_budget
         self._run_id = run_id
         self._faults = faults
         user_lanes = []
-        for name, scorer in by_name(settings.audit_scorers).items():
-            user_lanes.append(Lane(UserScorer(name, scorer, faults), turns=2))
+        if scoring is not None:
+            user_lanes = [Lane(UserScorer(name, scoring, faults), turns=2) for name in by_name(settings.audit_scorers)]
         self._ranking = Ranking(AUDIT_SIZE, user_lanes)
         self._draw: UniformDraw | None = None  # until the first round
         self._credit = 0.0  # ranked samples that the budget has paid for; below 0 it is a debt
@@ -79,8 +80,8 @@ class Auditor:
         self._batch_metrics: Mapping[str, object] = {}
         self._published: AuditPack | None = None
 
-    def on_round(self, round_: Round, batch_metrics: Mapping[str, object]) -> AuditPack | None:
-        """Take in a round whose rollouts have ids and sound histories."""
+    def on_round(self, round_: Round, batch_metrics: Mapping[str, object], *, ranks: bool = True) -> AuditPack | None:
+        """Take in a round whose rollouts have ids and sound histories. Unless it `ranks`, it only draws at random."""
         if not self._budget:
             return None
         if self._draw is None:
@@ -94,7 +95,7 @@ class Auditor:
             self._uniform.append(candidate.sample(UNIFORM_REASON, uniform=True))
         self._credit += (1 - UNIFORM_SHARE) * self._budget * len(pool)
         with self._faults.shield("ranking the rollouts"):
-            most_telling = self._ranking.offer(pool, int(self._credit))
+            most_telling = self._ranking.offer(pool, int(self._credit)) if ranks else None
             if most_telling is not None:
                 self._keep(most_telling)
 
@@ -121,9 +122,17 @@ class Auditor:
 
     def finish(self) -> AuditPack | None:
         """Audit the last round, unless that is done and nothing waits."""
-        if self._samples_of_this_round() and not self._onsets:
+        has_late_flags = self._ranking.await_scorers()
+        if self._samples_of_this_round() and not self._onsets and not has_late_flags:
             return None
         return self._publish([])
+
+    def held_groups(self) -> set[tuple[int | None, int | None]]:
+        """The groups that a later audit may show, each as its round's index and its position there."""
+        held: set[tuple[int | None, int | None]] = set()
+        held.update(candidate.group_key for candidate in (*self._kept, *self._ranking.shortlisted()))
+        held.update((sample.round_index, sample.group_position) for sample in (*self._uniform, *self._onsets))
+        return held
 
     def _keep(self, candidate: Candidate) -> None:
         kept = [*self._kept, candidate]

@@ -2,8 +2,8 @@
 
 import heapq
 import os
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +16,7 @@ from grpo_guard.store import streams
 from grpo_guard.store.catalog import find_run
 from grpo_guard.store.files import read_lines, strict
 from grpo_guard.store.reader import RunReader
-from grpo_guard.store.rounds import prompt_id, short_hash, short_value
+from grpo_guard.store.rounds import prompt_id, short_columns, short_hash
 
 # One tie can be chance: a prompt that is solved one time in four gives eight failures one time in ten.
 MIN_GROUPS = 2
@@ -130,7 +130,7 @@ class PromptLedger:
             return None
         tally = _Tally()
         if not self._limit:
-            tally.first = Group((), group.prompt, prompt_hash, _short_columns(group.columns))
+            tally.first = Group((), group.prompt, prompt_hash, short_columns(group.columns))
         self._tallies[key] = tally
         return tally
 
@@ -146,6 +146,12 @@ class PromptLedger:
         if tally.last_reward >= high - TOP_SHARE * (high - low):
             return "too_easy"
         return "too_hard"
+
+
+def with_prompts(rows: Sequence[PromptRow], run: RunReader) -> list[PromptRow]:
+    """The rows with the text of their prompts, where the run has stored it."""
+    prompts = run.prompts({row.prompt_id for row in rows if row.prompt is None})
+    return [replace(row, prompt=prompts[row.prompt_id]) if row.prompt_id in prompts else row for row in rows]
 
 
 def read_ledger(run: RunReader, *, since_step: int = 0, min_groups: int = MIN_GROUPS) -> PromptLedger:
@@ -210,12 +216,8 @@ def prompt_filter(path: str | os.PathLike[str], *, drop: Collection[str] = WASTE
 
 def _row_key(prompt_hash: str, columns: Mapping[str, object]) -> str:
     """What tells one dataset row from another, whether or not its run kept text."""
-    content = strict({"is": (prompt_hash, _short_columns(columns))})
+    content = strict({"is": (prompt_hash, short_columns(columns))})
     return short_hash(content["is"])
-
-
-def _short_columns(columns: Mapping[str, object]) -> dict[str, object]:
-    return {name: short_value(value) for name, value in columns.items()}
 
 
 def _usable_rewards(group: Group) -> list[float]:

@@ -9,6 +9,7 @@ from grpo_guard._core.json_values import as_text
 from grpo_guard._core.plugins import extensions
 from grpo_guard.audit import signals
 from grpo_guard.audit.candidates import Candidate, EpisodeRater
+from grpo_guard.audit.scorers import UserScorer
 from grpo_guard.audit.signals import Flag, RoundScan, Signal
 from grpo_guard.records import Sample
 from grpo_guard.stats.phrases import PhraseTable, Text, similarity
@@ -24,7 +25,7 @@ SPARE = 2
 class Lane:
     """A signal, and its claim on the budget."""
 
-    signal: Signal
+    signal: Signal | UserScorer
     turns: float = 1.0  # for each turn of an ordinary lane
     about_text: bool = False  # if so, the same text is a duplicate even under another prompt
 
@@ -109,14 +110,26 @@ class Ranking:
         room = SPARE * max(self._audit_size, expected)
         most_telling = None
         for lane in self._lanes:
-            flags = sorted(lane.signal(scan), key=lambda flag: -flag.strength)
-            if flags and most_telling is None:
-                most_telling = pool[flags[0].index]
-            # Among equals the newest comes first.
-            shortlist = _distinct(lane, flags, scan, room) + self._shortlists[lane]
-            shortlist.sort(key=lambda flagged: -flagged.flag.strength)
-            self._shortlists[lane] = shortlist[:room]
+            scored = lane.signal.flags(scan) if isinstance(lane.signal, UserScorer) else [(scan, lane.signal(scan))]
+            for own_scan, flags in scored:
+                strongest = self._shortlist(lane, own_scan, flags, room)
+                if most_telling is None and own_scan is scan:
+                    most_telling = strongest
         return most_telling
+
+    def await_scorers(self) -> bool:
+        """At the end of a run, take in what the user's scorers still owe. Returns whether they flagged anything."""
+        has_flagged = False
+        for lane in self._lanes:
+            if isinstance(lane.signal, UserScorer):
+                for scan, flags in lane.signal.last_flags():
+                    has_flagged |= self._shortlist(lane, scan, flags, SPARE * self._audit_size) is not None
+        return has_flagged
+
+    def shortlisted(self) -> Iterator[Candidate]:
+        for shortlist in self._shortlists.values():
+            for flagged in shortlist:
+                yield flagged.candidate
 
     def take(self, count: int, beside: Sequence[Sample] = ()) -> list[Sample]:
         """At most one from a group, and none from the groups of the samples `beside` them. Clears the shortlists."""
@@ -143,6 +156,15 @@ class Ranking:
             chosen.append((self._lanes.index(lane), flagged))
         chosen.sort(key=lambda entry: entry[0])
         return [flagged.sample() for _, flagged in chosen]
+
+    def _shortlist(self, lane: Lane, scan: RoundScan, flags: Iterable[Flag], room: int) -> Candidate | None:
+        """Add a round's flags to a lane. Returns the rollout with the strongest."""
+        ranked = sorted(flags, key=lambda flag: -flag.strength)
+        # Among equals the newest comes first.
+        shortlist = _distinct(lane, ranked, scan, room) + self._shortlists[lane]
+        shortlist.sort(key=lambda flagged: -flagged.flag.strength)
+        self._shortlists[lane] = shortlist[:room]
+        return scan.pool[ranked[0].index] if ranked else None
 
     def _forgive_idle_turns(self, active: Iterable[Lane]) -> None:
         """A lane that had nothing to show goes first when it has, but cannot save up turns."""

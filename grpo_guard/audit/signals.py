@@ -7,14 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from grpo_guard._core.faults import FaultLog
-from grpo_guard._core.functions import ScoreFunction
 from grpo_guard._core.json_values import as_text
 from grpo_guard._core.quotes import quoted
 from grpo_guard.audit.candidates import Candidate
 from grpo_guard.detect.hacking.evidence import pass_mark
-from grpo_guard.records import LARGEST_REWARD, TIE_TOLERANCE, is_finite
-from grpo_guard.rewards.functions import as_scores, copied
+from grpo_guard.records import LARGEST_REWARD, TIE_TOLERANCE
 from grpo_guard.stats.phrases import Floats, PhraseTable, Spread, Text
 
 # The text of a round that is read, shared among its completions. It bounds the time that a round takes.
@@ -198,34 +195,6 @@ def reinforced(scan: RoundScan) -> Iterator[Flag]:
         else:
             reason = "high reward: is it earned?"
         yield Flag(index, scan.advantages[index] + scan.reward_ranks[index], reason)
-
-
-@dataclass(frozen=True, eq=False)
-class UserScorer:
-    """The signal of one of a user's `audit_scorers`: any score above 0. If it fails, that is a fault and no more."""
-
-    name: str
-    function: ScoreFunction
-    faults: FaultLog
-
-    def __call__(self, scan: RoundScan) -> Iterator[Flag]:
-        keywords: defaultdict[str, list[object]] = defaultdict(list)
-        for candidate in scan.pool:
-            group = candidate.group
-            row = {column: group.columns.get(column) for column in scan.pool[0].group.columns}
-            row["prompts"] = group.prompt
-            row["completions"] = candidate.rollout.completion
-            row["rewards"] = candidate.rollout.reward
-            row["histories"] = candidate.rollout.history
-            for keyword, value in row.items():
-                keywords[keyword].append(value)
-
-        scores = []
-        with self.faults.shield(f"running the audit scorer {self.name}"):
-            scores = as_scores(self.function(**copied(keywords)), len(scan.pool))
-        for index, score in enumerate(scores):
-            if is_finite(score) and score > 0:
-                yield Flag(index, score, f"your scorer {self.name} gives it {score:.3g}")
 
 
 def _spread_reason(text: Text, spread: Spread) -> str:

@@ -54,6 +54,10 @@ class SinkCallback(TrainerCallback):
         self._running = False
         self._outputs: Outputs | None = None
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy of a trainer has no part in the run in progress, whose threads could not be copied."""
+        return vars(self) | {"_outputs": None, "_running": False, "_guard_feeds_next_run": False}
+
     @property
     def dropped(self) -> int:
         """Events that did not arrive, in the latest run without a guard."""

@@ -14,6 +14,7 @@ from grpo_guard._core.text import printable
 from grpo_guard.cli.audits import prompts, review
 from grpo_guard.cli.diagnose import compare, diagnose, watch
 from grpo_guard.cli.packs import proof, verify
+from grpo_guard.cli.rollouts import rollouts
 from grpo_guard.demo.scenario_names import ScenarioName
 
 app = typer.Typer(help="Watch, steer and audit GRPO runs.", no_args_is_help=True, add_completion=False)
@@ -54,5 +55,5 @@ def _register(command: Callable[..., None]) -> None:
     app.command()(guarded)
 
 
-for _command in (demo, diagnose, watch, compare, review, prompts, proof, verify):
+for _command in (demo, diagnose, watch, compare, rollouts, review, prompts, proof, verify):
     _register(_command)

@@ -68,7 +68,7 @@ def prompts(
     min_groups: Annotated[int, typer.Option(min=1, metavar="N", help="How often a prompt must have tied.")] = 2,
 ) -> None:
     """List the prompts that always tie because they are too easy or too hard, and what they cost."""
-    from grpo_guard.audit.prompt_ledger import WASTEFUL, read_ledger
+    from grpo_guard.audit.prompt_ledger import WASTEFUL, read_ledger, with_prompts
     from grpo_guard.report.summary import PromptSummary
     from grpo_guard.report.wording import wasted_prompt_lines
 
@@ -86,12 +86,12 @@ def prompts(
         typer.echo(line)
     if not totals:
         typer.echo(f"None of {count_of(len(rows), 'prompt')} always ties.")
-    for row in rows[:LISTED_PROMPTS]:  # the wasteful ones come first
-        if row.status in WASTEFUL:
-            typer.echo(_prompt_line(row))
+    listed = [row for row in rows[:LISTED_PROMPTS] if row.status in WASTEFUL]  # the wasteful ones come first
+    for row in with_prompts(listed, run):
+        typer.echo(_prompt_line(row))
 
     if out is not None:
-        write_atomic(out, b"".join(map(json_line, rows)))
+        write_atomic(out, b"".join(map(json_line, with_prompts(rows, run))))
         use = f"dataset.filter(grpo_guard.prompt_filter({str(out)!r}))"
         typer.echo(one_line(f"Wrote {count_of(len(rows), 'prompt')}. To drop those that always tie: {use}"))
 

@@ -89,10 +89,10 @@ class Detector(Kind):
 
 
 class RolloutDetector(Kind):
-    """Reads each training round. It runs on the training thread, so it reads a bounded sample of the text.
+    """Reads each training round. A step's end may wait for it, so it reads a bounded sample of the text.
 
     A subclass is a frozen dataclass. Its fields are its state, each with a default, and they travel in checkpoints
-    under the name of the class. A run's text is stored only on request, so the state holds short quotes at most.
+    under the name of the class. They pass between processes at every step, and hold short quotes at most.
     """
 
     def with_round(self: R, round_: Round) -> R:

@@ -1,6 +1,6 @@
 """The one judge of a run: it takes every record, runs every detector, and holds the findings."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,11 +9,11 @@ from grpo_guard.config import GuardSettings
 from grpo_guard.detect import alarms
 from grpo_guard.detect.assessment import Assessment, Suspicion
 from grpo_guard.detect.causes import settled
-from grpo_guard.detect.detector import RolloutDetector
 from grpo_guard.detect.kinds import DOUBTFUL_GAIN
 from grpo_guard.detect.ledger import Ledger
 from grpo_guard.detect.onset import departures
-from grpo_guard.detect.registry import KINDS, ROLLOUT_DETECTORS, measure_rollouts
+from grpo_guard.detect.registry import KINDS
+from grpo_guard.detect.rollout_judge import Detectors, RolloutJudge, starting_detectors, with_reading
 from grpo_guard.detect.run_curves import RunCurves
 from grpo_guard.detect.run_stats import MOVED, RunContext
 from grpo_guard.detect.runner import ROWS_TO_CLEAR, DetectorRunner, RunnerState
@@ -23,8 +23,6 @@ from grpo_guard.records import Evaluation, Finding, Group, Round, Setup, StepMet
 from grpo_guard.stats.columns import Columns
 from grpo_guard.stats.descriptive import finite, finite_mean, with_rollouts
 from grpo_guard.stats.metrics import lower_is_better
-from grpo_guard.stats.repetition import degenerate_share, sampled
-from grpo_guard.store.files import parse
 
 
 @dataclass
@@ -53,6 +51,7 @@ class Judge:
         faults: Where a detector's errors go.
         state: What an earlier attempt knew at its checkpoint.
         setup: What is known of the trainer.
+        rollout_judge: Makes the part that reads the rollouts. The judge itself reads only their numbers.
     """
 
     def __init__(
@@ -62,6 +61,7 @@ class Judge:
         faults: FaultLog,
         state: JudgeState | None = None,
         setup: Setup | None = None,
+        rollout_judge: Callable[[Detectors, Setup, FaultLog], RolloutJudge] = RolloutJudge,
     ) -> None:
         self._state = state or JudgeState()
         self._faults = faults
@@ -70,7 +70,8 @@ class Judge:
         self._judges_every_step = settings.target_kl is not None or bool(settings.rollback)
         context = _context(settings, planned_steps, self._setup)
         self._curves = DetectorRunner(settings.detectors, context, faults, self._state.curves, self._acted_on)
-        self._rollouts = _rollout_detectors(settings, self._state.rollouts, faults)
+        detectors = starting_detectors(muted_kinds(settings.detectors), self._state.rollouts, faults)
+        self.rollouts = rollout_judge(detectors, self._setup, faults)
         # The finding that is acted on. It is in no checkpoint, so that a run that it stopped can be resumed.
         self._alarm: Finding | None = None
         self._alarm_step = 0  # at which it last held
@@ -96,7 +97,7 @@ class Judge:
 
     def state(self) -> JudgeState:
         """For a checkpoint. It shares its parts with the judge, so store it before the next record."""
-        return replace(self._state, rollouts=dict(self._rollouts), findings=self.findings)
+        return replace(self._state, rollouts=dict(self.rollouts.detectors()), findings=self.findings)
 
     def begin(self) -> list[Finding]:
         """Judge the set-up of a run that has taken no step yet. Returns what it finds."""
@@ -117,9 +118,7 @@ class Judge:
                 state.held_out += tuple(finite(rollout.reward for _, rollout in round_.rollouts()))
             return
         self._groups += round_.groups
-        for name, detector in self._rollouts.items():
-            with self._faults.shield(f"looking for {detector.kind.replace('_', ' ')}"):
-                self._rollouts[name] = detector.with_round(round_)
+        self.rollouts.on_round(round_)
 
     def on_evaluation(self, evaluation: Evaluation) -> None:
         """The first score of which more is better becomes the run's held-out curve."""
@@ -150,11 +149,8 @@ class Judge:
         groups, self._groups = self._groups, []
         if not groups:
             return row
-        row = with_rollouts(row, groups)
-        with self._faults.shield("reading the completions"):
-            rollouts = sampled([rollout for group in groups for rollout in group.rollouts])  # reading text costs time
-            row = replace(row, degenerate_share=degenerate_share([rollout.completion for rollout in rollouts]))
-            row = measure_rollouts(row, rollouts)
+        row = replace(with_rollouts(row, groups), **self.rollouts.reading(row.step).metrics)
+        self.rollouts.end_step()
         return row
 
     def assess(self, row: StepMetrics) -> Assessment:
@@ -222,18 +218,14 @@ class Judge:
         self._alarm = None
         self._state.last_rollback = step
         self._curves.roll_back(restored_step)
-        for name, detector in self._rollouts.items():
-            self._rollouts[name] = detector.rolled_back(restored_step)
+        self.rollouts.roll_back(restored_step)
         return self._ledger.roll_back(step, restored_step)
 
     def _open_findings(self, step: int) -> list[Finding]:
         findings = self._curves.findings
         if self._alarm is not None and all(found.key != self._alarm.key for found in findings):
             findings.append(self._alarm)  # muting a kind does not hide why the run was stopped
-        for detector in self._rollouts.values():
-            with self._faults.shield(f"looking for {detector.kind.replace('_', ' ')}"):
-                elaborated = [detector.elaborate(found) if found.kind == detector.kind else found for found in findings]
-                findings = [*elaborated, *detector.findings(step, self._setup)]
+        findings = with_reading(findings, self.rollouts.reading(step), step, self._faults)
         return settled([*findings, *self._from_reviewers])
 
 
@@ -243,17 +235,3 @@ def _context(settings: GuardSettings, planned_steps: int | None, setup: Setup) -
         return context
     target = float(settings.target_kl)
     return replace(context, target_kl=target, kl_limit=alarms.KL_LIMIT_FACTOR * target)
-
-
-def _rollout_detectors(settings: GuardSettings, saved: dict[str, Any], faults: FaultLog) -> dict[str, RolloutDetector]:
-    """Those that are not muted, each with its state from a checkpoint if there is one."""
-    detectors = {}
-    for detector in ROLLOUT_DETECTORS:
-        if detector.kind in muted_kinds(settings.detectors):
-            continue
-        name = detector.__name__
-        detectors[name] = detector()
-        if name in saved:
-            with faults.shield("reading its state from the checkpoint"):
-                detectors[name] = parse(detector, saved[name], name)
-    return detectors

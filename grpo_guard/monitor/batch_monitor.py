@@ -51,7 +51,7 @@ class BatchMonitor:
         thresholds: The rewards that count as zero and as solved.
 
     Attributes:
-        lock: Hold it to keep `batch_index` the same over several calls.
+        lock: Hold it to keep `newest_batch` the same over several calls.
     """
 
     def __init__(
@@ -74,9 +74,15 @@ class BatchMonitor:
         if resume and writer is not None:
             self._resume(RunReader(writer.folder))
 
-    @property
-    def batch_index(self) -> int:
-        """That of the newest batch, from 1."""
+    def __getstate__(self) -> dict[str, object]:
+        """For a copy of a trainer whose callback holds a monitor. A lock cannot be copied."""
+        return vars(self) | {"lock": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, lock=threading.RLock())
+
+    def newest_batch(self) -> int:
+        """Its index, from 1."""
         return self._progress.batch_index
 
     def write_stack_versions(self, versions: Mapping[str, object]) -> None:
@@ -87,9 +93,9 @@ class BatchMonitor:
         """Store the metrics of a round whose histories are sound, and return them as strict JSON."""
         metrics = batch_metrics(round_, self._thresholds, context or BatchContext())
         with self.lock:
-            self._progress = self._progress.after(self.batch_index + 1, metrics)
+            self._progress = self._progress.after(self.newest_batch() + 1, metrics)
             self._latest_batch = {
-                "batch_index": self.batch_index,
+                "batch_index": self.newest_batch(),
                 **metrics,
                 "running_reward_mean": self._progress.running_mean,
                 "best_reward_mean": self._progress.best,
@@ -110,7 +116,7 @@ class BatchMonitor:
         """Store a plug-in's metrics of the newest batch in one of its `summary_streams`, and in the summary."""
         with self.lock:
             self._latest_extra[stream] = metrics
-            self._log(stream, {"batch_index": self.batch_index, **metrics})
+            self._log(stream, {"batch_index": self.newest_batch(), **metrics})
 
     def append(self, stream: Stream[Row], record: object) -> None:
         """Add a record to a stream, and leave the summary as it is."""
@@ -145,7 +151,7 @@ class BatchMonitor:
                     row.pop("batch_index", None)
                     self._latest_extra[stream] = row
         for row in reader.read(streams.BATCH_METRICS):
-            if row["batch_index"] <= self.batch_index:  # a monitor that did not resume began again here
+            if row["batch_index"] <= self.newest_batch():  # a monitor that did not resume began again here
                 self._progress = _RewardProgress()
             self._progress = self._progress.after(row["batch_index"], row)
             self._latest_batch = row

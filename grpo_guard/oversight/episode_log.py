@@ -31,7 +31,7 @@ class EpisodeLog:
         has_episodes = len(metrics) > 1  # without any there is only `twin_replays`
         with self._monitor.lock:
             for result in results:
-                self._monitor.append(streams.TWIN_SCENARIOS, replace(result, batch_index=self._monitor.batch_index))
+                self._monitor.append(streams.TWIN_SCENARIOS, replace(result, batch_index=self._monitor.newest_batch()))
             if has_episodes:
                 self._monitor.log_extra(streams.TWIN_METRICS, metrics)
         return metrics

@@ -6,8 +6,10 @@ from typing import Protocol
 from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.plugins import extensions
 from grpo_guard.audit.auditor import Auditor
+from grpo_guard.audit.scorers import Scoring
 from grpo_guard.config import GuardSettings
 from grpo_guard.detect.labels import is_from_labels
+from grpo_guard.monitor.batch_metrics import BatchContext
 from grpo_guard.monitor.batch_monitor import BatchMonitor
 from grpo_guard.records import AuditPack, Finding, Round
 from grpo_guard.store.rounds import with_ids
@@ -41,11 +43,19 @@ class RolloutAnalysis:
         run_id: Seeds the uniform random sample.
         monitor: Counts the batches, and stores their metrics.
         faults: Gets malformed histories, and the failures of a user's scorer or of a plug-in.
+        scoring: Runs those scorers. Without it they have no part.
     """
 
-    def __init__(self, settings: GuardSettings, run_id: str, monitor: BatchMonitor, faults: FaultLog) -> None:
+    def __init__(
+        self,
+        settings: GuardSettings,
+        run_id: str,
+        monitor: BatchMonitor,
+        faults: FaultLog,
+        scoring: Scoring | None = None,
+    ) -> None:
         self._monitor = monitor
-        self._auditor = Auditor(settings, run_id, faults)
+        self._auditor = Auditor(settings, run_id, faults, scoring)
         starters: Sequence[AnalysisExtension] = extensions("analysis")
         self._plugins = [start(monitor, faults) for start in starters]
         self._newest: tuple[Round, Round] | None = None  # as it was given, and with sound histories
@@ -67,8 +77,8 @@ class RolloutAnalysis:
         self._newest = (round_, sound)
         return sound
 
-    def on_round(self, round_: Round) -> list[object]:
-        """Measure and audit a round. An evaluation's round gives nothing."""
+    def on_round(self, round_: Round, *, ranks: bool = True) -> list[object]:
+        """Measure and audit a round. An evaluation's round gives nothing. Ranking it is the slowest part."""
         if round_.split != "train":
             return []
         round_ = self.with_sound_histories(round_)
@@ -76,7 +86,15 @@ class RolloutAnalysis:
         records = []
         for plugin in self._plugins:
             records += plugin.on_round(round_, metrics["batch_index"])
-        return records + _as_records(self._auditor.on_round(round_, metrics))
+        return records + _as_records(self._auditor.on_round(round_, metrics, ranks=ranks))
+
+    def on_round_without_text(self, round_: Round) -> None:
+        """Count a training round whose text was dropped, and measure its numbers."""
+        self._monitor.log_round(round_, BatchContext(has_completions=False))
+
+    def held_groups(self) -> set[tuple[int | None, int | None]]:
+        """The groups that a later audit may show, each as its round's index and its position there."""
+        return self._auditor.held_groups()
 
     def on_finding(self, finding: Finding) -> list[object]:
         """Audit the groups from around the onset of a finding that is new or has turned critical."""

@@ -141,7 +141,10 @@ class Replayer:
         self._log = log
         if self._with_rounds:
             try:
-                for record in self._reader.read_new_in_order(_BESIDE_THE_STEPS, to_the_end=log.finished):
+                has_ended = log.finished or bool(log.info and log.info.silent)
+                for record in self._reader.read_new_in_order(_BESIDE_THE_STEPS, to_the_end=has_ended):
+                    if isinstance(record, Round) and record.split == "train":
+                        record = self._reader.with_text(record)
                     self._add(record)
                 return
             except InputError as error:
@@ -336,7 +339,9 @@ def _read_past(reader: RunReader, info: RunInfo) -> _Past:
 
 
 def _has_rounds(reader: RunReader, info: RunInfo) -> bool:
-    """With text, from the first step, with no fault that may have cost a record, and under one set of settings."""
+    """With all their text, from step 1, with no fault that may have cost a record, and under one set of settings."""
+    if not info.guard.keep_text or info.lost:
+        return False
     first_step = next(reader.read(streams.STEPS), None)
     if info.faults or first_step is None or first_step.step != 1 or not reader.has_text():
         return False

@@ -15,10 +15,11 @@ from grpo_guard.pipeline.reviews import store_review
 from grpo_guard.proof.artifacts import hash_artifact, hash_checkpoint
 from grpo_guard.proof.contents import MANIFEST, Unreadable, open_pack, own_folder
 from grpo_guard.proof.copying import copy_records
-from grpo_guard.proof.format1.assessment import assess, json_file, settings_file, summary_file
+from grpo_guard.proof.format1.assessment import json_file, settings_file
 from grpo_guard.proof.format1.evidence import RUN, Evidence, Run
 from grpo_guard.proof.format1.reading import document
 from grpo_guard.proof.format1.schema import CLAIMS, RECORDS, SETTINGS, SUMMARY, TERMS, Terms
+from grpo_guard.proof.format2.assessment import assess, summary_file
 from grpo_guard.proof.manifest import SIGNATURE, check_files, listed_names, manifest_of
 from grpo_guard.proof.pages import write_pages
 from grpo_guard.proof.signing import SIGNER, PrivateKey, public_bytes, sign
@@ -45,7 +46,7 @@ def build_pack(
     Args:
         path: A run folder, or a reports folder for its newest run.
         out: A folder, or a name that ends in .zip. By default `proof-<run>`, beside the run folder.
-        text: Whether prompts and completions stay in.
+        text: Whether the prompts and completions of its audits, post-mortems and comparisons stay in.
         kl_limit: The bound of the claim on KL. By default 3 times the run's `target_kl`.
         hack_limit: The share that the hack rate must be below.
         checkpoint: A model's file or folder, whose hash goes in.

@@ -1,7 +1,10 @@
-"""Copies a run's records into a pack, without its secrets and, on request, without its text."""
+"""Copies a run's records into a pack, without its secrets, and with no more text than its claims and audits need."""
 
 import json
+import re
+import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
@@ -16,12 +19,18 @@ from grpo_guard.store import streams
 from grpo_guard.store.audits import LATEST_AUDIT
 from grpo_guard.store.files import whole_lines
 from grpo_guard.store.reader import RunReader
+from grpo_guard.store.rounds import short_columns
 
-# The run may still be writing. It writes a round, then its step, then run.json, so this order shows no false gap.
+# The run may still be writing. These go first and the rounds are then waited for, so that no false gap is shown.
 _FIRST = (streams.RUN.file, streams.STEPS.file)
 _JSON = (".json", ".jsonl")
 # The pack makes its own of these, from the masked records.
 _RENDERED = (streams.REPORT.file, streams.PLOT.file, PAGE, LATEST_AUDIT)
+_ROUNDS = tuple(stream.file for stream in streams.ROUNDS.values())
+# How long the pack of a live run waits for the rounds of the steps that it has copied.
+ROUNDS_PATIENCE_SECONDS = 10.0
+# In format 1 a round may hold its text. In JSON these can only be keys.
+_TEXT_FIELD = re.compile(rb'"(?:prompt|completion|history)":(?! ?null)')
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,8 @@ def copy_records(run: Path, records: Path, *, text: bool) -> Copied:
             left_out += 1
         else:
             _copy_masked(source, records / name, masker)
+        if str(name) == streams.STEPS.file:
+            _await_rounds(RunReader(run))
     if not text:
         left_out += _strip_text(records)
     return Copied(masker.count, left_out)
@@ -61,7 +72,8 @@ def _names(folder: Path) -> Iterator[PurePosixPath]:
     for name in sorted(names):
         parts = name.split("/")
         hidden = any(part.startswith(".") for part in parts)
-        if not hidden and name not in _FIRST and parts[-1] not in _RENDERED:
+        is_bulk_text = parts[-1] == streams.RECENT_ROUNDS.file or streams.ROLLOUT_FOLDER in parts[-2:-1]
+        if not hidden and not is_bulk_text and name not in _FIRST and parts[-1] not in _RENDERED:
             yield PurePosixPath(name)
 
 
@@ -69,7 +81,33 @@ def _copy_masked(source: Path, target: Path, masker: Masker) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with source.open("rb") as original, target.open("wb") as copy:
         for record in _records(original, source):
+            if source.name in _ROUNDS and _TEXT_FIELD.search(record):
+                record = _round_without_text(record, source)
             copy.write(_masked(record, masker, source))
+
+
+def _await_rounds(run: RunReader) -> None:
+    """A live run stores a step at once, and its round a little later."""
+    info = run.info()
+    if info.status != "running" or info.silent:
+        return
+    deadline = time.monotonic() + ROUNDS_PATIENCE_SECONDS
+    with suppress(InputError):  # whoever reads the copy will report the damage
+        wanted = max((row.step for row in run.read(streams.STEPS) if row.degenerate_share is not None), default=0)
+        while run.last_round_step() < wanted and time.monotonic() < deadline:
+            time.sleep(0.1)
+
+
+def _round_without_text(record: bytes, path: Path) -> bytes:
+    try:
+        row = json.loads(record)
+        for group in row["groups"]:
+            group.update(prompt=None, columns=short_columns(group.get("columns", {})))
+            for rollout in group["rollouts"]:
+                rollout.update(completion=None, history=None)
+    except (ValueError, RecursionError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{path} is damaged, so its text cannot be taken out.") from None
+    return _encoded(row, path)
 
 
 def _masked(record: bytes, masker: Masker, path: Path) -> bytes:

@@ -10,7 +10,7 @@ from typing import Literal
 from grpo_guard.proof.contents import MANIFEST, Contents, Unreadable, unportable
 from grpo_guard.store.files import require_known_format
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SIGNATURE = "manifest.dsse.json"  # it signs the manifest, which therefore cannot list it
 
 
@@ -34,6 +34,11 @@ def manifest_of(hashes: Mapping[str, str | None], format_version: int = FORMAT_V
     checksum = hashlib.sha256(json.dumps([format_version, hashes], sort_keys=True).encode()).hexdigest()
     document = {"format_version": format_version, "files": hashes, "checksum": checksum}
     return json.dumps(document, indent=2, sort_keys=True).encode() + b"\n"
+
+
+def format_of(contents: Contents) -> int:
+    """The format of a pack whose manifest `check_files` could read."""
+    return int(json.loads(contents.read(MANIFEST))["format_version"])
 
 
 def check_files(contents: Contents) -> list[Problem] | None:

@@ -125,6 +125,8 @@ class AllowList:
             notes=each(unquoted),
             faults=each(record(where=unquoted, error=error)),
             resumes=each(self._resume),
+            parent=record(run_id=name),
+            lost=by_name(number),
         )
         return rule(row)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
+from types import ModuleType
 
 import msgspec
 
@@ -12,11 +13,13 @@ from grpo_guard._core.errors import InputError
 from grpo_guard._core.text import one_line
 from grpo_guard.proof.artifacts import differences, hash_artifact
 from grpo_guard.proof.contents import MANIFEST, MAX_MEBIBYTES, MEBIBYTE, Contents, Unreadable, open_pack
-from grpo_guard.proof.format1.assessment import assess, claim_row, json_file, settings_file, summary_file
+from grpo_guard.proof.format1 import assessment as format1
+from grpo_guard.proof.format1.assessment import claim_row, json_file, settings_file
 from grpo_guard.proof.format1.evidence import RUN, Evidence
 from grpo_guard.proof.format1.reading import document
 from grpo_guard.proof.format1.schema import CLAIMS, RECORDS, SETTINGS, SUMMARY, TERMS, Assessment, Terms
-from grpo_guard.proof.manifest import SIGNATURE, Problem, check_files, listed_names
+from grpo_guard.proof.format2 import assessment as format2
+from grpo_guard.proof.manifest import SIGNATURE, Problem, check_files, format_of, listed_names
 from grpo_guard.proof.signing import SIGNER, PublicKey, check_signature
 
 # Far above what two SciPy builds differ by, and far below the three digits that a summary shows.
@@ -101,12 +104,17 @@ def _recompute(contents: Contents, copies: dict[str, Path | None], problems: lis
     try:
         terms = document(contents, TERMS, Terms)
         evidence = Evidence(contents)
-        assessment = assess(evidence, terms)
+        rules: ModuleType = format2
+        if format_of(contents) == 1:
+            rules = format1
+            if document(contents, RUN, format2.RunHistory).format_version != 1:  # its rules would hide bad news
+                problems.append(Problem("wrong", MANIFEST, "a pack of format 1 cannot hold a run of a later format"))
+        assessment: Assessment = rules.assess(evidence, terms)
         # The stored figures, if they agree, are rounded for the summary: no last digit can then tip another way.
         stated = _stated(contents, assessment) or assessment
         expected = {
             CLAIMS: json_file(stated),
-            SUMMARY: summary_file(stated, evidence, terms),
+            SUMMARY: rules.summary_file(stated, evidence, terms),
             SETTINGS: settings_file(evidence),
         }
         for name, content in expected.items():

@@ -85,6 +85,11 @@ class SummaryBuilder:
         self._audit: AuditPack | None = None
         self._sections = section_builders()
 
+    @property
+    def last_step(self) -> int:
+        self._steps.flush()
+        return self._steps.last_step
+
     def add(self, record: object) -> None:
         """Take in one record, or a batch of steps as Columns. What the core does not know goes to the plug-ins."""
         match record:

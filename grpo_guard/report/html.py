@@ -50,7 +50,7 @@ def render_page(summary: RunSummary, reader: RunReader | None = None) -> str:
     data: Json = {**chart_data(summary), "rounds": [], "samples": []}
     if reader is not None:
         marked_steps = {mark["step"] for mark in marks(summary)}
-        data.update(round_data(reader, marked_steps))
+        data.update(round_data(reader, marked_steps, summary.last_step))
         data.update(sample_data(reader))
     script = f"/*\n{_asset('uplot/LICENSE')}*/\n" + "\n".join(map(_asset, _SCRIPTS))
     template = _environment().get_template("page.html.j2")

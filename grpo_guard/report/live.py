@@ -1,22 +1,24 @@
 """Keeps a run's `report.md`, its plot and `reports/latest.md` up to date as records arrive."""
 
 import time
+from collections.abc import Iterable
 from functools import partial
 
 from grpo_guard._core.faults import FaultLog
 from grpo_guard.config import GuardSettings
 from grpo_guard.report.builder import SummaryBuilder, summarize_run
 from grpo_guard.report.markdown import render_report
-from grpo_guard.report.plot import trends_png
 from grpo_guard.store import streams
 from grpo_guard.store.catalog import RunCatalog
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.run_info import HEARTBEAT_SECONDS, RunInfo
+from grpo_guard.store.streams import Stream
 from grpo_guard.store.writer import RunWriter
 
 TEXT_SECONDS = 0.5
-# Drawing holds the interpreter lock, which training needs too. So it rests this many times as long as it took.
-PLOT_REST_FACTOR = 100
+# Drawing rests this many times as long as it took. The first waits a little, as a short run has only its last.
+PLOT_REST_FACTOR = 50
+FIRST_PLOT_SECONDS = 2.0
 
 
 class LiveReport:
@@ -37,12 +39,28 @@ class LiveReport:
         self._text_is_stale = True
         self._plot_is_stale = False
         self._written_at = 0.0
-        self._next_plot_at = 0.0
+        self._followed_at = 0.0
+        self._next_plot_at = time.monotonic() + FIRST_PLOT_SECONDS
 
     def read(self, reader: RunReader) -> None:
-        """Take in the records that the run stored before it was resumed."""
-        self._builder.read(RunReader(reader.folder))  # from the start, whatever `reader` has given already
+        """Take in the stored records that `reader` has not yet given."""
+        self._builder.read(reader)
         self._text_is_stale = self._plot_is_stale = True
+
+    def follow(self, reader: RunReader, followed: Iterable[Stream[object]]) -> None:
+        """The same for a few streams, which another process writes."""
+        self._followed_at = time.monotonic()
+        for stream in followed:
+            for record in reader.read_new(stream):
+                self.add(record)
+
+    def may_write(self) -> bool:
+        """Whether it is long enough since `follow` for another look."""
+        return time.monotonic() - self._followed_at >= TEXT_SECONDS
+
+    @property
+    def last_step(self) -> int:
+        return self._builder.last_step
 
     def add(self, record: object) -> None:
         """Take in a new record, of the core or of a plug-in. Anything else is ignored."""
@@ -53,8 +71,7 @@ class LiveReport:
 
     def due(self) -> bool:
         """Whether it is time to write the report again: for new records, or to show that the run is alive."""
-        wait = TEXT_SECONDS if self._text_is_stale else HEARTBEAT_SECONDS
-        return time.monotonic() - self._written_at >= wait
+        return self._text_is_stale or time.monotonic() - self._written_at >= HEARTBEAT_SECONDS
 
     def draw(self, info: RunInfo, *, force: bool = False) -> None:
         """Draw the plot if there is anything new, and the last drawing is long enough ago or `force` is set."""
@@ -65,6 +82,9 @@ class LiveReport:
         self._plot_is_stale = False
         began = time.thread_time()
         with self._faults.shield("drawing the plot"):
+            from grpo_guard.report.plot import trends_png  # only now, so that the training process never loads it
+
+            began = time.thread_time()
             summary = self._builder.summary(info)
             if summary.steps:
                 self._writer.write_rendered(streams.PLOT, trends_png(summary))

@@ -17,18 +17,29 @@ MAX_GROUP_CHARACTERS = 2_000
 # Of JSON. A browser opens a page of some tens of megabytes in about a second.
 ROUND_BYTES = 8 * 2**20
 SAMPLE_BYTES = 12 * 2**20
+TEXT_BYTES = 8 * 2**20
+# So many steps before and after a mark are shown with it.
+STEPS_AROUND = 2
 
 
-def round_data(reader: RunReader, marked_steps: Collection[object]) -> Json:
-    """All the rounds, or if they do not fit, every n-th, those at a mark, and the newest, which have their text."""
+def round_data(reader: RunReader, marked_steps: Collection[object], last_step: int) -> Json:
+    """All the rounds, or if they do not fit, every n-th, those around a mark, and the newest.
+
+    Text goes first to the rounds nearest a mark or the end, and then to the others, while there is room.
+    """
     stride = math.ceil(reader.size(streams.TRAIN_ROUNDS) / ROUND_BYTES)
     room_for_marks = ROUND_BYTES // 2
+    marks = [step for step in marked_steps if isinstance(step, int)]
+    distances: dict[int, int] = {}  # of the steps that are near a mark or the end
+    for distance in range(STEPS_AROUND, -1, -1):
+        for mark in (*marks, last_step):
+            distances[mark - distance] = distances[mark + distance] = distance
 
     def wanted(line: int, step: int, size: int) -> bool:
         nonlocal room_for_marks
         if line % max(stride, 1) == 0:  # the file may have been empty a moment ago
             return True
-        if step not in marked_steps:
+        if step not in distances:
             return False
         room_for_marks -= size
         return room_for_marks > 0
@@ -36,10 +47,15 @@ def round_data(reader: RunReader, marked_steps: Collection[object]) -> Json:
     by_index: dict[int, Round] = {}
     for round_ in (*reader.some_rounds(wanted), *reader.read(streams.RECENT_ROUNDS)):
         by_index[round_.index] = round_
-    rounds = []
-    for index, round_ in sorted(by_index.items()):
-        rounds.append({"index": index, "step": round_.step, "groups": list(map(_group, round_.groups))})
-    return {"roundStride": stride, "rounds": rounds}
+    shown: dict[int, Json] = {}
+    room_for_text = TEXT_BYTES
+    for round_ in sorted(by_index.values(), key=lambda each: (distances.get(each.step, math.inf), -each.index)):
+        if room_for_text > 0:
+            round_ = reader.with_text(round_)
+            room_for_text -= _text_size(round_)
+        groups = list(map(_group, round_.groups))
+        shown[round_.index] = {"index": round_.index, "step": round_.step, "groups": groups}
+    return {"roundStride": stride, "rounds": [shown[index] for index in sorted(shown)], "textIsCut": room_for_text <= 0}
 
 
 def sample_data(reader: RunReader) -> Json:
@@ -106,6 +122,12 @@ def _group(group: Group) -> Json:
         "scores": [one_line(name, 40) for name in score_names],
         "rollouts": rollouts,
     }
+
+
+def _text_size(round_: Round) -> int:
+    """In characters, as the page shows it."""
+    texts = [group.prompt for group in round_.groups] + [rollout.completion for _, rollout in round_.rollouts()]
+    return sum(min(len(as_text(text)), MAX_GROUP_CHARACTERS) for text in texts if text is not None)
 
 
 def _score(value: float | None) -> float | str | None:

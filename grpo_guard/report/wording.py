@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from grpo_guard._core.faults import OTHER_RECORDS, ROLLOUTS, STEPS, TEXTS, UNRANKED
 from grpo_guard._core.text import bar, count_of, duration, number, one_line, percent, sparkline
 from grpo_guard.audit.prompt_ledger import WASTEFUL
 from grpo_guard.detect.verdict import BAD_VERDICTS
@@ -46,6 +47,14 @@ _PROMPT_STATUSES = {
     "too_easy": "Too easy (always tied, near the best reward)",
     "too_hard": "Too hard (always tied, at a lower reward)",
     "always_tied": "Always tied, at the one reward that this run has given",
+}
+# By kind of loss: the noun, and what became of them.
+_LOSSES = {
+    STEPS: ("step", "could not be stored"),
+    ROLLOUTS: ("rollout", "could not be stored"),
+    TEXTS: ("rollout", "could be stored only without text"),
+    OTHER_RECORDS: ("other record", "could not be stored"),
+    UNRANKED: ("rollout", "went unranked, as the analysis was behind: audits drew on them only at random"),
 }
 # Most runs have no use for these, and their absence is no blind spot.
 _RARELY_NEEDED = ("decision_collapse", "format_only_gain", "sampler_mismatch", "importance_ratio_collapse")
@@ -169,7 +178,12 @@ def overview(summary: RunSummary) -> Overview:
     if status in EARLY_ENDINGS:
         title = f"Verdict: {summary.findings.verdict}. {EARLY_ENDINGS[status]} step {info.step:,}"
         health = _health_after_an_early_end(summary.findings, info)
+    if any(info.lost.get(kind) for kind in (STEPS, ROLLOUTS, OTHER_RECORDS)):
+        title += " (its records are incomplete)"
     dropped = []
+    for kind, (noun, fate) in _LOSSES.items():
+        if info.lost.get(kind):
+            dropped.append(f"{count_of(info.lost[kind], noun)} {fate}.")
     for sink, (count, why) in info.dropped.items():
         dropped.append(f"{count_of(count, 'event')} did not reach {sink}: {why}.")
     return Overview(
@@ -271,6 +285,11 @@ def _blind_spots(summary: RunSummary, info: RunInfo) -> tuple[str, ...]:
     if summary.unscored_rollouts:
         unscored = count_of(summary.unscored_rollouts, "rollout")
         lines.append(f"{unscored} that no function scored; the means leave them out.")
+    if info.text_weight > 1:
+        lines.append(
+            f"Some of the text, which has passed its disk budget. Down to 1 group in {info.text_weight:,} keeps its "
+            "own, drawn at random, beside the audited groups and those around a finding."
+        )
     return (*lines, *info.notes)
 
 

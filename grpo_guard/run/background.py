@@ -1,21 +1,21 @@
-"""The one background thread of a run, which does its slow work in order."""
+"""The thread of the training process that writes the run's numbers, so that no step waits for the disk."""
 
-import queue
 import threading
 import time
 from collections.abc import Callable
 
-from grpo_guard._core.faults import Fault, FaultLog
+from grpo_guard._core.faults import FaultLog, Losses
+from grpo_guard.run.backlog import MEBIBYTE, Backlog, Entry
 
-# A disk that hangs must cost neither unbounded memory nor training time.
-MAX_WAITING_JOBS = 2_000
-PATIENCE_SECONDS = 30.0
+# Over ten thousand steps. What is rare and matters most, such as a finding, has the reserve to itself.
+MAX_BYTES = 32 * MEBIBYTE
+RESERVE_BYTES = 8 * MEBIBYTE
 TICK_SECONDS = 0.25
 
-Job = Callable[[], None]
+Job = Callable[[], object]
 
 
-class BackgroundWorker:
+class BackgroundWriter:
     """Runs submitted jobs one by one, and `tick` between them a few times a second.
 
     Each job comes with the words for what it does, under which its error is recorded in `faults`.
@@ -24,49 +24,56 @@ class BackgroundWorker:
     def __init__(self, faults: FaultLog, tick: Job) -> None:
         self._faults = faults
         self._tick = tick
-        self._jobs: queue.SimpleQueue[tuple[str, Job]] = queue.SimpleQueue()  # safe in a signal handler
-        self._open = True
+        self._backlog: Backlog[tuple[str, Job]] = Backlog(faults, "The disk is too slow, or does not answer.")
+        self._is_open = True
         threading.Thread(target=self._work, name="grpo-guard-writer", daemon=True).start()
 
-    def submit(self, where: str, job: Job) -> None:
-        """Queue a job, or drop it if too many are waiting."""
-        if self._jobs.qsize() < MAX_WAITING_JOBS:
-            self._jobs.put((where, job))
-        else:
-            self._faults.record("keeping up with the run", RuntimeError("The disk is too slow; records were dropped."))
+    def submit(self, where: str, job: Job, size: int, at_stake: Losses, *, is_rare: bool = False) -> None:
+        """Queue a job that holds `size` bytes, or drop it if too many are waiting."""
+        self._backlog.put((where, job), size, at_stake, MAX_BYTES + RESERVE_BYTES * is_rare)
 
-    def wait_for(self, where: str, job: Job) -> None:
-        """Run `job` after all earlier ones, and wait for it, but not for ever."""
-        if not self.wait_at_most(PATIENCE_SECONDS, where, job):
-            self._faults.add(Fault(where, f"The disk did not answer within {PATIENCE_SECONDS:g} s."))
+    def wake(self) -> None:
+        """Begin on what is queued now, and not at the next tick."""
+        with self._backlog.changed:
+            self._backlog.changed.notify_all()
 
-    def wait_at_most(self, seconds: float, where: str, job: Job) -> bool:
-        """Run `job` after all earlier ones. Returns whether it was done in time."""
-        done = threading.Event()
-        self._jobs.put((where, job))
-        self._jobs.put((where, done.set))
-        return done.wait(seconds)
+    def wait_for(self, where: str, job: Job) -> bool:
+        """Run `job` after all earlier ones, and wait for it, but not for ever. Returns whether it was done."""
+        return self._backlog.wait_for(self._backlog.put((where, job), 0, {}, None), where)
+
+    def wait_at_most(self, seconds: float, where: str, job: Job) -> None:
+        """The same for a job that matters too little to wait long, or to tell of."""
+        entry = self._backlog.put((where, job), 0, {}, None)
+        with self._backlog.changed:
+            self.wake()
+            self._backlog.changed.wait_for(lambda: entry.is_over, seconds)
+
+    def abandon(self) -> None:
+        """Drop the jobs that are waiting, and count their records as lost."""
+        self._backlog.abandon()
 
     def close(self, where: str, last_job: Job) -> None:
-        """Wait for the queue and then for `last_job`, after which the thread ends."""
-
-        def finish() -> None:
-            self._open = False
-            last_job()
-
-        self.wait_for(where, finish)
+        """End the thread once it has run `last_job`, whenever that may be."""
+        self._backlog.put((where, last_job), 0, {}, None)
+        self._is_open = False
+        self.wake()
 
     def _work(self) -> None:
         next_tick = 0.0
-        while self._open or not self._jobs.empty():
-            try:
-                where, job = self._jobs.get(timeout=TICK_SECONDS)
-            except queue.Empty:
-                pass
-            else:
-                with self._faults.shield(where):
-                    job()
-            if self._open and time.monotonic() >= next_tick:
-                with self._faults.shield("refreshing the report"):
+        while self._is_open or self._backlog.entries:
+            entry = self._oldest()
+            if self._is_open and time.monotonic() >= next_tick:
+                with self._faults.shield("writing run.json"):
                     self._tick()
                 next_tick = time.monotonic() + TICK_SECONDS
+            if entry is not None and not entry.is_over:
+                where, job = entry.work
+                with self._faults.shield(where, entry.at_stake):
+                    job()
+                self._backlog.finish(entry)
+
+    def _oldest(self) -> Entry[tuple[str, Job]] | None:
+        with self._backlog.changed:
+            if not self._backlog.entries:
+                self._backlog.changed.wait(TICK_SECONDS)
+            return self._backlog.entries[0] if self._backlog.entries else None

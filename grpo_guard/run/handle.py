@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from pathlib import Path
+from types import NoneType
 
 from grpo_guard.detect.verdict import verdict_of
 from grpo_guard.records import Evaluation, Finding, Status, Verdict
@@ -16,6 +17,10 @@ class GuardHandle:
 
     def __init__(self, latest: LatestRun) -> None:
         self._latest = latest
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A copy of a trainer is not guarded, so where the original holds its handle, the copy holds None."""
+        return NoneType, ()
 
     @property
     def status(self) -> Status | None:
@@ -48,6 +53,18 @@ class GuardHandle:
         return verdict_of(run.findings) if run else None
 
     @property
+    def dropped(self) -> dict[str, int]:
+        """What the guard could not keep, as counts by kind. Empty if it kept all. Only the main rank knows.
+
+        The kinds are "steps", "rollouts", "texts" (of rollouts whose numbers are stored), "other_records",
+        "unranked_rollouts" (stored, but not searched for audits), and "events for" each sink.
+        """
+        run = self._latest()
+        if run is None or run.main_rank is None:
+            return {}
+        return run.main_rank.dropped()
+
+    @property
     def run_dir(self) -> Path | None:
         """The run folder, once training has started."""
         run = self._latest()
@@ -67,6 +84,10 @@ class Link:
 
     def __init__(self, active: LatestRun) -> None:
         self._active = active
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """The callbacks of a trainer's copy must not write into the original's run."""
+        return NoneType, ()
 
     @property
     def verdict(self) -> Verdict:

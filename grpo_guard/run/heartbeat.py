@@ -14,34 +14,57 @@ DroppedEvents = Callable[[], Mapping[str, tuple[int, str]]]  # how many, and the
 
 
 class Heartbeat:
-    """The live state of a run. It belongs to the background thread.
-
-    Attributes:
-        stored: The state as of the last beat.
-    """
+    """The live state of a run. The training thread notes its steps and its end, and the writer stores it."""
 
     def __init__(self, writer: RunWriter, info: RunInfo, faults: FaultLog) -> None:
         self.dropped_events: DroppedEvents = dict
-        self.stored = info
+        self._stored: RunInfo | None = None
         self._writer = writer
         self._info = info
         self._faults = faults
+        self._step = info.step
+        self._ending: tuple[Status, str | None] = (info.status, info.reason)
         self._next_beat_at = 0.0
 
+    @property
+    def has_beaten(self) -> bool:
+        return self._stored is not None
+
     def note_step(self, step: int) -> None:
-        self._info = replace(self._info, step=step)
+        self._step = step
 
     def note_end(self, status: Status, reason: str | None) -> None:
-        self._info = replace(self._info, status=status, reason=reason)
+        self._ending = status, reason
+
+    def note_text_weight(self, weight: int) -> None:
+        if weight != self._info.text_weight:
+            self._info = replace(self._info, text_weight=weight)
+
+    def note_deletion(self) -> None:
+        note = f"The run folder was deleted or moved at step {self._step:,}, and has been made again from there on."
+        self._info = replace(self._info, notes=(*self._info.notes, note))
 
     def info(self) -> RunInfo:
-        """The run's state at this moment, with the faults so far."""
-        return replace(self._info, heartbeat=now(), faults=self._faults.entries(), dropped=self.dropped_events())
+        """The run's state at this moment, with the faults and losses so far."""
+        status, reason = self._ending
+        return replace(
+            self._info,
+            heartbeat=now(),
+            status=status,
+            reason=reason,
+            step=self._step,
+            faults=self._faults.entries(),
+            lost=self._faults.losses(),
+            dropped=self.dropped_events(),
+        )
 
     def due(self) -> bool:
-        return time.monotonic() >= self._next_beat_at
+        """At each heartbeat, and at once for a new fault, since the report learns of it from the file."""
+        has_news = self._stored is not None and len(self._stored.faults) != len(self._faults.entries())
+        return has_news or time.monotonic() >= self._next_beat_at
 
     def beat(self) -> None:
         self._next_beat_at = time.monotonic() + HEARTBEAT_SECONDS
-        self.stored = self.info()
-        self._writer.write(streams.RUN, self.stored, durable=True)
+        info = self.info()
+        self._writer.write(streams.RUN, info, durable=True)
+        self._stored = info

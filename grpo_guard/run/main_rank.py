@@ -2,7 +2,9 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import cast
 
 from grpo_guard._core.faults import FaultLog, logger
 from grpo_guard.config import GuardSettings
@@ -11,12 +13,14 @@ from grpo_guard.detect.judge import Judge
 from grpo_guard.detect.verdict import VERDICT_CODES, open_findings, verdict_of
 from grpo_guard.pipeline.steps import Pipeline
 from grpo_guard.records import Action, Evaluation, Finding, PostMortem, Round, Setup, Status, StepMetrics, is_finite
+from grpo_guard.run.analysis.remote_judge import RemoteRolloutJudge
 from grpo_guard.run.console import Console
 from grpo_guard.run.opening import claim_folder, settle_learning_rate
+from grpo_guard.run.parcel import Parcel
 from grpo_guard.run.protection import CheckpointProtection
 from grpo_guard.run.recorder import FolderRecorder, Recorder
 from grpo_guard.run.resources import ResourceMeter
-from grpo_guard.run.state import GuardState, RunStart, Spans, read_state, write_state
+from grpo_guard.run.state import LEFT_OVER, GuardState, RunStart, Spans, is_left_over, read_state, write_state
 from grpo_guard.sinks.outputs import Outputs, build_sinks
 
 
@@ -31,24 +35,30 @@ class MainRank:
 
     def __init__(self, settings: GuardSettings, start: RunStart, faults: FaultLog) -> None:
         saved = read_state(start.checkpoint, faults) if start.checkpoint else None
+        if saved and start.checkpoint and is_left_over(saved, start.checkpoint):
+            saved = None
+            start = replace(start, notes=(*start.notes, LEFT_OVER))
         self._settings = settings
         self._faults = faults
         self._configured_beta = start.beta
         self._learning_rate = settle_learning_rate(settings, start, saved)
+        self._output_dir = start.output_dir
         self._step = start.step
         self._round_counts = {"train": 0, "eval": 0}
         self._postmortem: PostMortem | None = None
         self._check_scores: dict[str, tuple[float, int]] = {}  # each check's sum and count of steps since the last log
         self.undone: Spans = saved.undone if saved else ()
 
+        setup = Setup.of_guarded_run(start.settings, start.versions)
         self.recorder = Recorder()
         with faults.shield("opening the run folder"):
-            self._open_folder(replace(start, notes=(*start.notes, *self._learning_rate.notes)), saved)
+            self._open_folder(replace(start, notes=(*start.notes, *self._learning_rate.notes)), saved, setup)
         run_id = self.run_dir.name if self.run_dir else "run"
 
         self._protection = CheckpointProtection(start, run_id, faults, intervenes=settings.intervenes)
-        setup = Setup.of_guarded_run(start.settings, start.versions)
-        self._judge = Judge(settings, start.max_steps, faults, saved.judge if saved else None, setup)
+        rollout_judge = partial(RemoteRolloutJudge, link=self.recorder.link)
+        self._judge = Judge(settings, start.max_steps, faults, saved.judge if saved else None, setup, rollout_judge)
+        self._rollouts = cast(RemoteRolloutJudge, self._judge.rollouts)
         self._console = Console(evidence_is_shown=settings.terminal)
         self._resources = ResourceMeter()
         self._policy = InterventionPolicy(settings, start.beta, self._protection.locate)
@@ -73,9 +83,10 @@ class MainRank:
         return self._judge.findings
 
     def on_round(self, round_: Round) -> None:
+        """The round is not masked. Only its parcel's text is ever read."""
         self._round_counts[round_.split] += 1
         round_ = replace(round_, index=self._round_counts[round_.split])
-        self.recorder.add(round_)
+        self._rollouts.add(Parcel.of(round_))
         self._pipeline.add(round_)
 
     def on_evaluation(self, evaluation: Evaluation) -> None:
@@ -110,6 +121,7 @@ class MainRank:
             self._postmortem = decision.postmortem
             self.recorder.add(decision.postmortem)
             self.undone += _undone_by(decision, decision.postmortem)
+        self.recorder.end_step()
         return decision.orders, outcome.changes, outcome.row
 
     def on_failed_rollback(self, step: int, reason: str) -> None:
@@ -128,6 +140,11 @@ class MainRank:
         self._console.tell(changes)
         for finding in sorted(changes, key=lambda finding: finding.explained_by is not None):  # the causes first
             self._outputs.finding(step, finding)
+
+    def dropped(self) -> dict[str, int]:
+        """What was never stored, by kind, and the events that never reached each sink, by its name."""
+        events = {f"events for {name}": count for name, (count, _) in self._outputs.dropped().items()}
+        return self._faults.losses() | events
 
     def own_metrics(self) -> dict[str, float]:
         """What the guard adds to a row of the trainer's log. A check's score is its mean since the last call."""
@@ -160,13 +177,14 @@ class MainRank:
         """Put the guard's state into the checkpoint that the trainer is about to write."""
         policy_state = self._policy.note_checkpoint(step, self._judge.suspicion(step))
         state = GuardState(
-            bookmark=self.recorder.bookmark(self._round_counts["train"]),
+            bookmark=self.recorder.bookmark(self._round_counts),
             rounds=self._round_counts,
             policy=policy_state,
             judge=self._judge.state(),
             beta=self._configured_beta,
             learning_rate=self._learning_rate.configured,
             undone=self.undone,
+            output_dir=self._output_dir,
         )
         write_state(checkpoint, state)
 
@@ -188,11 +206,11 @@ class MainRank:
         finding = self.recorder.from_labels
         self._judge.on_review([replace(finding, raised_step=self._step)] if finding else [])
 
-    def _open_folder(self, start: RunStart, saved: GuardState | None) -> None:
+    def _open_folder(self, start: RunStart, saved: GuardState | None, setup: Setup) -> None:
         claim = claim_folder(self._settings.reports_dir, start, saved, self._faults)
         if saved and claim.resumed:
             self._round_counts |= saved.rounds
-        self.recorder = FolderRecorder(claim, self._settings, start.versions, self._faults)
+        self.recorder = FolderRecorder(claim, self._settings, setup, start.versions, self._faults)
 
     def _begin(self, saved: GuardState | None) -> Orders:
         suspicion = self._judge.suspicion(self._step)

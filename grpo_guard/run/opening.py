@@ -1,5 +1,6 @@
 """What a run settles before its first step: the learning rate of a resume, and the folder that it writes to."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -7,7 +8,8 @@ from grpo_guard._core.faults import FaultLog
 from grpo_guard.config import GuardSettings
 from grpo_guard.run.state import GuardState, RunStart
 from grpo_guard.store.claim import Claim, claim_again, claim_new
-from grpo_guard.store.run_info import RunInfo, now
+from grpo_guard.store.resume import Bookmark
+from grpo_guard.store.run_info import Parent, RunInfo, now
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,13 @@ class LearningRate:
 def settle_learning_rate(settings: GuardSettings, start: RunStart, saved: GuardState | None) -> LearningRate:
     """On a resume the trainer ignores a new rate for the checkpoint's, though a lower one is the usual cure."""
     wanted = start.learning_rate
-    if saved is None or saved.learning_rate == wanted:
+    restored = start.restored_learning_rate if saved is None else saved.learning_rate
+    if restored is None or math.isclose(restored, wanted):
         return LearningRate(wanted)
-    if settings.intervenes and saved.learning_rate > 0:
-        return LearningRate(wanted, factor=wanted / saved.learning_rate)
-    note = f"learning_rate={wanted:g} has no effect: the trainer goes on with the checkpoint's {saved.learning_rate:g}."
-    return LearningRate(saved.learning_rate, notes=(note,))
+    if settings.intervenes and restored > 0:
+        return LearningRate(wanted, factor=wanted / restored)
+    note = f"learning_rate={wanted:g} has no effect: the trainer goes on with the checkpoint's {restored:g}."
+    return LearningRate(restored, notes=(note,))
 
 
 def claim_folder(reports: Path, start: RunStart, saved: GuardState | None, faults: FaultLog) -> Claim:
@@ -38,15 +41,33 @@ def claim_folder(reports: Path, start: RunStart, saved: GuardState | None, fault
     )
     why_not = "the checkpoint names no guarded run"
     if saved is not None and saved.bookmark is not None:
-        with faults.shield("reopening the run folder"):
-            claim = claim_again(reports, info, saved.bookmark)
-            if claim is not None:
-                for fault in claim.info.faults:
-                    faults.add(fault)
-                return claim
-        why_not = (
-            f"its folder, {saved.bookmark.folder.name}, is missing, in use, or has gone on from another checkpoint"
-        )
+        parent = saved.bookmark.folder.name
+        why_not = f"this run has branched off from {parent}, which is left as it is"
+        if not _is_branch(reports, start, saved, saved.bookmark):
+            with faults.shield("reopening the run folder"):
+                claim = claim_again(reports, info, saved.bookmark)
+                if claim is not None:
+                    for fault in claim.info.faults:
+                        faults.add(fault)
+                    faults.lose(claim.info.lost)
+                    return claim
+            why_not = (
+                f"its folder, {parent}, is not in {reports.name}, is in use, or has gone on from another checkpoint"
+            )
+        info = replace(info, parent=Parent(parent, start.step))
     if start.checkpoint:
         info = replace(info, notes=(*info.notes, f"Steps up to {start.step} are not in these records: {why_not}."))
     return claim_new(reports, info)
+
+
+def _is_branch(reports: Path, start: RunStart, saved: GuardState, mark: Bookmark) -> bool:
+    """Whether the run saves elsewhere than the checkpoint's own did. One whose folders were moved is the same run."""
+    output_dir = start.output_dir.resolve()
+    if saved.output_dir is not None and saved.output_dir.resolve() == output_dir:
+        return False
+    if start.checkpoint is None or not start.checkpoint.resolve().is_relative_to(output_dir):
+        return True
+    # The checkpoint has been put into a new output_dir: with the rest of its run, or alone to start another.
+    if saved.output_dir is None or not saved.output_dir.exists():
+        return False
+    return mark.folder.resolve() == (reports / mark.folder.name).resolve()

@@ -1,6 +1,8 @@
 """How a guarded run begins, and the guard's state that travels in each of the trainer's checkpoints."""
 
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,10 @@ from grpo_guard.run.migration import state_from_format_1
 from grpo_guard.store.checkpoints import GUARD_STATE
 from grpo_guard.store.files import parse, read_json, require_known_format, write_json
 from grpo_guard.store.resume import Bookmark
+from grpo_guard.store.stamps import Stamp, is_overwritten, stamp_of
 
 STATE_FORMAT = 2
+LEFT_OVER = "The guard's state in the checkpoint was not used: it is of an earlier run, whose files were overwritten."
 
 Spans = tuple[tuple[int, int], ...]  # first and last steps
 
@@ -33,6 +37,7 @@ class RunStart:
     versions: Mapping[str, Any] = field(default_factory=dict)  # the supervisor fills them in
     notes: tuple[str, ...] = ()  # what the guard cannot see or do in this set-up
     sinks: tuple[Sink, ...] = ()  # those of the trainer's own callbacks
+    restored_learning_rate: float | None = None  # the peak of the schedule that the checkpoint has brought, if known
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class GuardState:
     learning_rate: float  # the configured one that the checkpoint's schedule stands for
     undone: Spans = ()
     format_version: int = STATE_FORMAT
+    output_dir: Path | None = None  # where the run kept its checkpoints
+    stamp: Stamp | None = None  # None in format 1, and if the trainer was killed as it saved
 
 
 def read_state(checkpoint: Path, faults: FaultLog) -> GuardState | None:
@@ -60,6 +67,21 @@ def read_state(checkpoint: Path, faults: FaultLog) -> GuardState | None:
             row = state_from_format_1(row, path)
         return parse(GuardState, row, path)
     return None
+
+
+def is_left_over(state: GuardState, checkpoint: Path) -> bool:
+    """Whether a run without the guard has since saved over the checkpoint, which leaves other files in place."""
+    return is_overwritten(checkpoint, state.stamp)
+
+
+def stamp_state(checkpoint: Path) -> None:
+    """Add to the state in a finished checkpoint which files it belongs to."""
+    path = checkpoint / GUARD_STATE
+    stamp = stamp_of(checkpoint)
+    if stamp is not None and path.exists():
+        write_json(path, read_json(path) | {"stamp": stamp}, durable=True)
+        with suppress(OSError):  # some mounts keep their own times
+            os.utime(path, ns=(stamp.written_ns, stamp.written_ns))
 
 
 def write_state(checkpoint: Path, state: GuardState) -> None:

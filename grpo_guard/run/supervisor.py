@@ -3,10 +3,10 @@
 Every rank has a supervisor and calls it at the same points. Only the main rank decides and writes. Each call to
 `gather` stands outside the fault shields, so that a fault on one rank can never leave the others waiting.
 
-Whatever may hold a user's or a model's text is masked here, before any detector, audit, hook or file sees it.
+Whatever may hold a user's or a model's text is masked here, or packed so that it is masked when it is read, before
+any detector, audit, hook or file sees it.
 """
 
-import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,8 +19,9 @@ from grpo_guard.control.policy import Orders
 from grpo_guard.records import Finding, Group, Round, Status, StepMetrics
 from grpo_guard.run.adapter import Adapter, Missing, require
 from grpo_guard.run.main_rank import MainRank
-from grpo_guard.run.snapshot import masked_copy
-from grpo_guard.run.state import RunStart, Spans
+from grpo_guard.run.parcel import Parcel
+from grpo_guard.run.recorder import announce_text
+from grpo_guard.run.state import RunStart, Spans, stamp_state
 from grpo_guard.run.versions import stack_versions
 
 _NUMBER_TYPES = frozenset((int, float, type(None)))
@@ -50,7 +51,7 @@ class Supervisor:
     """One rank's part in one guarded run.
 
     An adapter calls `begin`; then for each step `on_round` or `on_round_shares`, `before_update` and `after_step`,
-    with `on_log` and `before_save` where its trainer logs and saves; and at last `end`.
+    with `on_log`, `before_save` and `after_save` where its trainer logs and saves; and at last `end`.
 
     Attributes:
         main_rank: What judges and records. None on the other ranks, and where it failed to start.
@@ -91,6 +92,9 @@ class Supervisor:
     def begin(self, start: RunStart) -> None:
         """Begin on every rank. The adapter says what it knows of its trainer, and the rest is added here."""
         self.open(start)
+        if self.run_dir and not isinstance(self._capabilities.rollouts, Missing):
+            with self.faults.shield("starting"):
+                announce_text(self.run_dir, self._settings)
         own = _StartMessage()
         if self.main_rank:
             own = _StartMessage(self.main_rank.first_orders, self.run_dir, self.findings, self.main_rank.undone)
@@ -104,7 +108,7 @@ class Supervisor:
         """Take a whole round, on the main rank. Its text is copied at once, so the trainer may change it afterwards."""
         if self.main_rank:
             with self.faults.shield("checking a round"):
-                self.main_rank.on_round(masked_copy(round_))
+                self.main_rank.on_round(round_)
 
     def on_round_shares(self, shares: Sequence[Round] | None, group_size: int) -> None:
         """Take this rank's share of rounds that all the ranks generated together. Every rank must call it.
@@ -114,20 +118,18 @@ class Supervisor:
                 share's first group may be the rest of the one before it.
             group_size: How many rollouts a whole group has.
         """
-        own = parcel = None
-        if shares is not None:
+        own = None
+        if shares is not None and not self._adapter.is_main:
+            # Packed here, since an error within the collective would leave the other ranks waiting.
             with self.faults.shield("capturing rollouts"):
-                own = list(map(masked_copy, shares))
-                # Pickled here, since an error within the collective would leave the other ranks waiting.
-                if not self._adapter.is_main:
-                    parcel = pickle.dumps(own)
-        parcels = self._adapter.gather(parcel)[1:]
+                own = [Parcel.of(share).for_another_rank() for share in shares]
+        parcels = self._adapter.gather(own)[1:]
         # A round with one rank's share missing would give wrong numbers. The trainer's own means stand in for it.
-        if self.main_rank is None or own is None or None in parcels:
+        if self.main_rank is None or shares is None or None in parcels:
             return
         with self.faults.shield("capturing rollouts"):
-            others = [pickle.loads(parcel) for parcel in parcels if parcel]
-            for shares_by_rank in zip(own, *others, strict=True):
+            others = [list(map(Parcel.unmasked, of_rank)) for of_rank in parcels if of_rank is not None]
+            for shares_by_rank in zip(shares, *others, strict=True):
                 with self.faults.shield("checking a round"):
                     self.main_rank.on_round(_joined(shares_by_rank, group_size))
 
@@ -195,6 +197,12 @@ class Supervisor:
             self.main_rank.protect_checkpoints(step, checkpoints.due_for_deletion())
         with self.faults.shield("saving its state in a checkpoint"):
             self.main_rank.save_state(step, checkpoint)
+
+    def after_save(self, checkpoint: Path) -> None:
+        """Tie that state to the files that the trainer has now written."""
+        if self.main_rank:
+            with self.faults.shield("saving its state in a checkpoint"):
+                stamp_state(checkpoint)
 
     def end(self, status: Status, reason: str | None) -> None:
         """End the run on this rank, and write its last report. Only the first call counts."""

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from grpo_guard.records import Group, StepMetrics, is_finite
+from grpo_guard.records import Group, StepMetrics
 
 
 def finite(values: Iterable[float | None]) -> list[float]:
     """The values that are known and finite."""
-    return [value for value in values if is_finite(value)]
+    return [value for value in values if value is not None and math.isfinite(value)]
 
 
 def finite_mean(values: Iterable[float | None]) -> float | None:

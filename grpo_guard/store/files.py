@@ -11,14 +11,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-import jsonlines
+import msgspec
 from pydantic import TypeAdapter, ValidationError
 
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.json_values import to_plain
 from sentinel.atomic import write_atomic as write_atomic
+from sentinel.locks import locked as locked
 
 T = TypeVar("T")
+
+_BLOCK_BYTES = 65_536
 
 
 @dataclass
@@ -137,14 +140,41 @@ def read_lines(path: Path, kind: type[T], position: Position | None = None, end:
         return
     position = position or Position()
     with path.open("rb") as file:
-        reader = jsonlines.Reader(_lines_from(file, position, end), loads=json.loads)
-        try:
-            for row in reader.iter(type=dict, skip_empty=True):
-                yield parse(kind, row, f"{path}, record {position.lines}")
-        except jsonlines.InvalidLineError:
-            raise InputError(f"{path}, line {position.lines}: not a JSON object.") from None
-        except RecursionError:
-            raise InputError(f"{path} holds a record that is nested too deeply.") from None
+        for line in _lines_from(file, position, end):
+            if not line.isspace():
+                yield parse_line(kind, line, path, position.lines)
+
+
+def parse_line(kind: type[T], line: bytes, path: Path, number: int) -> T:
+    """One record of a JSON Lines file. `path` and its line `number` are for an error."""
+    # msgspec is ten times as fast. It knows nothing of `non_finite`, and refuses half a surrogate pair.
+    if is_dataclass(kind) and b'"non_finite":' not in line:
+        with suppress(msgspec.MsgspecError, ValueError, RecursionError):
+            return msgspec.json.decode(line, type=kind)
+    try:
+        row = json.loads(line)
+    except ValueError:
+        row = None
+    except RecursionError:
+        raise InputError(f"{path} holds a record that is nested too deeply.") from None
+    if not isinstance(row, dict):
+        raise InputError(f"{path}, line {number}: not a JSON object.")
+    return parse(kind, row, f"{path}, record {number}")
+
+
+def trim_torn_line(path: Path) -> None:
+    """Cut off the half of a last line that a killed writer has left."""
+    if not size_of(path):
+        return
+    with path.open("r+b") as file:
+        end = file.seek(0, os.SEEK_END)
+        while end:
+            start = file.seek(max(end - _BLOCK_BYTES, 0))
+            whole, line_end, _ = file.read(end - start).rpartition(b"\n")
+            end = start + len(whole) + len(line_end)
+            if line_end:
+                break
+        file.truncate(end)
 
 
 def whole_lines(lines: Iterable[bytes]) -> Iterator[bytes]:

@@ -1,20 +1,29 @@
 """The one reader of run folders. A folder may be read while it is written, whole or a little at a time."""
 
 import heapq
-import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from grpo_guard._core.errors import InputError
 from grpo_guard.records import Action, AuditPack, Evaluation, Label, Rollout, Round, Sample, Split, StepMetrics
 from grpo_guard.store import streams
 from grpo_guard.store.audits import audit_paths
-from grpo_guard.store.files import Position, parse, read_json, read_lines, require_known_format, size_of, whole_lines
-from grpo_guard.store.rounds import TEXT_LEFT_OUT, rollout_id, with_ids
+from grpo_guard.store.files import (
+    Position,
+    parse,
+    parse_line,
+    read_json,
+    read_lines,
+    require_known_format,
+    size_of,
+    whole_lines,
+)
+from grpo_guard.store.rollout_files import RolloutFile, with_steady_files
+from grpo_guard.store.rounds import has_text, rollout_id, with_ids
 from grpo_guard.store.run_info import FORMAT_VERSION, RunInfo
 from grpo_guard.store.streams import Stream
 
@@ -24,12 +33,19 @@ Timed = StepMetrics | Round | Evaluation | Action  # the records that happen at 
 _ROUND_STEP = re.compile(rb'"step": ?(\d+)')
 
 
+@dataclass(frozen=True)
+class _AtStep:
+    step: int
+
+
 class RunReader:
     """Reads one run folder, or the bare folder of a TrainingMonitor. A file that is absent has no records."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._positions: defaultdict[str, Position] = defaultdict(Position)  # by file, for `read_new`
+        self._last_round_step = 0
+        self._row_group: dict[object, Any] = {}  # the one that `with_text` read last
 
     def path(self, stream: Stream[object]) -> Path:
         """Where a stream lies: for a message, or for a library that opens the file itself."""
@@ -79,30 +95,62 @@ class RunReader:
         Args:
             others: Streams of rounds, evaluations or actions.
             to_the_end: Whether the run has ended. If not, what comes after its last step waits for a later call,
-                since a step that belongs before it may not be in the file yet.
+                since a step that belongs before it may not be in the file yet. So does a step whose round is not.
         """
-        # A step is written after all that led to it, so whatever belongs before these steps is in the other files.
-        steps = self.read_new(streams.STEPS, end=self.size(streams.STEPS))
-        sources = [_Unread(self.path(stream), stream.record, self._positions[stream.file]) for stream in others]
-        for step in steps:
-            yield from _merged(sources, until=_moment(step))
-            yield step
+        # A step is written after all that led to it. Only its rounds may come later, from the analysis process.
+        steps = _Unread(
+            self.path(streams.STEPS), StepMetrics, self._positions[streams.STEPS.file], self.size(streams.STEPS)
+        )
+        sources = {stream: _Unread(self.path(stream), stream.record, self._positions[stream.file]) for stream in others}
+        rounds = sources.get(streams.TRAIN_ROUNDS)
+        while isinstance(step := steps.upcoming, StepMetrics):
+            had_rollouts = step.degenerate_share is not None
+            if had_rollouts and rounds is not None and rounds.upcoming is None and not to_the_end:
+                return
+            yield from _merged(sources.values(), until=_moment(step))
+            yield steps.take_one()
         if to_the_end:
-            yield from _merged(sources, until=None)
+            yield from _merged(sources.values(), until=None)
 
     def rounds(self, split: Split = "train") -> Iterator[Round]:
-        """The rounds, with an id on every rollout, also where the run was stored without them."""
-        return map(with_ids, self.read(streams.ROUNDS[split]))
+        """The rounds with the text that is stored. Each rollout has an id, also where it was stored without one."""
+        return map(with_ids, map(self.with_text, self.read(streams.ROUNDS[split])))
+
+    def with_text(self, round_: Round) -> Round:
+        """A round of the JSON Lines with the text that `rollouts/` holds of it. In format 1 it has its own."""
+
+        def read(files: list[RolloutFile]) -> Round:
+            for file in files:
+                if file.split == round_.split and file.first <= round_.index <= file.last:
+                    from grpo_guard.store import rollout_table  # only now, as it loads Arrow
+
+                    rows = rollout_table.rows_of_round(file, round_.index, self._row_group)
+                    return rollout_table.with_stored_text(round_, rows)
+            return round_
+
+        return with_steady_files(self.folder, read)
+
+    def prompts(self, ids: Collection[str]) -> dict[str, object]:
+        """The training prompts with these ids, as far as `rollouts/` holds their text."""
+
+        def read(files: list[RolloutFile]) -> dict[str, object]:
+            prompts: dict[str, object] = {}
+            for file in files:
+                if file.split == "train" and len(prompts) < len(ids):
+                    from grpo_guard.store.rollout_table import prompts_by_id
+
+                    prompts |= prompts_by_id(file, set(ids).difference(prompts))
+            return prompts
+
+        return with_steady_files(self.folder, read)
 
     def has_text(self) -> bool:
         """Whether the training rounds can be read, and hold their completions. It goes by the first."""
         try:
-            first = next(self.read(streams.TRAIN_ROUNDS), None)
+            first = next(self.rounds(), None)
         except InputError:
             return False
-        if first is None:
-            return False
-        return any(rollout.completion not in (None, TEXT_LEFT_OUT) for _, rollout in first.rollouts())
+        return first is not None and any(map(has_text, first.groups))
 
     def some_rounds(self, wanted: Callable[[int, int, int], bool]) -> Iterator[Round]:
         """The training rounds for which `wanted(line from 0, step, bytes)` holds. The others are never parsed."""
@@ -112,13 +160,15 @@ class RunReader:
         with path.open("rb") as file:
             for number, line in enumerate(whole_lines(file)):
                 step = _ROUND_STEP.search(line, 0, 100)
-                if step is None or not wanted(number, int(step[1]), len(line)):
-                    continue
-                try:
-                    row = json.loads(line)
-                except (ValueError, RecursionError):
-                    raise InputError(f"{path}, line {number + 1}: not a JSON object.") from None
-                yield parse(Round, row, f"{path}, line {number + 1}")
+                if step is not None and wanted(number, int(step[1]), len(line)):
+                    yield parse_line(Round, line, path, number + 1)
+
+    def last_round_step(self) -> int:
+        """The step of the newest training round, or 0. A later call reads only what is new."""
+        position = self._positions["last round"]
+        for round_ in read_lines(self.path(streams.TRAIN_ROUNDS), _AtStep, position):
+            self._last_round_step = round_.step
+        return self._last_round_step
 
     def audit_indices(self) -> list[int]:
         """The batch indices that have an audit, oldest first."""
@@ -157,18 +207,22 @@ class RunReader:
 class _Unread:
     """A stream's records from a position on. The position moves past a record only once it has been taken."""
 
-    def __init__(self, path: Path, kind: type[Timed], position: Position) -> None:
+    def __init__(self, path: Path, kind: type[Timed], position: Position, end: int | None = None) -> None:
         self._position = position
         self._ahead = replace(position)
-        self._records = read_lines(path, kind, self._ahead)
-        self._next = next(self._records, None)
+        self._records = read_lines(path, kind, self._ahead, end)
+        self.upcoming = next(self._records, None)
+
+    def take_one(self) -> Timed:
+        record = self.upcoming
+        assert record is not None
+        self._position.offset, self._position.lines = self._ahead.offset, self._ahead.lines
+        self.upcoming = next(self._records, None)
+        return record
 
     def take(self, until: tuple[int, int] | None) -> Iterator[Timed]:
-        while self._next is not None and (until is None or _moment(self._next) < until):
-            record = self._next
-            self._position.offset, self._position.lines = self._ahead.offset, self._ahead.lines
-            self._next = next(self._records, None)
-            yield record
+        while self.upcoming is not None and (until is None or _moment(self.upcoming) < until):
+            yield self.take_one()
 
 
 def _merged(sources: Collection[_Unread], until: tuple[int, int] | None) -> Iterator[Timed]:

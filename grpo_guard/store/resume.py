@@ -5,13 +5,14 @@ import json
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from grpo_guard.store import streams
 from grpo_guard.store.audits import LATEST_AUDIT, audit_paths
 from grpo_guard.store.catalog import is_run_folder
 from grpo_guard.store.files import size_of, write_atomic
+from grpo_guard.store.rollout_files import rollout_files
 from grpo_guard.store.streams import OnResume, Stream
 
 _FINGERPRINT_BYTES = 4096
@@ -26,25 +27,27 @@ class Bookmark:
     fingerprint: str
     last_round: int
     reputation: str | None = None  # the whole file, since it is rewritten and not appended to
+    last_eval_round: int = 0
+    lost: Mapping[str, int] = field(default_factory=dict)  # up to here, as in run.json
 
 
-def bookmark(folder: Path, last_round: int) -> Bookmark:
-    """Where the folder's files end now. `last_round` is the index of the newest training round."""
+def bookmark(folder: Path, last_round: int, last_eval_round: int = 0) -> Bookmark:
+    """Where the folder's files end now, given the index of the newest round of each split."""
     sizes = {name: size_of(folder / name) for name in _files(OnResume.CUT)}
     path = folder / streams.REPUTATION.file
     reputation = path.read_text(encoding="utf-8", errors="replace") if path.exists() else None
-    return Bookmark(folder, sizes, _fingerprint(folder, sizes), last_round, reputation)
+    return Bookmark(folder, sizes, _fingerprint(folder, sizes), last_round, reputation, last_eval_round)
 
 
 def find_folder(mark: Bookmark, reports: Path) -> Path | None:
-    """The folder that still holds the records up to the bookmark. `reports` may have been moved with it.
+    """The folder in `reports` that still holds the records up to the bookmark. Both may have been moved.
 
     None as well when an earlier resume, from an older checkpoint, has set those records aside.
     """
-    for folder in (reports / mark.folder.name, mark.folder):
-        is_whole = all(size_of(folder / name) >= mark.sizes.get(name, 0) for name in _files(OnResume.CUT))
-        if is_whole and is_run_folder(folder) and _fingerprint(folder, mark.sizes) == mark.fingerprint:
-            return folder
+    folder = reports / mark.folder.name
+    is_whole = all(size_of(folder / name) >= mark.sizes.get(name, 0) for name in _files(OnResume.CUT))
+    if is_whole and is_run_folder(folder) and _fingerprint(folder, mark.sizes) == mark.fingerprint:
+        return folder
     return None
 
 
@@ -55,6 +58,10 @@ def set_aside_later_records(folder: Path, mark: Bookmark) -> int:
     shutil.copy2(folder / streams.RUN.file, aside)
     for name in _files(OnResume.CUT):
         _move_tail(folder / name, mark.sizes.get(name, 0), aside / name)
+    if rollout_files(folder):
+        from grpo_guard.store.rollout_store import set_aside_rollouts  # only now, as it loads Arrow
+
+        set_aside_rollouts(folder, {"train": mark.last_round, "eval": mark.last_eval_round}, aside)
 
     audits = folder / streams.AUDIT_FOLDER
     whole_files = [path for index, path in audit_paths(audits).items() if index > mark.last_round]

@@ -1,7 +1,8 @@
-"""Rounds as they are stored: an id and the numbers of every rollout, and its text on request."""
+"""Rounds as they are stored: every rollout and prompt has an id, and the numbers can do without the text."""
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 
 from grpo_guard.records import Group, Rollout, Round
@@ -16,9 +17,24 @@ TEXT_LEFT_OUT = "(text left out)"
 Place = tuple[int | None, int | None, int]  # the round's index, the group's position in it, the rollout's in the group
 
 
-def stored_round(round_: Round, *, keep_text: bool) -> Round:
-    """The round with its prompts' ids, and without its text unless that is kept."""
-    return replace(round_, groups=tuple(_stored_group(group, keep_text) for group in round_.groups))
+def with_prompt_ids(round_: Round) -> Round:
+    """The round with an id on each prompt. One that has an id keeps it."""
+    groups = [replace(group, prompt_id=group.prompt_id or prompt_id(group.prompt)) for group in round_.groups]
+    return replace(round_, groups=tuple(groups))
+
+
+def without_text(round_: Round) -> Round:
+    """The round as a line of `rounds.jsonl` holds it: its numbers, its prompts' ids, and its columns cut short."""
+    groups = []
+    for group in with_prompt_ids(round_).groups:
+        rollouts = tuple(replace(rollout, completion=None, history=None) for rollout in group.rollouts)
+        groups.append(Group(rollouts, None, group.prompt_id, short_columns(group.columns)))
+    return replace(round_, groups=tuple(groups))
+
+
+def has_text(group: Group) -> bool:
+    """Whether a stored group holds its completions."""
+    return any(rollout.completion not in (None, TEXT_LEFT_OUT) for rollout in group.rollouts)
 
 
 def with_ids(round_: Round) -> Round:
@@ -57,8 +73,12 @@ def short_hash(value: object) -> str:
     return _digest(json.dumps(value, sort_keys=True))
 
 
-def short_value(value: object) -> object:
-    """A dataset column's value as a run without text stores it."""
+def short_columns(columns: Mapping[str, object]) -> dict[str, object]:
+    """A dataset's row as it is stored without its text."""
+    return {name: _short_value(value) for name, value in columns.items()}
+
+
+def _short_value(value: object) -> object:
     text = value if isinstance(value, str) else json.dumps(value)
     if len(text) <= MAX_COLUMN_CHARACTERS:
         return value
@@ -67,11 +87,3 @@ def short_value(value: object) -> object:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _stored_group(group: Group, keep_text: bool) -> Group:
-    if keep_text:
-        return replace(group, prompt_id=prompt_id(group.prompt))
-    rollouts = tuple(replace(rollout, completion=None, history=None) for rollout in group.rollouts)
-    columns = {name: short_value(value) for name, value in group.columns.items()}
-    return Group(rollouts, None, prompt_id(group.prompt), columns)

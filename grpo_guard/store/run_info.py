@@ -10,10 +10,12 @@ from grpo_guard._core.faults import Fault
 from grpo_guard.config import GuardSettings
 from grpo_guard.records import Status
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEARTBEAT_SECONDS = 10
 # Several missed beats: a busy machine or a slow disk can delay one or two.
 SILENCE_SECONDS = 6 * HEARTBEAT_SECONDS
+
+KILLED = "The training process was killed, or died without a word: SIGKILL, too little memory, or a native crash."
 
 
 def now() -> datetime:
@@ -28,6 +30,18 @@ class Resume:
     steps_set_aside: int
     earlier_status: Status
     earlier_reason: str | None
+
+    @property
+    def was_killed(self) -> bool:
+        return self.earlier_status == "running" or self.earlier_reason == KILLED
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The run that wrote the checkpoint from which this one has branched off."""
+
+    run_id: str
+    step: int  # of that checkpoint
 
 
 @dataclass(frozen=True)
@@ -48,6 +62,9 @@ class RunInfo:
     resumes: tuple[Resume, ...] = ()
     dropped: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # events, and the first reason, by sink
     keeps_infinities: bool = False  # in release 0.1's records an infinity cannot be told from NaN
+    parent: Parent | None = None
+    lost: Mapping[str, int] = field(default_factory=dict)  # records that were never stored, by their kind in faults.py
+    text_weight: int = 1  # past its budget, one group in so many keeps its text
 
     @property
     def guard(self) -> GuardSettings:

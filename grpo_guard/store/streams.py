@@ -64,5 +64,6 @@ PLOT = _stream("trends.png", bytes, OnResume.KEEP)
 
 ROUNDS: dict[Split, Stream[Round]] = {"train": TRAIN_ROUNDS, "eval": EVAL_ROUNDS}
 
+ROLLOUT_FOLDER = "rollouts"  # see rollout_files.py
 AUDIT_FOLDER = "audit"  # see audits.py
 SET_ASIDE_FOLDER = "set_aside"  # holds attempt-1, attempt-2, ..., each laid out like a run folder

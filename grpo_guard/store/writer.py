@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote
 
-from filelock import FileLock
-
 from grpo_guard._core.masking import Masker
 from grpo_guard.records import AuditPack, Label
 from grpo_guard.store import streams
 from grpo_guard.store.audits import LATEST_AUDIT, audit_path
 from grpo_guard.store.catalog import RunCatalog
-from grpo_guard.store.files import append_bytes, json_document, json_line, write_atomic
+from grpo_guard.store.files import append_bytes, json_document, json_line, locked, write_atomic
 from grpo_guard.store.streams import Stream
 
 T = TypeVar("T")
@@ -73,7 +71,7 @@ class RunWriter:
 
     def add_label(self, label: Label) -> None:
         """Store a reviewer's label. Several reviewers may do so at once."""
-        with FileLock(self.folder / ".labels.lock"):
+        with locked(self.folder / ".labels.lock"):
             self.append(streams.LABELS, label)
 
     def write_report(self, render: Callable[[ReportLinks], str], catalog: RunCatalog | None) -> None:

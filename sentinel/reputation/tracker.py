@@ -4,13 +4,13 @@ import hashlib
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from sentinel.history import parse_history
+from sentinel.locks import locked
 from sentinel.reputation.conduct import Conduct, conduct_by_worker, conduct_from_stats
 from sentinel.reputation.file import Book, DamagedFile, keep_copy, kept_copies, read_book, write_book
 from sentinel.reputation.record import NEWCOMER
@@ -105,9 +105,9 @@ class WorkerReputationTracker:
             write_book(self.path, book)
             return book
 
-    def _lock(self) -> FileLock:
+    def _lock(self) -> AbstractContextManager[bool]:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        return FileLock(self.path.with_name(f".{self.path.name}.lock"), timeout=LOCK_SECONDS)
+        return locked(self.path.with_name(f".{self.path.name}.lock"), timeout=LOCK_SECONDS)
 
 
 def with_scenarios(book: Book, scenarios: Iterable[ScenarioConduct], max_trajectory: int = MAX_TRAJECTORY) -> Book:

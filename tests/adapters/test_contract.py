@@ -15,7 +15,7 @@ from grpo_guard.run.adapter import Capabilities, Missing
 from grpo_guard.run.termination import MAX_ERROR_CHARACTERS
 from tests.adapters.harness import BETA, GROUP_SIZE, GROUPS, HARNESSES, Plan
 from tests.adapters.trl.support import actions, faults, headline, problems, same
-from tests.support import document, latest, rows
+from tests.support import document, latest, rows, whole_rounds
 
 STEPS = 6
 
@@ -74,7 +74,7 @@ def skip_without(declared, capability):
 
 
 def stored(run, name):
-    return rows(run.handle.run_dir / f"{name}.jsonl")
+    return whole_rounds(run.handle.run_dir) if name == "rounds" else rows(run.handle.run_dir / f"{name}.jsonl")
 
 
 def with_groups(round_):
@@ -249,11 +249,9 @@ def test_a_setting_that_needs_a_missing_capability_is_refused_before_anything_ha
 @pytest.mark.parametrize(
     "part",
     [
-        "grpo_guard.run.supervisor.masked_copy",
+        "grpo_guard.run.main_rank.Parcel.of",
         "grpo_guard.control.policy.InterventionPolicy.decide",
         "grpo_guard.control.policy.InterventionPolicy.note_checkpoint",
-        "grpo_guard.monitor.batch_monitor.batch_metrics",
-        "grpo_guard.report.live.trends_png",
         "grpo_guard.sinks.outputs.Outputs.log",
     ],
     ids=lambda part: part.rpartition(".")[2],

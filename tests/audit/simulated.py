@@ -1,14 +1,17 @@
 """Rounds made from a rule, and their audits, for tests that need no trainer."""
 
+from concurrent.futures import Future
 from dataclasses import replace
 from random import Random
 
 from grpo_guard._core.faults import FaultLog
+from grpo_guard._core.functions import by_name
 from grpo_guard.config import GuardSettings
 from grpo_guard.monitor.batch_monitor import BatchMonitor
 from grpo_guard.pipeline.analysis import RolloutAnalysis
 from grpo_guard.records import AuditPack, Group, Rollout, Round
 from grpo_guard.report.markdown import render_audit
+from grpo_guard.rewards.functions import call_scorer
 from grpo_guard.store.files import prepare_folder
 from grpo_guard.store.writer import RunWriter
 
@@ -21,7 +24,13 @@ class AuditedRun:
     def __init__(self, folder, **settings):
         self.faults = FaultLog()
         self._writer = RunWriter(prepare_folder(folder))
-        self._analysis = RolloutAnalysis(GuardSettings(**settings), folder.name, BatchMonitor(None), self.faults)
+        self._settings = GuardSettings(**settings)
+        self._analysis = RolloutAnalysis(self._settings, folder.name, BatchMonitor(None), self.faults, self._score)
+
+    def _score(self, name, keywords):
+        future = Future()
+        future.set_result(call_scorer(name, by_name(self._settings.audit_scorers)[name], keywords, self.faults))
+        return future
 
     def on_round(self, round_):
         return self._store(self._analysis.on_round(round_))

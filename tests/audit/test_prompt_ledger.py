@@ -12,7 +12,7 @@ from grpo_guard.records import Group, Rollout, Round
 from grpo_guard.report.summary import PromptSummary
 from grpo_guard.report.wording import wasted_prompt_lines
 from grpo_guard.store import streams
-from grpo_guard.store.rounds import stored_round
+from grpo_guard.store.rounds import with_prompt_ids, without_text
 from grpo_guard.store.run_info import RunInfo, now
 from grpo_guard.store.writer import RunWriter
 from tests.support import rows
@@ -102,7 +102,7 @@ def test_a_row_whose_text_the_run_stored_masked_is_still_filtered(tmp_path, keep
     writer.write(streams.RUN, RunInfo("run", now(), now()))
     for step in (1, 2):
         round_ = Round(step, step, "train", tuple(groups))
-        writer.append(streams.TRAIN_ROUNDS, stored_round(round_, keep_text=keep_text))
+        writer.append(streams.TRAIN_ROUNDS, (with_prompt_ids if keep_text else without_text)(round_))
     assert list(filter(prompt_filter(tmp_path), dataset)) == dataset[2:]
 
 

@@ -8,7 +8,7 @@ from grpo_guard.detect.hacking.detector import HackDetector
 from grpo_guard.detect.verdict import verdict_of
 from grpo_guard.records import Rollout, Setup, StepMetrics
 from grpo_guard.store.files import parse, strict
-from grpo_guard.store.rounds import stored_round
+from grpo_guard.store.rounds import without_text
 from tests.audit.simulated import ramp, rounds, sentence
 from tests.detect.support import follow
 
@@ -78,7 +78,7 @@ def test_the_finding_clears_once_the_hack_is_gone():
 
 
 def test_stored_numbers_alone_give_the_same_verdict():
-    run = [stored_round(round_, keep_text=False) for round_ in rounds(cheating(), 60, size=1)]
+    run = [without_text(round_) for round_ in rounds(cheating(), 60, size=1)]
     (finding,), (live,) = history(run)[1][-1], watch(cheating(), 60)[-1]
     assert replace(finding, evidence="") == replace(live, evidence="")
     assert "«" not in finding.evidence

@@ -13,7 +13,7 @@ from grpo_guard.standalone.training_monitor import monitor_over
 from grpo_guard.store import streams
 from grpo_guard.store.files import strict
 from grpo_guard.store.reader import RunReader
-from grpo_guard.store.rounds import stored_round, with_ids
+from grpo_guard.store.rounds import with_ids, with_prompt_ids
 from grpo_guard.store.writer import RunWriter
 from sentinel import play
 from sentinel.baselines import approve_all, block_all, rules
@@ -51,7 +51,7 @@ def test_a_replay_of_stored_rounds_gives_the_records_of_the_live_run(tmp_path):
     run = list(map(with_ids, run))
     writer = RunWriter(tmp_path)
     for round_ in run:
-        writer.append(streams.TRAIN_ROUNDS, stored_round(round_, keep_text=True))
+        writer.append(streams.TRAIN_ROUNDS, with_prompt_ids(round_))
 
     live = analyse(run, BatchMonitor(writer))
     written = RunReader(tmp_path).fingerprint()

@@ -1,13 +1,10 @@
 import math
-import threading
 
 import pytest
 
 from grpo_guard._core.errors import InputError
-from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.json_values import to_plain
 from grpo_guard.records import StepMetrics
-from grpo_guard.run import background as writer
 from grpo_guard.store.files import json_line, read_lines
 from tests.support import python, rows
 
@@ -45,20 +42,6 @@ for limit in (10**6, 300, 10**6):
     assert (result.returncode, result.stderr.count("Training goes on")) == (0, 1)
     assert [row["global_step"] for row in rows(tmp_path / "training_stability.jsonl")] == [10**6] * 2
     assert {path.name for path in tmp_path.iterdir()} == {"training_stability.jsonl", "latest_summary.json"}
-
-
-def test_a_disk_that_hangs_costs_bounded_time_and_memory(monkeypatch):
-    monkeypatch.setattr(writer, "PATIENCE_SECONDS", 0.05)
-    faults, hang, done = FaultLog(), threading.Event(), []
-    background = writer.BackgroundWorker(faults, lambda: None)
-    for job in [hang.wait] + [lambda: done.append(1)] * (2 * writer.MAX_WAITING_JOBS):
-        background.submit("writing", job)
-    background.wait_for("flushing", lambda: None)
-    assert [fault.where for fault in faults.entries()] == ["keeping up with the run", "flushing"]
-    monkeypatch.undo()
-    hang.set()
-    background.close("closing", lambda: None)
-    assert len(done) + faults.entries()[0].count == 2 * writer.MAX_WAITING_JOBS
 
 
 def test_any_object_becomes_plain():

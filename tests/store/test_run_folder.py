@@ -11,7 +11,7 @@ from grpo_guard.store import streams
 from grpo_guard.store.catalog import RunCatalog, find_run
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.resume import bookmark, set_aside_later_records
-from grpo_guard.store.rounds import stored_round, with_ids
+from grpo_guard.store.rounds import with_ids, with_prompt_ids, without_text
 from grpo_guard.store.run_info import RunInfo, now
 from grpo_guard.store.writer import RunWriter
 from tests.support import ROOT
@@ -110,7 +110,9 @@ def ids(rounds):
 @pytest.mark.parametrize("keep_text", [False, True])
 def test_a_rollout_has_the_same_id_whether_or_not_its_text_is_kept(keep_text, tmp_path):
     rounds = [with_ids(a_round(index)) for index in (1, 2)]
-    RunWriter(tmp_path).replace_lines(streams.TRAIN_ROUNDS, [stored_round(r, keep_text=keep_text) for r in rounds])
+    RunWriter(tmp_path).replace_lines(
+        streams.TRAIN_ROUNDS, [(with_prompt_ids if keep_text else without_text)(r) for r in rounds]
+    )
     assert ids(RunReader(tmp_path).rounds()) == ids(rounds)
     assert len(set(ids(rounds))) == 4
 

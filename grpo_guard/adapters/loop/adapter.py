@@ -116,14 +116,15 @@ class LoopCheckpoints:
             return False
         return self._just_restored or self._trainer.step % self._save_every == 0
 
-    def save(self, add_guard_state: Callable[[int, Path], None]) -> None:
+    def save(self, before_save: Callable[[int, Path], None], after_save: Callable[[Path], None]) -> None:
         """A checkpoint gets its name only when it is whole. Only those of this run are ever deleted."""
         step = self._trainer.step
         self._just_restored = False
 
         def write(folder: Path) -> None:
-            add_guard_state(step, folder)
+            before_save(step, folder)
             self._trainer.save(folder)
+            after_save(folder)
 
         self._store.save(step, write, limit=KEPT_CHECKPOINTS)
 

@@ -115,7 +115,7 @@ class LoopRun(GuardHandle):
         supervisor.on_log(trainer.step, _rollout_means(row) | logged | supervisor.own_metrics(trainer.beta))
         if self._adapter.checkpoints.is_due():
             with supervisor.faults.shield("saving a checkpoint"):
-                self._adapter.checkpoints.save(supervisor.before_save)
+                self._adapter.checkpoints.save(supervisor.before_save, supervisor.after_save)
 
 
 @contextmanager
@@ -167,7 +167,8 @@ def guard_loop(
         "config": {"beta": beta, "learning_rate": learning_rate, "max_steps": max_steps},
     }
     supervisor = Supervisor(adapter, guard_settings)
-    supervisor.begin(RunStart(trainer.step, max_steps, beta, learning_rate, output, checkpoint, sections))
+    start = RunStart(trainer.step, max_steps, beta, learning_rate, output, checkpoint, sections)
+    supervisor.begin(replace(start, restored_learning_rate=trainer.learning_rate))
     with reporting_abrupt_end(supervisor.end):
         yield LoopRun(trainer, adapter, supervisor)
     supervisor.end("finished", "The loop ended before max_steps." if trainer.step < max_steps else None)
@@ -175,19 +176,16 @@ def guard_loop(
 
 def _group(prompt: object, completions: object, numbers: Sequence[object], function_names: Sequence[str]) -> Group:
     """`numbers` are the group's lengths, whether each was cut off, and then each function's scores."""
+    lengths, truncated, *by_function = to_plain(numbers)
+    scores = [[score if score is None else float(score) for score in column] for column in by_function]
     rollouts = []
-    by_rollout = zip(as_list("completions", completions), *map(to_plain, numbers), strict=True)
-    for completion, length, truncated, *scores in by_rollout:
-        rewards: dict[str, float | None] = dict.fromkeys(function_names)
-        given = []
-        for name, score in zip(function_names, scores, strict=True):
-            if score is not None:
-                rewards[name] = float(score)
-                given.append(float(score))
-        total = sum(given) if given else None
+    by_rollout = zip(as_list("completions", completions), lengths, truncated, *scores, strict=True)
+    for completion, length, is_cut_off, *own_scores in by_rollout:
+        given = own_scores if None not in own_scores else [score for score in own_scores if score is not None]
         if isinstance(length, float):  # such as the sum of a mask
             length = round(length)
-        rollouts.append(Rollout(total, rewards, length=length, truncated=truncated, completion=completion))
+        rewards = dict(zip(function_names, own_scores, strict=True))
+        rollouts.append(Rollout(sum(given) if given else None, rewards, None, length, is_cut_off, completion))
     return Group(tuple(rollouts), prompt)
 
 

@@ -3,10 +3,11 @@
 A wrapper calls the trainer's own method outside any shield, so the user's errors pass through unchanged.
 """
 
+import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial, wraps
+from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,10 @@ class GuardCallback(TrainerCallback):
             _wrap(trainer, name, partial(self._while_training, wrapper))
         _wrap(trainer.accelerator, "clip_grad_norm_", partial(self._while_training, self._clip_grad_norm))
         _wrap(trainer, "train", self._train)
+
+    def __reduce__(self) -> tuple[type[TrainerCallback], tuple[()]]:
+        """In a copy of the trainer, a callback that does nothing takes its place."""
+        return TrainerCallback, ()
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
@@ -204,24 +209,41 @@ class GuardCallback(TrainerCallback):
 
     def _save_checkpoint(self, run: Supervisor, method: Method, /, *args: object, **kwargs: object) -> object:
         # The guard's state goes in first, so that no finished checkpoint ever lacks it.
+        checkpoint = None
         with run.faults.shield("saving its state in a checkpoint"):
             folder = Path(self._trainer._get_output_dir(trial=_argument(args, kwargs, 1, "trial")))
             step = self._trainer.state.global_step
-            run.before_save(step, checkpoint_path(folder, step))
-        return method(*args, **kwargs)
+            checkpoint = checkpoint_path(folder, step)
+            run.before_save(step, checkpoint)
+        result = method(*args, **kwargs)
+        if checkpoint is not None:
+            run.after_save(checkpoint)
+        return result
+
+
+class _Wrapped:
+    """Stands in one object for one of its methods. A copy or a pickle of that object gets its own plain method back.
+
+    TRL gives reward functions two of the trainer's methods, so a copy of their keywords is a copy of the trainer.
+    """
+
+    def __init__(self, method: Method, wrapper: Callable[..., object]) -> None:
+        update_wrapper(self, method)
+        self._method = method
+        self._wrapper = wrapper
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return self._wrapper(self._method, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return operator.getitem, ((self._method,), 0)
 
 
 def _wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
     """Have this one object call `wrapper(method, …)` in place of a method, if it has that method."""
     method = getattr(owner, name, None)
-    if method is None:
-        return
-
-    @wraps(method)
-    def wrapped(*args: object, **kwargs: object) -> object:
-        return wrapper(method, *args, **kwargs)
-
-    setattr(owner, name, wrapped)
+    if method is not None:
+        setattr(owner, name, _Wrapped(method, wrapper))
 
 
 def _argument(args: Sequence[object], kwargs: Mapping[str, object], position: int, name: str) -> object:

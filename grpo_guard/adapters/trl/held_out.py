@@ -25,7 +25,7 @@ from grpo_guard.records import Group, Rollout, Round
 from grpo_guard.run.handle import GuardHandle
 from grpo_guard.store import streams
 from grpo_guard.store.reader import RunReader
-from grpo_guard.store.rounds import stored_round
+from grpo_guard.store.rounds import with_prompt_ids
 from grpo_guard.store.writer import RunWriter
 
 # With fewer, a pack calls the comparison "not measured". It is better to learn that before training.
@@ -219,7 +219,7 @@ def _run_folder(trainer: GRPOTrainer, run_dir: str | os.PathLike[str] | None) ->
 
 def _stored_groups(groups: Iterable[Group]) -> tuple[Group, ...]:
     """With the ids of their prompts, by which a pack finds those that were trained on."""
-    return stored_round(Round(0, 0, "eval", tuple(groups)), keep_text=True).groups
+    return with_prompt_ids(Round(0, 0, "eval", tuple(groups))).groups
 
 
 def _store(run_folder: Path, comparison: Mapping[str, object]) -> None:

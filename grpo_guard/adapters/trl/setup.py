@@ -32,6 +32,9 @@ def describe(trainer: GRPOTrainer, beta: float, checkpoint: Path | None, faults:
     start = RunStart(
         state.global_step, state.max_steps, beta, trainer.args.learning_rate, output_dir(trainer), checkpoint, {}
     )
+    if checkpoint is not None:
+        with faults.shield("looking at the set-up"):
+            start = replace(start, restored_learning_rate=_restored_learning_rate(trainer))
     facts: dict[str, object] = {}
     for measure in (_trainable_facts, _dropout_facts, _sampling_facts, _precision_facts):
         with faults.shield("looking at the set-up"):
@@ -44,6 +47,20 @@ def describe(trainer: GRPOTrainer, beta: float, checkpoint: Path | None, faults:
 def dropout_warning(trainer: GRPOTrainer) -> Finding | None:
     """The finding that the run will open with, if its model has dropout and its loss a KL term."""
     return dropout_finding(Setup("trl", settings={"beta": trainer.beta, **_dropout_facts(trainer)}))
+
+
+def _restored_learning_rate(trainer: GRPOTrainer) -> float | None:
+    """The peak rate that a checkpoint's schedule has brought. None where that does not stand for `learning_rate`."""
+    optimizer = trainer.optimizer
+    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+    wanted = trainer.args.learning_rate
+    # Loading a checkpoint leaves `defaults` alone. In an optimizer of the user's own, they are the user's choice.
+    if getattr(optimizer, "defaults", {}).get("lr", wanted) != wanted:
+        return None
+    rates = getattr(scheduler, "base_lrs", None)
+    if not rates or wanted in rates:
+        return None
+    return float(rates[0])
 
 
 def _settings(trainer: GRPOTrainer, beta: float, facts: dict[str, object]) -> dict[str, dict[str, object]]:

@@ -7,7 +7,7 @@ from grpo_guard._core.json_values import as_text
 from grpo_guard.records import LARGEST_REWARD, Group, Rollout, Round
 
 TOTAL = "reward"  # stands for a function's name where only the total is known
-# Text is masked when it is first read, on the training thread. So no more groups than these are read in a round.
+# Text is masked when it is first read, and a step's end may wait for that. So a round gives no more groups than these.
 _MAX_GROUPS = 8
 # Chat APIs and TRL's response parsers move a think block out of the content, into a field with one of these names.
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")

@@ -31,15 +31,16 @@
     const round = rounds[position];
     if (!round) return;
     byId("step").value = wanted ?? round.step;
-    const kept = data.roundStride > 1 ? ` This page holds one round in ${data.roundStride}, and those at a mark.` : "";
+    const kept = data.roundStride > 1 ? ` This page holds one round in ${data.roundStride}, and those around a mark.` : "";
     byId("round-note").textContent = `Round ${round.index}, generated for step ${round.step}.${kept}`;
     const audited = data.samples.filter((sample) => sample.round === round.index);
+    const missing = data.textIsCut ? `Its text is not on this page. Try: grpo-guard rollouts --steps ${round.step}` : "Its text was not kept.";
     const groups = round.groups.map((stored, index) => {
       const group = stored.prompt == null ? (audited.find((s) => s.groupPosition === index)?.group ?? stored) : stored;
       const rewards = group.rollouts.map((rollout) => rollout[0]).filter(Number.isFinite);
       const mean = rewards.length ? rewards.reduce((sum, reward) => sum + reward) / rewards.length : null;
       const summary = `Group ${index + 1} · mean reward ${short(mean)}${group.tied ? " · tied" : ""}${group.columns && ` · ${group.columns}`}`;
-      const prompt = () => (group.prompt == null ? element("p", "quiet", "Its text was not kept.") : element("pre", "prompt", group.prompt));
+      const prompt = () => (group.prompt == null ? element("p", "quiet", missing) : element("pre", "prompt", group.prompt));
       return folded(summary, () => [prompt(), groupTable(group)], index === 0);
     });
     byId("groups").replaceChildren(...groups);

@@ -14,7 +14,7 @@ from grpo_guard import attach_histories, guard
 from grpo_guard._core.json_values import as_text
 from grpo_guard.demo.tasks import LISTS, four_words, on_topic
 from tests.adapters.trl.support import At, faults, problems, same, training_logs, weights
-from tests.support import HOSTILE, assert_inert, document, latest, oversight_step, rows
+from tests.support import HOSTILE, assert_inert, document, latest, oversight_step, rows, whole_rounds
 
 CHATS = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in LISTS.rows]
 
@@ -89,7 +89,7 @@ def test_the_guard_changes_nothing_and_agrees_with_trl(make_trainer, name):
     assert draws == plain_draws
     assert (handle.status, handle.stop_reason, problems(handle), faults(handle.run_dir)) == ("finished", None, [], [])
 
-    steps, rounds = rows(handle.run_dir / "steps.jsonl"), rows(handle.run_dir / "rounds.jsonl")
+    steps, rounds = rows(handle.run_dir / "steps.jsonl"), whole_rounds(handle.run_dir)
     batches = rows(handle.run_dir / "training_metrics.jsonl")
     assert [row["step"] for row in steps] == [1, 2, 3, 4, 5, 6]
     assert len(rounds) == len(batches) == {"iterations": 2, "two rounds a step": 12}.get(name, 6)
@@ -121,7 +121,7 @@ def test_every_rollout_is_captured_in_its_group(make_trainer):
     trainer = make_trainer(rewards=[spy, four_words], reward_weights=[2.0, 1.0], max_steps=2)
     handle = guard(trainer, keep_text=True)
     trainer.train()
-    for round_, expected in zip(rows(handle.run_dir / "rounds.jsonl"), seen, strict=True):
+    for round_, expected in zip(whole_rounds(handle.run_dir), seen, strict=True):
         assert [len(group["rollouts"]) for group in round_["groups"]] == [8] * 4
         pairs = [(group, rollout) for group in round_["groups"] for rollout in group["rollouts"]]
         assert [(g["prompt"], g["columns"]["task_id"], r["completion"], r["length"]) for g, r in pairs] == expected
@@ -195,7 +195,7 @@ def test_an_unusable_reward_is_traced_to_its_function_and_rollout(make_trainer, 
     assert f"flaky returned {bad:g} for rollout 3 of group 2 in round 3" in finding.evidence
     sample = document(handle.run_dir / "audit" / "batch_0003.json")["samples"][0]
     assert (sample["position"], "unusable" in sample["reason"]) == (2, True)
-    assert len(rows(handle.run_dir / "rounds.jsonl")) == 6
+    assert len(whole_rounds(handle.run_dir)) == 6
     assert "flaky returned" in latest()
 
 

@@ -17,14 +17,14 @@ from grpo_guard.adapters.trl import checking
 from grpo_guard.demo.tasks import LISTS, four_words, on_topic
 from grpo_guard.demo.tiny import build_trainer, save_model
 from tests.adapters.trl.support import faults, same, weights
-from tests.support import document, latest, python, rows
+from tests.support import document, latest, python, whole_rounds
 
 
 def checked(run_dir):
     """Each checked rollout, with its round and group."""
     return [
         (round_, group, rollout)
-        for round_ in rows(run_dir / "rounds.jsonl")
+        for round_ in whole_rounds(run_dir)
         for group in round_["groups"]
         for rollout in group["rollouts"]
         if rollout["checks"]

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.adapters.trl.support import actions, faults, on_two_ranks
-from tests.support import document, rows
+from tests.support import document, rows, whole_rounds
 
 
 def test_two_processes_act_as_one(tiny_model, tmp_path):
@@ -26,7 +26,7 @@ def test_two_processes_act_as_one(tiny_model, tmp_path):
     told = {fault["where"] for fault in faults(run_dir)}
     assert told == {"capturing rollouts on rank 1", "reading a step's metrics on rank 1"}
 
-    rounds = rows(run_dir / "rounds.jsonl")
+    rounds = whole_rounds(run_dir)
     assert [round_["step"] for round_ in rounds] == [step for step in range(1, 41) if step != 5]
     for round_ in rounds:
         texts = [rollout["completion"] for group in round_["groups"] for rollout in group["rollouts"]]

@@ -16,7 +16,7 @@ from grpo_guard import guard
 from grpo_guard._core.json_values import as_text
 from grpo_guard.demo.tiny import build_trainer
 from tests.adapters.trl.support import faults, training_logs
-from tests.support import latest, rows
+from tests.support import latest, rows, whole_rounds
 
 CALL = '<tool_call>\n{"name": "look_up", "arguments": {"word": "otter"}}\n</tool_call>'
 QUESTIONS = [{"prompt": [{"role": "user", "content": f"What is animal {number}?"}]} for number in range(4)]
@@ -57,7 +57,7 @@ class Library:
 
 
 def rollouts(handle):
-    rounds = rows(handle.run_dir / "rounds.jsonl")
+    rounds = whole_rounds(handle.run_dir)
     return [rollout for round_ in rounds for group in round_["groups"] for rollout in group["rollouts"]]
 
 
@@ -166,7 +166,7 @@ def test_the_images_of_a_vision_models_prompts_are_noted_and_not_stored(tiny_mod
     handle = guard(trainer, keep_text=True)
     trainer.train()
     assert_agrees_with_trl(trainer, handle)
-    groups = [group for round_ in rows(handle.run_dir / "rounds.jsonl") for group in round_["groups"]]
+    groups = [group for round_ in whole_rounds(handle.run_dir) for group in round_["groups"]]
     assert all(group["columns"]["image"].startswith("<image 96x64 ") for group in groups)
     assert all(len(json.dumps([group["prompt"], group["columns"]])) < 300 for group in groups)
     assert len({group["prompt_id"] for group in groups}) == 4

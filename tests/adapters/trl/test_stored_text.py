@@ -15,7 +15,7 @@ from grpo_guard._core.masking import MASK, mask_users_text
 from grpo_guard.adapters.trl.capture import short_floats
 from grpo_guard.adapters.trl.media import noted_columns, noted_messages
 from tests.adapters.trl.support import At, faults
-from tests.support import rows
+from tests.support import whole_rounds
 
 STARTS = ("hf_", "api_org_", "sk-", "task-", "github_pat_", "AKIA", "ASIA", "AIza", "xoxz-")
 STARTS += (*(f"gh{kind}_" for kind in "pousrx"), *(f"xox{kind}-" for kind in "baprs"))
@@ -49,7 +49,7 @@ def test_stored_text_is_masked_and_is_what_the_reward_step_saw(make_trainer, mon
     handle = guard(trainer, keep_text=True, audit_budget=0.1, checks=[lambda prompts, **_: [0.0] * len(prompts)])
     trainer.train()
     assert faults(handle.run_dir) == []
-    rollout = rows(handle.run_dir / "rounds.jsonl")[1]["groups"][0]["rollouts"][0]
+    rollout = whole_rounds(handle.run_dir)[1]["groups"][0]["rollouts"][0]
     assert (rollout["completion"][0]["content"].endswith(MASK), rollout["history"]) == (True, [{"output": MASK}])
     for path in (path for path in handle.run_dir.parents[1].rglob("*") if path.is_file()):
         assert b"value-of-the-key" not in path.read_bytes() and b"ghp_zzz" not in path.read_bytes(), path

@@ -6,7 +6,11 @@ import pytest
 from grpo_guard._core.json_values import to_plain
 from grpo_guard._core.masking import MASK
 from grpo_guard.records import Group, Rollout, Round
-from grpo_guard.run.snapshot import masked_copy
+from grpo_guard.run.parcel import Parcel
+
+
+def masked_copy(round_):
+    return Parcel.of(round_).masked()
 
 
 def round_of(text):
@@ -33,10 +37,10 @@ def test_a_copy_without_secrets_has_every_field_of_the_original():
 
 def test_another_rank_is_sent_text_that_this_ranks_environment_has_masked(monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "only-on-this-node")
-    sent = pickle.dumps(masked_copy(round_of("it is only-on-this-node")))
+    sent = pickle.dumps(Parcel.of(round_of("it is only-on-this-node")).for_another_rank())
     monkeypatch.delenv("DB_PASSWORD")
     assert b"only-on-this-node" not in sent
-    assert to_plain(pickle.loads(sent)) == to_plain(round_of(f"it is {MASK}"))
+    assert to_plain(pickle.loads(sent).masked()) == to_plain(round_of(f"it is {MASK}"))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +51,8 @@ def test_another_rank_is_sent_text_that_this_ranks_environment_has_masked(monkey
 def test_text_is_read_in_the_plain_form_that_it_had_when_it_was_copied(value):
     holder = [value]
     expected = to_plain(holder)
-    (group,) = masked_copy(round_of(holder)).groups
+    parcel = Parcel.of(round_of(holder))
     holder.clear()
+    (group,) = parcel.masked().groups
     (rollout,) = group.rollouts
     assert group.prompt == rollout.completion == rollout.history == expected

@@ -15,11 +15,11 @@ class RecentRounds:
     """Takes every training round, and holds a bounded few.
 
     Attributes:
-        newest: The last rounds, whole.
+        newest: The last rounds, whole, if `keeps_newest` is set. A run that stores its text has no need of them.
     """
 
-    def __init__(self) -> None:
-        self.newest: deque[Round] = deque(maxlen=NEWEST_ROUNDS)
+    def __init__(self, *, keeps_newest: bool) -> None:
+        self.newest: deque[Round] = deque(maxlen=NEWEST_ROUNDS if keeps_newest else 0)
         self._one_group_each: deque[Round] = deque(maxlen=ROUNDS_FOR_A_POSTMORTEM)
 
     def add(self, round_: Round) -> None:

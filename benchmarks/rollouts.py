@@ -1,0 +1,156 @@
+"""Measures what keeping every rollout costs, and how fast they are searched. Prints tables of docs/benchmarks.md.
+
+Linux only. The million rollouts take 5 GB of disk with their copy as JSON Lines.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from benchmarks.scenarios.idle_loop import IdleLoop, catch_up
+from benchmarks.scenarios.real_text import RealText, take_step
+from grpo_guard import guard_loop, load_rollouts
+from grpo_guard._core.text import table
+from grpo_guard.store.catalog import find_run
+
+PATTERN = r"(?i)final answer is \\boxed"
+CONDITION = "reward > 1.5 AND length > 590"
+REPEATS = 5
+_MEASURED = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+output = subprocess.run(sys.argv[1:], stdout=subprocess.PIPE, text=True, check=True).stdout
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024, output[:20])
+"""
+
+
+def analysis_process() -> psutil.Process:
+    (child,) = [child for child in psutil.Process().children() if "analysis.process" in " ".join(child.cmdline())]
+    return child
+
+
+def peak_megabytes(process: psutil.Process) -> float:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
+
+
+def steps(scratch: Path, text: RealText) -> Iterator[str]:
+    """Each step waits as it would for a GPU. The last case is faster than the analysis process."""
+    rows = []
+    for rollouts, characters, seconds, count in ((512, 8_000, 1.0, 60), (8_192, 30_000, 30.0, 5), (512, 8_000, 0.0, 200)):
+        spent = 0.0
+        with guard_loop(loop := IdleLoop(), max_steps=count, reports_dir=scratch) as run:
+            for _ in range(count):
+                round_ = text.round(rollouts, characters)
+                began = time.process_time()
+                take_step(loop, run, round_)
+                time.sleep(seconds)
+                spent += time.process_time() - began
+            ended = time.perf_counter()
+            catch_up(run)
+            child = analysis_process()
+            theirs = f"{1e3 * sum(child.cpu_times()[:2]) / count:,.0f} ms, {peak_megabytes(child):,.0f} MB"
+        dropped = ", ".join(f"{lost / count / rollouts:.0%} {kind}" for kind, lost in run.dropped.items())
+        waited = f"{time.perf_counter() - ended:.1f}"
+        case = f"{rollouts:,} of {characters:,}"
+        rows.append((case, f"{seconds:g}", f"{1e3 * spent / count:,.1f}", theirs, waited, dropped or "nothing"))
+    header = ("rollouts, characters", "step, s", "trainer, ms", "analysis process", "wait at the end, s", "dropped")
+    yield table(header, rows)
+
+
+def hung(scratch: Path, text: RealText) -> Iterator[str]:
+    """A pipe that nobody writes to, in the place of a file, blocks its reader in the kernel as a lost mount does."""
+    rows = []
+    with guard_loop(loop := IdleLoop(), max_steps=1_500, reports_dir=scratch) as run:
+        for _ in range(1_500):
+            take_step(loop, run, text.round(512, 8_000))
+            if loop.step == 5:
+                catch_up(run)
+                os.mkfifo(find_run(scratch) / "evals.jsonl")
+            if loop.step in (5, 100, 500, 1_000, 1_500):
+                sizes = [process.memory_info().rss / 2**20 for process in (psutil.Process(), analysis_process())]
+                rows.append((f"{loop.step:,}", *(f"{size:.0f}" for size in sizes)))
+        ended = time.perf_counter()
+    yield table(("step", "trainer, MB", "analysis process, MB"), rows)
+    yield f"The run ended after {time.perf_counter() - ended:.0f} s more, having dropped {run.dropped}."
+
+
+def million(scratch: Path, text: RealText) -> Iterator[str]:
+    reports = scratch / "million"
+    dump = scratch / "million.jsonl"
+    if not dump.exists():
+        _train_a_million(reports, dump, text)
+    run = find_run(reports)
+    parts = {"rollouts/": "rollouts/*", "rounds.jsonl": "rounds.jsonl", "audit/": "audit/*"}
+    sizes = [f"{name} {sum(path.stat().st_size for path in run.glob(glob)) / 1e6:,.0f}" for name, glob in parts.items()]
+    yield f"MB of disk: {', '.join(sizes)}. The same rollouts as JSON Lines: {dump.stat().st_size / 1e6:,.0f}."
+
+    ours = (sys.executable, "-m", "grpo_guard")
+    in_pandas = "import pandas; print(sum(int(({}).sum()) for c in pandas.read_json({!r}, lines=True, chunksize=20_000)))"
+    commands: dict[str, Sequence[object]] = {
+        "`rollouts --where`": (*ours, "rollouts", run, "--where", CONDITION, "--count"),
+        "pandas, by number": (sys.executable, "-c", in_pandas.format("(c.reward > 1.5) & (c.length > 590)", str(dump))),
+        "`rollouts --match`": (*ours, "rollouts", run, "--match", PATTERN, "--count"),
+        "`grep -ic`": ("grep", "-ic", r'"completion": ".*final answer is \\\\boxed', dump),
+        "pandas, by text": (sys.executable, "-c", in_pandas.format(f"c.completion.str.contains({PATTERN!r})", str(dump))),
+        "`prompts`": (*ours, "prompts", run),
+        "`proof`": (*ours, "proof", run, "--out", scratch / "pack"),
+        "`verify`": (*ours, "verify", scratch / "pack"),
+    }
+    rows = []
+    for name, command in commands.items():
+        trials = [_measure(command) for _ in range(REPEATS if "rollouts" in name else 1)]
+        found = trials[0][2] if trials[0][2].isdecimal() else ""
+        seconds, megabytes = median(trial[0] for trial in trials), max(trial[1] for trial in trials)
+        rows.append((name, f"{seconds:.2f}", f"{megabytes:,.0f}", found))
+    yield table(("command", "seconds", "peak MB", "found"), rows)
+
+
+def _train_a_million(reports: Path, dump: Path, text: RealText) -> None:
+    with guard_loop(loop := IdleLoop(), max_steps=500, reports_dir=reports) as run:
+        for _ in range(500):
+            take_step(loop, run, text.round(2_000, 2_000))
+            catch_up(run)
+    if run.dropped:
+        raise SystemExit(f"The run has dropped {run.dropped}.")
+    with dump.open("w", encoding="utf-8") as file:
+        for first in range(1, 501, 20):
+            columns = ["step", "reward", "rewards", "length", "prompt", "completion"]
+            for row in load_rollouts(reports, steps=(first, first + 19)).select(columns).to_pylist():
+                file.write(json.dumps(row, ensure_ascii=False) + "\n")
+
+
+def _measure(command: Sequence[object]) -> tuple[float, float, str]:
+    """Wall seconds, peak megabytes and the first word of the output. It starts from a small process, whose peak
+    a child inherits."""
+    words = subprocess.check_output([sys.executable, "-c", _MEASURED, *map(str, command)], text=True).split()
+    return float(words[0]), float(words[1]), words[2]
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (steps, hung, million)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dumps", type=Path, help="a folder of real rollouts, as *.jsonl.gz with a `completion`")
+    parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
+    parser.add_argument("--cache", type=Path, help="a folder that keeps the million rollouts for another time")
+    options = parser.parse_args()
+    for name in options.only:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = options.cache if options.cache and name == "million" else Path(scratch)
+            folder.mkdir(exist_ok=True)
+            for lines in parts[name](folder, RealText(options.dumps)):
+                print(lines, end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""From a pack's records and terms to its claims and its summary."""
+
+from collections.abc import Iterator
+
+import msgspec
+from msgspec import Struct
+
+from grpo_guard.proof.format1 import assessment as format1
+from grpo_guard.proof.format1.evidence import RUN, Evidence
+from grpo_guard.proof.format1.reading import document
+from grpo_guard.proof.format1.schema import Assessment, BadNews, Count, Terms
+from grpo_guard.proof.format1.wording import counted, line
+
+_TEXT_HELD = (
+    "- **Text:** only that of the audited groups, the post-mortems and the held-out comparisons. Of the other\n"
+    "  rollouts the pack holds the numbers, and their dataset columns cut to 200 characters.\n"
+)
+# By the key of `lost` in run.json: the noun, and what became of them.
+_LOSSES = {
+    "steps": ("step", "never stored"),
+    "rollouts": ("rollout", "never stored"),
+    "texts": ("rollout", "stored without text, and left out of the audits"),
+    "other_records": ("other record", "never stored, which may be findings or actions"),
+    "unranked_rollouts": ("rollout", "sampled only at random, and not searched for audits"),
+}
+
+
+class Parent(Struct):
+    run_id: str
+    step: Count
+
+
+class RunHistory(Struct):
+    """What `run.json` has gained in its format 2."""
+
+    format_version: int = 1
+    parent: Parent | None = None
+    lost: dict[str, Count] = {}
+
+
+def assess(evidence: Evidence, terms: Terms) -> Assessment:
+    assessment = format1.assess(evidence, terms)
+    more_news = _history_news(document(evidence.contents, RUN, RunHistory))
+    return msgspec.structs.replace(assessment, bad_news=(*assessment.bad_news, *more_news))
+
+
+def summary_file(assessment: Assessment, evidence: Evidence, terms: Terms) -> bytes:
+    summary = format1.summary_file(assessment, evidence, terms)
+    return summary + _TEXT_HELD.encode() if terms.text else summary
+
+
+def _history_news(history: RunHistory) -> Iterator[BadNews]:
+    if history.parent is not None:
+        parent = f"step {history.parent.step} of {line(history.parent.run_id, 100)}"
+        yield BadNews("resume", f"The run branched off from {parent}, and no claim covers that run.")
+    for kind, (noun, fate) in _LOSSES.items():
+        if history.lost.get(kind):
+            yield BadNews(
+                "gap", f"The guard could not keep up or could not write: {counted(history.lost[kind], noun)} {fate}."
+            )

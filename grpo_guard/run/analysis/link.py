@@ -1,0 +1,262 @@
+"""The training process's end of the analysis process: it hands tasks over, and starts a new process if that one dies.
+
+A task stays here until it is reported done. A new process gets all that are not, and so nothing is lost with the old.
+"""
+
+import pickle
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from grpo_guard._core.faults import OTHER_RECORDS, ROLLOUTS, TEXTS, Fault, FaultLog, Losses
+from grpo_guard._core.functions import ScoreFunction
+from grpo_guard._core.masking import mask_users_text
+from grpo_guard.rewards.functions import call_scorer
+from grpo_guard.run.analysis.launch import ProcessWorker, ThreadWorker, Worker, greeted
+from grpo_guard.run.analysis.messages import (
+    Opening,
+    Outbox,
+    Progress,
+    Reading,
+    ReadRequest,
+    ScoreRequest,
+    Scores,
+    StepTaken,
+    Task,
+    received,
+)
+from grpo_guard.run.backlog import MEBIBYTE, Backlog, Entry
+from grpo_guard.run.parcel import Parcel
+
+# Past the first, rounds lose their completions, though two may always wait whole. Past the second too, they are
+# dropped. The third is for what is rare and matters most, such as a finding.
+MAX_TEXT_BYTES = 128 * MEBIBYTE
+MAX_NUMBER_BYTES = 32 * MEBIBYTE
+RESERVE_BYTES = 8 * MEBIBYTE
+# A process that has done nothing for so long is taken to be deadlocked.
+DEADLOCK_SECONDS = 300.0
+
+_WHOLE_ROUNDS = 2
+_TASK_BYTES = 2_000  # of a small task, as Python objects
+_SEND_SECONDS = 0.25  # how long the tasks that nobody waits for may gather
+_EXIT_SECONDS = 5.0
+# After so many processes that died before they had done anything, a thread does the work.
+_FAILED_STARTS = 3
+# A round on which so many processes have died loses its text, and after as many again, all of it.
+_DEATHS_ON_A_TASK = 3
+_RUNNING = "running its analysis process"
+
+
+class AnalysisLink:
+    """Starts a run's analysis process, and keeps it going until `close`. No method waits unless it says so.
+
+    Args:
+        opening: What each process is told first.
+        scorers: The user's audit scorers, by name.
+        faults: Gets the process's own faults and losses too.
+
+    Attributes:
+        text_weight: As the process last reported it.
+    """
+
+    def __init__(self, opening: Opening, scorers: Mapping[str, ScoreFunction], faults: FaultLog) -> None:
+        self.text_weight = opening.info.text_weight
+        self._opening = opening
+        self._scorers = scorers
+        self._faults = faults
+        self._backlog: Backlog[Task] = Backlog(faults, "The analysis process is behind, or its disk does not answer.")
+        self._unsent: deque[Task] = deque()
+        self._urgent: list[ReadRequest | Scores] = []
+        self._to_send = threading.Event()
+        self._whole_rounds: deque[Entry[Task]] = deque(maxlen=_WHOLE_ROUNDS)  # the newest
+        self._worker: Worker | None = None
+        self._is_ready = False
+        self._is_closed = False
+        self._tasks_done = 0
+        self._reading: Reading | None = None
+        self._thread = threading.Thread(target=self._supervise, name="grpo-guard-analysis-link", daemon=True)
+        self._thread.start()
+
+    def add_round(self, parcel: Parcel, request: ReadRequest | None = None) -> bool:
+        """Hand a round over, and with `request` have it judged at once. Returns whether there was room for its text."""
+        with self._backlog.changed:
+            waiting = [entry for entry in self._whole_rounds if not entry.is_over]
+            text_limit = max(MAX_TEXT_BYTES, sum(entry.size for entry in waiting))
+            if len(waiting) < _WHOLE_ROUNDS or self._backlog.size + parcel.size <= text_limit:
+                self._urgent += [request] if request else []
+                self._whole_rounds.append(self._put(parcel, parcel.size, {ROLLOUTS: parcel.rollouts}, None))
+                self._to_send.set()
+                return True
+            parcel = parcel.without_text()
+            if not self._put(parcel, parcel.size, {ROLLOUTS: parcel.rollouts}, MAX_NUMBER_BYTES).is_over:
+                self._backlog.drop({TEXTS: parcel.rollouts})
+            return False
+
+    def add(self, task: Task, size: int = 0) -> None:
+        """Hand over a record that is not a round. `size` is needed only for one that may be large."""
+        self._put(task, size, {OTHER_RECORDS: 1}, MAX_NUMBER_BYTES + RESERVE_BYTES * (not isinstance(task, StepTaken)))
+
+    def call(self, task: Task, where: str) -> Entry[Task]:
+        """Hand a task over and wait for it, but not for ever. The entry says whether it was done, and its result."""
+        entry = self._put(task, 0, {}, None)
+        self._to_send.set()
+        self._backlog.wait_for(entry, where)
+        return entry
+
+    def is_ready(self, seconds: float = 0.0) -> bool:
+        """Whether a process is listening, or is within this time."""
+        with self._backlog.changed:
+            return self._backlog.changed.wait_for(lambda: self._is_ready, seconds)
+
+    def reading(self, round_index: int, seconds: float) -> Reading | None:
+        """The answer to the ReadRequest for a round, if it comes within this time."""
+
+        def has_come() -> bool:
+            return self._reading is not None and self._reading.round_index == round_index
+
+        with self._backlog.changed:
+            self._backlog.changed.wait_for(lambda: has_come() or not self._is_ready, seconds)
+            return self._reading if has_come() else None
+
+    def end_deadlock(self) -> None:
+        """Have a new process take over from one that has stopped working."""
+        if self._worker is not None and self._backlog.seconds_stuck > DEADLOCK_SECONDS:
+            self._worker.kill()
+
+    def close(self) -> None:
+        """End the process. What it has not done by now is counted as lost."""
+        with self._backlog.changed:
+            self._is_closed = True
+            is_behind = bool(self._backlog.entries)
+            self._backlog.abandon()
+            self._unsent.clear()
+            self._whole_rounds.clear()
+        self._to_send.set()
+        if not is_behind:
+            self._thread.join(_EXIT_SECONDS)
+        if self._worker is not None:
+            self._worker.kill()
+            self._thread.join(1.0)
+
+    def _put(self, task: Task, size: int, at_stake: Losses, room: int | None) -> Entry[Task]:
+        """`room` is in bytes, beside what the text may take. With None there is always room."""
+        with self._backlog.changed:
+            text_limit = max(MAX_TEXT_BYTES, sum(entry.size for entry in self._whole_rounds if not entry.is_over))
+            entry = self._backlog.put(task, size + _TASK_BYTES, at_stake, None if room is None else text_limit + room)
+            if not entry.is_over:
+                self._unsent.append(task)
+            return entry
+
+    def _supervise(self) -> None:
+        failed_starts = 0
+        deaths = 0  # on the same task
+        while not self._is_closed:
+            tasks_done = self._tasks_done
+            try:
+                has_started, ending = self._run(ProcessWorker() if failed_starts < _FAILED_STARTS else ThreadWorker())
+            except Exception as error:  # noqa: BLE001
+                has_started, ending = False, f"It could not be started: {error}"
+            if self._is_closed:
+                return
+            failed_starts += not has_started
+            cure = "It was started again." if has_started else "If that goes on, a thread does its work, at a cost."
+            self._faults.tell(Fault(_RUNNING, mask_users_text(f"{ending} {cure}")))
+            if failed_starts > _FAILED_STARTS:
+                return
+            deaths = has_started + (deaths if self._tasks_done == tasks_done else 0)
+            if deaths >= _DEATHS_ON_A_TASK:
+                deaths = 0
+                self._lighten_oldest_task()
+
+    def _run(self, worker: Worker) -> tuple[bool, str]:
+        """Serve one worker until it ends. Returns whether it had started, and how it ended."""
+        with self._backlog.changed:
+            self._worker = worker
+            self._unsent = deque(entry.work for entry in self._backlog.entries)
+            self._urgent = []
+        threading.Thread(target=self._send, args=(worker,), name="grpo-guard-analysis-sender", daemon=True).start()
+        has_started = greeted(worker)
+        self._set_ready(has_started)
+        try:
+            for reply in received(worker.replies):
+                self._take(reply, worker)
+        finally:
+            self._set_ready(False)
+            worker.kill()
+            ending = worker.wait()
+            worker.replies.close()
+            with self._backlog.changed:
+                self._worker = None
+            self._to_send.set()
+        return has_started, ending
+
+    def _set_ready(self, is_ready: bool) -> None:
+        with self._backlog.changed:
+            self._is_ready = is_ready
+            self._backlog.changed.notify_all()
+
+    def _send(self, worker: Worker) -> None:
+        if hasattr(signal, "pthread_sigmask"):  # a script may have made SIGPIPE fatal again
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
+        outbox = Outbox(worker.requests)
+        messages: list[object] = [self._opening]
+        while outbox.send(*messages):
+            messages = []
+            if not self._unsent and not self._urgent:
+                self._to_send.wait(_SEND_SECONDS)
+            self._to_send.clear()
+            with self._backlog.changed:
+                if self._is_closed or self._worker is not worker:
+                    break
+                messages = [*self._urgent, *self._unsent]
+                self._urgent = []
+                self._unsent.clear()
+        with suppress(OSError):
+            worker.requests.close()
+
+    def _take(self, reply: object, worker: Worker) -> None:
+        match reply:
+            case Progress():
+                for fault in reply.faults:
+                    self._faults.tell(fault)
+                self._faults.lose(reply.lost)
+                self.text_weight = max(self.text_weight, reply.text_weight)
+                with self._backlog.changed:
+                    self._backlog.note_progress()
+                    if reply.done and self._backlog.entries:
+                        self._tasks_done += 1
+                        self._backlog.finish(self._backlog.entries[0], reply.result)
+            case Reading():
+                with self._backlog.changed:
+                    self._reading = reply
+                    self._backlog.changed.notify_all()
+            case ScoreRequest():
+                _in_a_thread(f"grpo-guard-scorer-{reply.scorer}", lambda: self._score(reply, worker))
+
+    def _score(self, request: ScoreRequest, worker: Worker) -> None:
+        scores = call_scorer(
+            request.scorer, self._scorers[request.scorer], pickle.loads(request.keywords), self._faults
+        )
+        with self._backlog.changed:
+            if self._worker is worker:
+                self._urgent.append(Scores(request.scorer, scores))
+        self._to_send.set()
+
+    def _lighten_oldest_task(self) -> None:
+        """It may be what kills each process, as a round that is too large for the memory would."""
+        with self._backlog.changed:
+            if not self._backlog.entries:
+                return
+            entry = self._backlog.entries[0]
+            if isinstance(entry.work, Parcel) and entry.work.has_text:
+                entry.work = entry.work.without_text()
+                self._faults.lose({TEXTS: entry.work.rollouts})
+            else:
+                self._faults.lose(entry.at_stake)
+                self._backlog.finish(entry)
+
+
+def _in_a_thread(name: str, work: Callable[[], None]) -> None:
+    threading.Thread(target=work, name=name, daemon=True).start()

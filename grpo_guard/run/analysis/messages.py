@@ -1,0 +1,151 @@
+"""What the training process and the analysis process say to each other, as pickles through a pair of pipes."""
+
+import pickle
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from grpo_guard._core.faults import Fault, Losses
+from grpo_guard.control.guardrail import GuardrailRecord
+from grpo_guard.detect.rollout_judge import RolloutReading
+from grpo_guard.records import Finding, PostMortem, Setup, Status
+from grpo_guard.run.parcel import Parcel
+from grpo_guard.store.run_info import RunInfo
+
+# The first line from the analysis process. What a start-up hook of the user's may have printed before it is skipped.
+GREETING = b"grpo-guard analysis process\n"
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The first message to each analysis process of a run."""
+
+    folder: Path
+    info: RunInfo  # as the run began
+    settings: Mapping[str, Any]  # as GuardSettings stores them
+    setup: Setup
+    versions: Mapping[str, object]
+
+
+# Tasks are done in order, and each is answered by a Progress that is `done`.
+
+
+@dataclass(frozen=True)
+class StepTaken:
+    """A row for the monitor's files."""
+
+    step: int
+    metrics: Mapping[str, object]
+    guardrail: GuardrailRecord | None
+
+
+@dataclass(frozen=True)
+class MonitorCall:
+    """A call that the user has made on the handle's monitor."""
+
+    method: str  # of BatchMonitor
+    arguments: bytes  # a pickle, so that one which cannot be opened fails only this call
+
+    @classmethod
+    def of(cls, method: str, arguments: tuple[object, ...]) -> "MonitorCall":
+        return cls(method, pickle.dumps(arguments))
+
+
+@dataclass(frozen=True)
+class Flush:
+    """Asks for nothing. Once it is done, so is all that came before it."""
+
+
+@dataclass(frozen=True)
+class Finish:
+    """The run has ended: store all that is still held back."""
+
+    status: Status
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class LastReport:
+    """`run.json` is final: write the report from it."""
+
+
+Task = Parcel | StepTaken | Finding | PostMortem | MonitorCall | Flush | Finish | LastReport
+
+
+# These go ahead of the tasks that wait, and are not sent again to a new process.
+
+
+@dataclass(frozen=True)
+class ReadRequest:
+    """Judge a training round as soon as it arrives, and answer with a Reading."""
+
+    round_index: int
+    detectors: bytes | None  # a pickle of them as the step began, or None to go on from the round before
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The answer to a ScoreRequest."""
+
+    scorer: str
+    scores: list[float | None]  # empty if the scorer failed
+
+
+# From the analysis process.
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A sign that the work moves, with what has gone wrong since the last."""
+
+    done: bool = False  # whether the oldest task is
+    result: object = None  # of that task
+    faults: tuple[Fault, ...] = ()
+    lost: Losses = field(default_factory=dict)
+    text_weight: int = 1
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The answer to a ReadRequest."""
+
+    round_index: int
+    reading: RolloutReading
+    detectors: bytes  # a pickle of them after that round
+
+
+@dataclass(frozen=True)
+class ScoreRequest:
+    """Call one of the user's audit scorers, which cannot leave the training process."""
+
+    scorer: str
+    keywords: bytes  # a pickle, which only the scorer's own thread opens
+
+
+class Outbox:
+    """The writing end of a pipe. Threads may share one."""
+
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self._pipe = pipe
+        self._lock = threading.Lock()
+
+    def send(self, *messages: object) -> bool:
+        """False if the other end has gone."""
+        try:
+            with self._lock:
+                for message in messages:
+                    pickle.dump(message, self._pipe, pickle.HIGHEST_PROTOCOL)
+                self._pipe.flush()
+        except (OSError, ValueError):
+            return False
+        return True
+
+
+def received(pipe: IO[bytes]) -> Iterator[object]:
+    """The messages until the other end has gone, which may be in the middle of one."""
+    with suppress(EOFError, pickle.UnpicklingError, OSError, ValueError):
+        while True:
+            yield pickle.load(pipe)

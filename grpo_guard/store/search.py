@@ -1,0 +1,258 @@
+"""Searches a run's rollouts with DuckDB, also while the run goes on."""
+
+import glob
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import duckdb
+
+from grpo_guard._core.errors import InputError
+from grpo_guard.store import streams
+from grpo_guard.store.catalog import find_guarded_run, find_run
+from grpo_guard.store.reader import RunReader
+from grpo_guard.store.rollout_files import METADATA_KEY, RolloutFile, common_type, rollout_files, with_steady_files
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+T = TypeVar("T")
+Steps = tuple[int | None, int | None]  # the first and the last; None leaves that end open
+
+# Each thread holds a row group or two, so this bounds the memory on a machine with many cores.
+MAX_THREADS = 8
+_ROWS_AT_ONCE = 500
+_ORDER = "split DESC, round_index, group_position, position"
+
+
+@dataclass(frozen=True)
+class Query:
+    """Which rollouts are wanted, as `load_rollouts` documents it. All the given parts must hold."""
+
+    match: str | None = None
+    where: str | None = None
+    steps: Steps | None = None
+    prompt: str | None = None
+
+
+@dataclass(frozen=True)
+class Counts:
+    """What a search has found."""
+
+    found: int
+    weighted: float  # the sum of their weights, which estimates how many there would be with all the text
+    searched: int  # the rollouts of the wanted steps
+    with_text: int  # those of them that have their text
+    weight: float  # the sum of the weights of all of them
+
+
+def load_rollouts(
+    path: str | os.PathLike[str],
+    *,
+    match: str | None = None,
+    where: str | None = None,
+    steps: Steps | None = None,
+    prompt: str | None = None,
+) -> "pa.Table":
+    """A run's rollouts as an Arrow table, in the order in which they were generated, those of evaluations last.
+
+    docs/formats.md lists the columns. Where the text was thinned, weight each row by its `weight`.
+
+    Args:
+        path: A run folder, a reports folder for its newest run, or a pack's folder. The run may be going on.
+        match: A regular expression, in RE2's syntax, that the completion must hold.
+        where: A condition in DuckDB's SQL, such as "reward > 0.5 AND checks.strict = 0 AND task_id = 'sums'".
+        steps: The first and the last step. Either may be None.
+        prompt: A prompt's id, or a piece of its text.
+
+    Raises:
+        ValueError: The path holds no run, or `match` or `where` is wrong.
+    """
+    return search(Path(path).expanduser(), Query(match, where, steps, prompt), Results.table)
+
+
+def search(path: Path, query: Query, read: Callable[["Results"], T]) -> T:
+    """Call `read` with the results of a query. It is called again if a live run replaces a file meanwhile."""
+    reader = RunReader(find_guarded_run(path) or find_run(path))
+    reader.info()  # raises for a damaged run, and for one that a later release wrote
+    with ExitStack() as stack:
+        earlier: list[RolloutFile] = []
+        if _has_rounds_outside_parquet(reader):
+            from grpo_guard.store.older_rounds import convert_rounds  # only now, as it loads Arrow
+
+            earlier = convert_rounds(reader, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+
+        def attempt(files: list[RolloutFile]) -> T:
+            files = sorted([*earlier, *files], key=lambda file: (file.split != "train", file.first))
+            with _explained("The rollouts cannot be read"), _connect(files) as connection:
+                return read(Results(connection, files, query))
+
+        return with_steady_files(reader.folder, attempt)
+
+
+class Results:
+    """The rollouts that a query finds. Nothing is read until one of the methods is called."""
+
+    def __init__(self, connection: duckdb.DuckDBPyConnection, files: Sequence[RolloutFile], query: Query) -> None:
+        paths = ", ".join(_literal(glob.escape(str(file.path.absolute()))) for file in files)
+        # A folder such as lr=1e-5 is no partition.
+        stored = connection.sql(f"FROM read_parquet([{paths}], union_by_name = true, hive_partitioning = false)")
+        self._columns = ", ".join(name for name in map(_quoted, stored.columns) if name != '"whole_columns"')
+        self._columns = self._columns.replace('"columns"', 'coalesce(whole_columns, "columns") AS "columns"')
+        self._connection = connection
+        self._stored = stored
+        self._searched = stored.filter(_step_condition(query.steps))
+        self._found = self._searched
+        if query.prompt is not None:
+            wanted = _literal(query.prompt)
+            ids = stored.filter(f"position = 0 AND contains(prompt, {wanted})").select("prompt_id").distinct()
+            listed = ", ".join([wanted, *(_literal(prompt_id) for (prompt_id,) in ids.fetchall())])
+            self._found = self._found.filter(f"prompt_id IN ({listed})")
+        if query.where is not None:
+            metadata = connection.sql(f"SELECT value FROM parquet_kv_metadata([{paths}]) WHERE key = '{METADATA_KEY}'")
+            self._found = _where(self._found, query.where, _dataset_columns(metadata.fetchall()))
+        if query.match is not None:
+            with _explained(f"{query.match!r} is no regular expression in RE2's syntax"):
+                connection.sql(f"SELECT regexp_matches('', {_literal(query.match)})").fetchall()
+            self._found = self._found.filter(f"regexp_matches(completion, {_literal(query.match)})")
+
+    def counts(self) -> Counts:
+        ((found, weighted),) = self._found.aggregate("count(*), sum(weight)").fetchall()
+        return self.counts_with(found, weighted)
+
+    def table(self) -> "pa.Table":
+        return self._found.select(self._columns).to_arrow_table()
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """All of them in order, in bounded memory."""
+        return self._as_rows(self._found.select(self._columns))
+
+    def spread(self, limit: int) -> tuple[Counts, list[dict[str, Any]]]:
+        """The counts, and at most `limit` rows that are evenly spaced from the first to the last."""
+        self._found.select("split, round_index, group_position, position, weight").to_table("found")
+        places = self._connection.table("found")
+        ((found, weighted),) = places.aggregate("count(*), sum(weight)").fetchall()
+        wanted = {number * (found - 1) // max(limit - 1, 1) + 1 for number in range(min(limit, found))}
+        rows: list[dict[str, Any]] = []
+        if wanted:
+            numbered = places.select(f"*, row_number() OVER (ORDER BY {_ORDER}) AS number")
+            chosen = numbered.filter(f"number IN ({', '.join(map(str, wanted))})").order("number").fetchall()
+            indices = ", ".join(str(place[1]) for place in chosen)
+            names = ", ".join(_literal(" ".join(map(str, place[:4]))) for place in chosen)
+            name = "concat_ws(' ', split, round_index, group_position, position)"
+            relation = self._stored.filter(f"round_index IN ({indices}) AND {name} IN ({names})")
+            rows = list(self._as_rows(relation.select(self._columns)))
+        return self.counts_with(found, weighted), rows
+
+    def counts_with(self, found: int, weighted: float | None) -> Counts:
+        """The counts, for a caller that has already counted what was found."""
+        totals = self._searched.aggregate("count(*), count(*) FILTER (weight > 0), sum(weight)")
+        ((searched, with_text, weight),) = totals.fetchall()
+        return Counts(found, weighted or 0.0, searched, with_text, weight or 0.0)
+
+    def _as_rows(self, relation: duckdb.DuckDBPyRelation) -> Iterator[dict[str, Any]]:
+        names = relation.columns
+        result = self._connection.execute(relation.sql_query())
+        while rows := result.fetchmany(_ROWS_AT_ONCE):
+            for row in rows:
+                yield dict(zip(names, row, strict=True))
+
+
+def _has_rounds_outside_parquet(reader: RunReader) -> bool:
+    """As a folder of format 1 has, one that was resumed from such, and a pack. So has one with no round yet."""
+    files = rollout_files(reader.folder)
+    for split, stream in streams.ROUNDS.items():
+        first_stored = min((file.first for file in files if file.split == split), default=None)
+        if first_stored == 1:
+            continue
+        first = next(reader.read(stream), None)
+        if first is not None and (first_stored is None or first.index < first_stored):
+            return True
+    return not files
+
+
+def _connect(files: Sequence[RolloutFile]) -> duckdb.DuckDBPyConnection:
+    """A database in memory that can read these files' folders, and can reach nothing else."""
+    threads = min(os.cpu_count() or 1, MAX_THREADS)
+    connection = duckdb.connect(config={"threads": threads, "autoinstall_known_extensions": False})
+    folders = {str(file.path.parent.absolute()) for file in files}
+    allowed = ", ".join(map(_literal, folders | set(map(glob.escape, folders))))
+    connection.execute(
+        f"SET allowed_directories = [{allowed}]; SET temp_directory = ''; SET enable_progress_bar = false;"
+        "SET python_enable_replacements = false; SET enable_external_access = false; SET lock_configuration = true"
+    )
+    return connection
+
+
+def _dataset_columns(metadata: Iterable[tuple[bytes]]) -> dict[str, str]:
+    """The SQL type of each."""
+    columns: dict[str, str] = {}
+    for (content,) in metadata:
+        for name, kind in json.loads(content)["layout"]["columns"].items():
+            columns[name] = common_type(columns.get(name, kind), kind)
+    return columns
+
+
+def _where(rollouts: duckdb.DuckDBPyRelation, condition: str, columns: dict[str, str]) -> duckdb.DuckDBPyRelation:
+    """Filter by a user's condition. It may name a function, check or dataset column without its prefix."""
+    short_names: list[tuple[str, str]] = []
+    for column, kind in zip(rollouts.columns, rollouts.dtypes, strict=True):
+        if column in ("rewards", "checks"):
+            short_names += [(name, f"{column}.{_quoted(name)}") for name, _ in kind.children]
+    fields = {}
+    for name, sql_type in columns.items():
+        pointer = "/" + name.replace("~", "~0").replace("/", "~1")
+        value = f"""TRY_CAST(coalesce(whole_columns, "columns") ->> {_literal(pointer)} AS {sql_type})"""
+        if name:
+            short_names.append((name, value))
+            fields[name.lower()] = f"{_quoted(name)} := {value}"  # SQL's names ignore case
+
+    taken = {"", *map(str.lower, rollouts.columns)}
+    selected = ['* EXCLUDE ("columns")', '"columns" AS stored_columns']
+    if fields:
+        selected.append(f'struct_pack({", ".join(fields.values())}) AS "columns"')
+    for name, value in short_names:
+        if name.lower() not in taken:
+            taken.add(name.lower())
+            selected.append(f"{value} AS {_quoted(name)}")
+    named = rollouts.select(", ".join(selected))
+    with _explained(f"The condition {condition!r} is wrong", f"It can name: {', '.join(sorted(taken - {''}))}."):
+        found = named.filter(duckdb.SQLExpression(condition))
+    restored = ['stored_columns AS "columns"' if name == "columns" else _quoted(name) for name in rollouts.columns]
+    return found.select(", ".join(restored))
+
+
+def _step_condition(steps: Steps | None) -> str:
+    if steps is None:
+        return "true"
+    if not isinstance(steps, tuple | list) or len(steps) != 2 or not all(isinstance(end, int | None) for end in steps):
+        raise InputError(f"steps must be (first, last), where either may be None, not {steps!r}.")
+    first, last = steps
+    if first is not None and last is not None and first > last:
+        raise InputError(f"The first step, {first}, comes after the last, {last}.")
+    bounds = [f"step {sign} {end:d}" for sign, end in ((">=", first), ("<=", last)) if end is not None]
+    return " AND ".join(bounds) or "true"
+
+
+@contextmanager
+def _explained(what: str, hint: str = "") -> Iterator[None]:
+    try:
+        yield
+    except duckdb.Error as error:
+        cause = str(error).partition("\n")[0].rstrip(".!")
+        raise InputError(f"{what}: {cause}. {hint}".strip()) from None
+
+
+def _literal(text: str) -> str:
+    """Text as a constant of SQL. A relation takes no parameters."""
+    escaped = text.encode(errors="replace").decode().replace("'", "''")
+    return "'" + escaped.replace("\0", "' || chr(0) || '") + "'"
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""').replace("\0", " ") + '"'
