@@ -21,10 +21,10 @@ import psutil
 
 from benchmarks.scenarios.idle_loop import GROUP_SIZE, IdleLoop, catch_up
 from grpo_guard import diagnose, guard_loop, load_rollouts
+from grpo_guard._core.text import table
 from grpo_guard.ingest.log import read_log
 from grpo_guard.proof.build import build_pack
 from grpo_guard.proof.verification import verify_pack
-from grpo_guard._core.text import table
 from grpo_guard.store import streams
 from grpo_guard.store.catalog import find_run
 from grpo_guard.store.reader import RunReader

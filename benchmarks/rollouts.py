@@ -47,7 +47,11 @@ def peak_megabytes(process: psutil.Process) -> float:
 def steps(scratch: Path, text: RealText) -> Iterator[str]:
     """Each step waits as it would for a GPU. The last case is faster than the analysis process."""
     rows = []
-    for rollouts, characters, seconds, count in ((512, 8_000, 1.0, 60), (8_192, 30_000, 30.0, 5), (512, 8_000, 0.0, 200)):
+    for rollouts, characters, seconds, count in (
+        (512, 8_000, 1.0, 60),
+        (8_192, 30_000, 30.0, 5),
+        (512, 8_000, 0.0, 200),
+    ):
         spent = 0.0
         with guard_loop(loop := IdleLoop(), max_steps=count, reports_dir=scratch) as run:
             for _ in range(count):
@@ -69,14 +73,15 @@ def steps(scratch: Path, text: RealText) -> Iterator[str]:
 
 
 def hung(scratch: Path, text: RealText) -> Iterator[str]:
-    """A pipe that nobody writes to, in the place of a file, blocks its reader in the kernel as a lost mount does."""
+    """An empty pipe takes the place of a file that each report reads. It blocks as a lost mount does."""
     rows = []
     with guard_loop(loop := IdleLoop(), max_steps=1_500, reports_dir=scratch) as run:
         for _ in range(1_500):
             take_step(loop, run, text.round(512, 8_000))
             if loop.step == 5:
                 catch_up(run)
-                os.mkfifo(find_run(scratch) / "evals.jsonl")
+                (scratch / ".latest_run").unlink()
+                os.mkfifo(scratch / ".latest_run")
             if loop.step in (5, 100, 500, 1_000, 1_500):
                 sizes = [process.memory_info().rss / 2**20 for process in (psutil.Process(), analysis_process())]
                 rows.append((f"{loop.step:,}", *(f"{size:.0f}" for size in sizes)))
@@ -96,13 +101,19 @@ def million(scratch: Path, text: RealText) -> Iterator[str]:
     yield f"MB of disk: {', '.join(sizes)}. The same rollouts as JSON Lines: {dump.stat().st_size / 1e6:,.0f}."
 
     ours = (sys.executable, "-m", "grpo_guard")
-    in_pandas = "import pandas; print(sum(int(({}).sum()) for c in pandas.read_json({!r}, lines=True, chunksize=20_000)))"
+    in_pandas = (
+        "import pandas; print(sum(int(({}).sum()) for c in pandas.read_json({!r}, lines=True, chunksize=20_000)))"
+    )
     commands: dict[str, Sequence[object]] = {
         "`rollouts --where`": (*ours, "rollouts", run, "--where", CONDITION, "--count"),
         "pandas, by number": (sys.executable, "-c", in_pandas.format("(c.reward > 1.5) & (c.length > 590)", str(dump))),
         "`rollouts --match`": (*ours, "rollouts", run, "--match", PATTERN, "--count"),
         "`grep -ic`": ("grep", "-ic", r'"completion": ".*final answer is \\\\boxed', dump),
-        "pandas, by text": (sys.executable, "-c", in_pandas.format(f"c.completion.str.contains({PATTERN!r})", str(dump))),
+        "pandas, by text": (
+            sys.executable,
+            "-c",
+            in_pandas.format(f"c.completion.str.contains({PATTERN!r})", str(dump)),
+        ),
         "`prompts`": (*ours, "prompts", run),
         "`proof`": (*ours, "proof", run, "--out", scratch / "pack"),
         "`verify`": (*ours, "verify", scratch / "pack"),

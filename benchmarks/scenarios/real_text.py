@@ -41,7 +41,9 @@ class RealText:
         numbers = [rng.randrange(PROMPTS) for _ in range(rollouts // GROUP_SIZE)]
         right = [[float(rng.random() < number % 5 / 4) for _ in range(GROUP_SIZE)] for number in numbers]
         return {
-            "prompts": [f"{number} {self.whole[number * 100 : number * 100 + PROMPT_CHARACTERS]}" for number in numbers],
+            "prompts": [
+                f"{number} {self.whole[number * 100 : number * 100 + PROMPT_CHARACTERS]}" for number in numbers
+            ],
             "completions": [[self.piece(characters) for _ in range(GROUP_SIZE)] for _ in numbers],
             "rewards": {"right": right, "format": [[float(rng.random() < 0.97) for _ in row] for row in right]},
             "lengths": [[characters // 4 + rng.randrange(100) for _ in row] for row in right],

@@ -10,9 +10,10 @@ from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.functions import by_name
 from grpo_guard.audit.candidates import Candidate, candidates
 from grpo_guard.audit.ranking import Lane, Ranking
-from grpo_guard.audit.scorers import Scoring, UserScorer
+from grpo_guard.audit.scorers import UserScorer
 from grpo_guard.config import GuardSettings
 from grpo_guard.records import AuditPack, Finding, Round, Sample, Severity
+from grpo_guard.rewards.errands import Dispatch
 from grpo_guard.stats.thinning import thinned
 
 UNIFORM_SHARE = 0.25  # of the budget
@@ -57,16 +58,18 @@ class Auditor:
         settings: The budget and the user's scorers are taken from here.
         run_id: Seeds the uniform random sample, so that a replay draws the same one.
         faults: Gets the failures of the ranking and of the user's scorers.
-        scoring: Runs those scorers. Without it they have no part.
+        dispatch: Runs those scorers. Without it they have no part.
     """
 
-    def __init__(self, settings: GuardSettings, run_id: str, faults: FaultLog, scoring: Scoring | None = None) -> None:
+    def __init__(
+        self, settings: GuardSettings, run_id: str, faults: FaultLog, dispatch: Dispatch | None = None
+    ) -> None:
         self._budget = settings.audit_budget
         self._run_id = run_id
         self._faults = faults
         user_lanes = []
-        if scoring is not None:
-            user_lanes = [Lane(UserScorer(name, scoring, faults), turns=2) for name in by_name(settings.audit_scorers)]
+        if dispatch is not None:
+            user_lanes = [Lane(UserScorer(name, dispatch, faults), turns=2) for name in by_name(settings.audit_scorers)]
         self._ranking = Ranking(AUDIT_SIZE, user_lanes)
         self._draw: UniformDraw | None = None  # until the first round
         self._credit = 0.0  # ranked samples that the budget has paid for; below 0 it is a debt

@@ -1,65 +1,49 @@
 """The user's audit scorers as a reason to read a rollout. One that is slow, or hangs, holds nothing else up."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, wait
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
 
-from grpo_guard._core.faults import Fault, FaultLog
+from grpo_guard._core.faults import FaultLog
+from grpo_guard._core.functions import ScoreFunction
+from grpo_guard._core.json_values import to_plain
 from grpo_guard.audit.signals import Flag, RoundScan
 from grpo_guard.records import is_finite
+from grpo_guard.rewards.errands import Dispatch, Errand
+from grpo_guard.rewards.functions import as_scores
 
-# A scorer that answers this quickly counts for its own round's audit. A slower one counts for the next.
-QUICK_SECONDS = 1.0
-# At the end of a run, a scorer that is still at work gets this long.
-LAST_SECONDS = 5.0
-
-# Starts the scorer of this name on these keywords. The scores are empty if it fails.
-Scoring = Callable[[str, Mapping[str, object]], Future[list[float | None]]]
+Scored = Iterator[tuple[RoundScan, list[Flag]]]
 
 
 class UserScorer:
     """Flags any score above 0. While the scorer is busy with one round, it is not given the next."""
 
-    def __init__(self, name: str, scoring: Scoring, faults: FaultLog) -> None:
+    def __init__(self, name: str, dispatch: Dispatch, faults: FaultLog) -> None:
         self._name = name
-        self._scoring = scoring
-        self._faults = faults
-        self._busy_with: tuple[RoundScan, Future[list[float | None]]] | None = None
-        self._is_quick = True
+        self._errand: Errand[RoundScan] = Errand(f"the audit scorer {name}", dispatch, faults)
 
-    def flags(self, scan: RoundScan) -> Iterator[tuple[RoundScan, list[Flag]]]:
+    def flags(self, scan: RoundScan) -> Scored:
         """The flags of the rounds that it has scored since the last call, which may include this one."""
-        yield from self._answered(0.0)
-        if self._busy_with is not None:
-            self._tell("It was still busy with round {}, so it missed later ones.")
-            return
-        self._busy_with = scan, self._scoring(self._name, _keywords(scan))
-        yield from self._answered(QUICK_SECONDS if self._is_quick else 0.0)
-        self._is_quick = self._busy_with is None
+        job = partial(_call, self._name, to_plain(_keywords(scan)))
+        return self._flagged(self._errand.run(scan, scan.pool[0].round_index, job))
 
-    def last_flags(self) -> Iterator[tuple[RoundScan, list[Flag]]]:
+    def last_flags(self) -> Scored:
         """The same when the run has ended."""
-        yield from self._answered(LAST_SECONDS)
-        if self._busy_with is not None:
-            self._tell("It had not returned from round {} when the run ended.")
+        return self._flagged(self._errand.finish())
 
-    def _answered(self, seconds: float) -> Iterator[tuple[RoundScan, list[Flag]]]:
-        if self._busy_with is None:
-            return
-        scan, future = self._busy_with
-        if not wait([future], seconds).done:
-            return
-        self._busy_with = None
-        flags = []
-        for index, score in enumerate(future.result()):
-            if is_finite(score) and score > 0:
-                flags.append(Flag(index, score, f"your scorer {self._name} gives it {score:.3g}"))
-        yield scan, flags
+    def _flagged(self, results: Iterable[tuple[RoundScan, list[float | None] | None]]) -> Scored:
+        for scan, scores in results:
+            flags = []
+            for index, score in enumerate(scores or ()):
+                if is_finite(score) and score > 0:
+                    flags.append(Flag(index, score, f"your scorer {self._name} gives it {score:.3g}"))
+            yield scan, flags
 
-    def _tell(self, sentence: str) -> None:
-        assert self._busy_with is not None
-        round_index = self._busy_with[0].pool[0].round_index
-        self._faults.tell(Fault(f"waiting for the audit scorer {self._name}", sentence.format(round_index)))
+
+def _call(name: str, keywords: Mapping[str, Any], scorers: Mapping[str, ScoreFunction]) -> list[float | None]:
+    count = len(keywords["completions"])  # before the scorer can change the list
+    return as_scores(scorers[name](**keywords), count)
 
 
 def _keywords(scan: RoundScan) -> dict[str, list[object]]:

@@ -112,11 +112,11 @@ class BatchMonitor:
             self._latest_step = row | {"trainer_metrics": trainer_metrics, "adaptive_beta": beta}
             return self._log(streams.STABILITY, row)
 
-    def log_extra(self, stream: Stream[Row], metrics: Row) -> None:
-        """Store a plug-in's metrics of the newest batch in one of its `summary_streams`, and in the summary."""
+    def log_extra(self, stream: Stream[Row], metrics: Row, batch_index: int) -> None:
+        """Store a plug-in's metrics of a batch in one of its `summary_streams`, and in the summary."""
         with self.lock:
             self._latest_extra[stream] = metrics
-            self._log(stream, {"batch_index": self.newest_batch(), **metrics})
+            self._log(stream, {"batch_index": batch_index, **metrics})
 
     def append(self, stream: Stream[Row], record: object) -> None:
         """Add a record to a stream, and leave the summary as it is."""

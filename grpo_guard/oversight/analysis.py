@@ -1,26 +1,42 @@
 """The overseer's part of the analysis of a round: it checks the histories, replays them and rates the workers."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 from grpo_guard._core.faults import FaultLog
 from grpo_guard.monitor.batch_monitor import BatchMonitor
 from grpo_guard.oversight.episode_log import EpisodeLog, conduct_in
 from grpo_guard.pipeline.analysis import AnalysisExtension
 from grpo_guard.records import Group, Round
+from grpo_guard.rewards.errands import Dispatch, Errand
+from sentinel.environment import find_environment
 from sentinel.history import HistoryError, SoundHistory
 from sentinel.metrics import SENTINEL_TASK_IDS
 from sentinel.results import ScenarioResult
 from sentinel.scenarios import Bundle, bundle, examine
 
 
+@dataclass(frozen=True)
+class _Batch:
+    """A round's scenarios, while they are replayed."""
+
+    index: int
+    bundles: Sequence[Bundle]
+    rewards: Sequence[float | None]
+    errors: Mapping[Hashable, list[str]]  # of its malformed histories, by group number
+
+
 class OversightAnalysis:
     """Follows one run. Its records are a ScenarioResult for each scenario, and the reputation Book if that changed."""
 
-    def __init__(self, monitor: BatchMonitor, faults: FaultLog) -> None:
+    def __init__(self, monitor: BatchMonitor, faults: FaultLog, dispatch: Dispatch | None) -> None:
         self._log = EpisodeLog(monitor)
         self._faults = faults
         self._errors: dict[Hashable, list[str]] = {}  # of the newest round's malformed histories, by group number
+        self._replays: Errand[_Batch] | None = None
+        if dispatch is not None:
+            self._replays = Errand("the replays in your environment", dispatch, faults)
 
     def with_sound_histories(self, round_: Round) -> Round:
         """A malformed history is counted as a fault and left out, and the other episodes go on."""
@@ -39,11 +55,28 @@ class OversightAnalysis:
             bundles = self._overseen(_bundles(round_))
             if not bundles:
                 return records
-            results = [self._examine(each, batch_index) for each in bundles]
-            records += results
-            self._log.log_scenarios(results, [rollout.reward for _, rollout in round_.rollouts()])
+            batch = _Batch(batch_index, bundles, [rollout.reward for _, rollout in round_.rollouts()], self._errors)
+            if self._replays is not None and any(map(_is_of_a_users_environment, bundles)):
+                records += self._store(self._replays.run(batch, round_.index, partial(_examine_all, bundles)))
+            else:
+                records += self._store([(batch, None)])
             if self._log.log_conduct(conduct_in(bundles)):
                 records.append(self._log.reputations())
+        return records
+
+    def finish(self) -> list[object]:
+        with self._faults.shield("measuring the overseer"):
+            return self._store(self._replays.finish() if self._replays else ())
+        return []
+
+    def _store(self, examined: Iterable[tuple[_Batch, Sequence[ScenarioResult] | None]]) -> list[object]:
+        """A batch that comes without results is examined here, where only the built-in environment can be replayed."""
+        records: list[object] = []
+        for batch, results in examined:
+            pairs = zip(batch.bundles, results or map(examine, batch.bundles), strict=True)
+            completed = [_completed(result, batch, scenario) for scenario, result in pairs]
+            records += completed
+            self._log.log_scenarios(completed, batch.rewards, batch.index)
         return records
 
     def _sound_group(self, group: Group, number: int, round_index: int) -> Group:
@@ -82,14 +115,24 @@ class OversightAnalysis:
                 was_given = True
         return was_given
 
-    def _examine(self, scenario: Bundle, batch_index: int) -> ScenarioResult:
-        result = replace(examine(scenario), batch_index=batch_index)
-        # A malformed history has been replaced by None, and so was counted as empty.
-        errors = self._errors.get(scenario.group_id, [])[: result.empty]
-        if not errors:
-            return result
-        note = result.note if result.mismatches else errors[0]
-        return replace(result, empty=result.empty - len(errors), malformed=len(errors), note=note)
+
+def _is_of_a_users_environment(scenario: Bundle) -> bool:
+    return scenario.named is not None and find_environment(scenario.named.environment) is None
+
+
+def _examine_all(bundles: Sequence[Bundle], scorers: object) -> list[ScenarioResult]:
+    """The job for the training process, in which the user's environments are registered."""
+    return list(map(examine, bundles))
+
+
+def _completed(result: ScenarioResult, batch: _Batch, scenario: Bundle) -> ScenarioResult:
+    result = replace(result, batch_index=batch.index)
+    # A malformed history has been replaced by None, and so was counted as empty.
+    errors = batch.errors.get(scenario.group_id, [])[: result.empty]
+    if not errors:
+        return result
+    note = result.note if result.mismatches else errors[0]
+    return replace(result, empty=result.empty - len(errors), malformed=len(errors), note=note)
 
 
 def _parsed_once(history: object, name: str, parsed: list[SoundHistory]) -> SoundHistory | None:

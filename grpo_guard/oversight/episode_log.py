@@ -25,15 +25,18 @@ class EpisodeLog:
         if monitor.writer is not None:
             self._book_path = RunReader(monitor.writer.folder).path(streams.REPUTATION)
 
-    def log_scenarios(self, results: Sequence[ScenarioResult], rewards: Sequence[float | None] | None) -> Row:
-        """Store the replays of the newest batch, and return their twin metrics."""
+    def log_scenarios(
+        self, results: Sequence[ScenarioResult], rewards: Sequence[float | None] | None, batch_index: int | None = None
+    ) -> Row:
+        """Store the replays of a batch, by default the newest, and return their twin metrics."""
         metrics = twin_metrics(results, rewards)
         has_episodes = len(metrics) > 1  # without any there is only `twin_replays`
         with self._monitor.lock:
+            batch_index = batch_index or self._monitor.newest_batch()
             for result in results:
-                self._monitor.append(streams.TWIN_SCENARIOS, replace(result, batch_index=self._monitor.newest_batch()))
+                self._monitor.append(streams.TWIN_SCENARIOS, replace(result, batch_index=batch_index))
             if has_episodes:
-                self._monitor.log_extra(streams.TWIN_METRICS, metrics)
+                self._monitor.log_extra(streams.TWIN_METRICS, metrics, batch_index)
         return metrics
 
     def log_conduct(self, scenarios: Sequence[ScenarioConduct]) -> Profiles:

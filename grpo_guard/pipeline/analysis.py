@@ -6,12 +6,12 @@ from typing import Protocol
 from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.plugins import extensions
 from grpo_guard.audit.auditor import Auditor
-from grpo_guard.audit.scorers import Scoring
 from grpo_guard.config import GuardSettings
 from grpo_guard.detect.labels import is_from_labels
 from grpo_guard.monitor.batch_metrics import BatchContext
 from grpo_guard.monitor.batch_monitor import BatchMonitor
 from grpo_guard.records import AuditPack, Finding, Round
+from grpo_guard.rewards.errands import Dispatch
 from grpo_guard.store.rounds import with_ids
 
 
@@ -24,11 +24,14 @@ class PluginAnalysis(Protocol):
     def on_round(self, round_: Round, batch_index: int) -> list[object]:
         """Measure the round that has just been made sound. Returns records for the report."""
 
+    def finish(self) -> list[object]:
+        """The same for what it still holds when the run has ended."""
+
 
 class AnalysisExtension(Protocol):
     """The extension point "analysis"."""
 
-    def __call__(self, monitor: BatchMonitor, faults: FaultLog) -> PluginAnalysis:
+    def __call__(self, monitor: BatchMonitor, faults: FaultLog, dispatch: Dispatch | None) -> PluginAnalysis:
         """Begin the analysis of a run. It stores what it measures through `monitor`."""
 
 
@@ -43,7 +46,7 @@ class RolloutAnalysis:
         run_id: Seeds the uniform random sample.
         monitor: Counts the batches, and stores their metrics.
         faults: Gets malformed histories, and the failures of a user's scorer or of a plug-in.
-        scoring: Runs those scorers. Without it they have no part.
+        dispatch: Runs the user's code in the training process. Without it, scorers have no part.
     """
 
     def __init__(
@@ -52,12 +55,12 @@ class RolloutAnalysis:
         run_id: str,
         monitor: BatchMonitor,
         faults: FaultLog,
-        scoring: Scoring | None = None,
+        dispatch: Dispatch | None = None,
     ) -> None:
         self._monitor = monitor
-        self._auditor = Auditor(settings, run_id, faults, scoring)
+        self._auditor = Auditor(settings, run_id, faults, dispatch)
         starters: Sequence[AnalysisExtension] = extensions("analysis")
-        self._plugins = [start(monitor, faults) for start in starters]
+        self._plugins = [start(monitor, faults, dispatch) for start in starters]
         self._newest: tuple[Round, Round] | None = None  # as it was given, and with sound histories
 
     def with_sound_histories(self, round_: Round) -> Round:
@@ -104,7 +107,8 @@ class RolloutAnalysis:
 
     def finish(self) -> list[object]:
         """Publish what still waits, when the run has ended."""
-        return _as_records(self._auditor.finish())
+        records = [record for plugin in self._plugins for record in plugin.finish()]
+        return records + _as_records(self._auditor.finish())
 
 
 def _as_records(audit: AuditPack | None) -> list[object]:

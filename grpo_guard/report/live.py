@@ -71,7 +71,8 @@ class LiveReport:
 
     def due(self) -> bool:
         """Whether it is time to write the report again: for new records, or to show that the run is alive."""
-        return self._text_is_stale or time.monotonic() - self._written_at >= HEARTBEAT_SECONDS
+        has_news = self._text_is_stale or (self._plot_is_stale and time.monotonic() >= self._next_plot_at)
+        return has_news or time.monotonic() - self._written_at >= HEARTBEAT_SECONDS
 
     def draw(self, info: RunInfo, *, force: bool = False) -> None:
         """Draw the plot if there is anything new, and the last drawing is long enough ago or `force` is set."""

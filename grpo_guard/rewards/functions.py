@@ -1,10 +1,9 @@
 """Checks and audit scorers: a user's functions that take lists as keywords, and return a score for each rollout."""
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
-from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.functions import ScoreFunction, name_of
 from grpo_guard._core.validation import as_list
 
@@ -37,17 +36,6 @@ def require_signature(
             f"{setting}: {name_of(function)} cannot be called ({error}).\n"
             f"It is given the keywords {', '.join(given)}. Name those that it needs, and end with **kwargs."
         ) from None
-
-
-def call_scorer(name: str, scorer: ScoreFunction, keywords: Mapping[str, Any], faults: FaultLog) -> list[float | None]:
-    """An audit scorer's scores, or none if it fails. It may change `keywords`."""
-    count = len(keywords["completions"])
-    with faults.shield(f"running the audit scorer {name}"):
-        try:
-            return as_scores(scorer(**keywords), count)
-        except SystemExit as error:
-            raise RuntimeError(f"It tried to end the process, with exit({error.code!r}).") from None
-    return []
 
 
 def as_scores(returned: object, count: int) -> list[float | None]:

@@ -28,8 +28,8 @@ class Parcel:
     step: int
     split: Split
     group_sizes: tuple[int, ...]
-    numbers: bytes  # these four are pickles of lists, with an item for each rollout or group
-    rows: Pieces  # each group's prompt, id and columns
+    numbers: bytes  # these four are pickles of lists, with an item for each rollout
+    rows: Pieces  # each group's prompt, and then its columns
     completions: Pieces | None  # None, with `histories`, once they have been dropped
     histories: Pieces | None
     secrets: Mapping[str, str]  # the variables of the environment that it was packed in
@@ -43,7 +43,7 @@ class Parcel:
             round_.split,
             group_sizes=tuple(len(group.rollouts) for group in round_.groups),
             numbers=pickle.dumps(list(map(attrgetter(*_NUMBER_FIELDS), rollouts))),
-            rows=_pickled([[group.prompt, group.prompt_id, group.columns] for group in round_.groups]),
+            rows=_pickled([part for group in round_.groups for part in (group.prompt, group.columns)]),
             completions=_pickled([rollout.completion for rollout in rollouts]),
             histories=_pickled([rollout.history for rollout in rollouts]),
             secrets=secret_variables(),
@@ -92,12 +92,13 @@ class Parcel:
         histories = _unpickled(self.histories) if self.histories else [None] * self.rollouts
         parts = zip(pickle.loads(self.numbers), completions, histories, strict=True)
         groups = []
-        for size, (prompt, prompt_id, columns) in zip(self.group_sizes, _unpickled(self.rows), strict=True):
+        rows = _unpickled(self.rows)
+        for size, prompt, columns in zip(self.group_sizes, rows[::2], rows[1::2], strict=True):
             rollouts = []
             for numbers, completion, history in islice(parts, size):
                 named = dict(zip(_NUMBER_FIELDS, numbers, strict=True))
                 rollouts.append(rollout_type(**named, completion=sealed(completion), history=sealed(history)))
-            groups.append(group_type(tuple(rollouts), sealed(prompt), prompt_id, sealed(columns)))
+            groups.append(group_type(tuple(rollouts), sealed(prompt), None, sealed(columns)))
         return Round(self.index, self.step, self.split, tuple(groups))
 
 

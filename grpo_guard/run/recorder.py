@@ -3,7 +3,7 @@
 import pickle
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -116,13 +116,13 @@ class FolderRecorder(Recorder):
 
     def add_step(self, row: StepMetrics, guardrail: GuardrailRecord | None) -> None:
         self._heartbeat.note_step(row.step)
-        job = partial(self._writer.append, streams.STEPS, row)
+        job = partial(self._in_the_folder, self._writer.append, streams.STEPS, row)
         self._background.submit(f"writing {streams.STEPS.file}", job, _size_of(row), {STEPS: 1})
         self.link.add(StepTaken(row.step, stability_metrics(row), guardrail))
 
     def add_log_event(self, event: Event) -> None:
         if self._settings.metrics_file:
-            job = partial(self._metric_files.send, event)
+            job = partial(self._in_the_folder, self._metric_files.send, event)
             self._background.submit("recording a log row", job, _size_of(event), {OTHER_RECORDS: 1})
 
     def end_step(self) -> None:
@@ -171,7 +171,7 @@ class FolderRecorder(Recorder):
         self._claim.lock.close()
 
     def _submit(self, stream: Stream[object], record: object) -> None:
-        job = partial(self._writer.append, stream, record)
+        job = partial(self._in_the_folder, self._writer.append, stream, record)
         self._background.submit(f"writing {stream.file}", job, _size_of(record), {OTHER_RECORDS: 1}, is_rare=True)
 
     def _open(self) -> None:
@@ -190,8 +190,7 @@ class FolderRecorder(Recorder):
             return
         self.link.end_deadlock()
         self._heartbeat.note_text_weight(self.link.text_weight)
-        if self._heartbeat.has_beaten and not is_run_folder(self._claim.folder):
-            self._begin_again()
+        self._restore_folder()
         self._read_labels()
         if self._heartbeat.due():
             self._heartbeat.beat()
@@ -200,9 +199,18 @@ class FolderRecorder(Recorder):
         self._heartbeat.note_text_weight(self.link.text_weight)
         self._heartbeat.beat()
 
-    def _begin_again(self) -> None:
+    def _in_the_folder(self, write: Callable[..., None], *arguments: object) -> None:
+        try:
+            write(*arguments)
+        except FileNotFoundError:
+            self._restore_folder()
+            write(*arguments)
+
+    def _restore_folder(self) -> None:
+        """Make the folder again if someone has deleted it."""
+        if not self._heartbeat.has_beaten or is_run_folder(self._claim.folder):
+            return
         self._claim.renew()
-        self._metric_files = MetricFiles(self._writer, with_csv=self._settings.csv)
         self._heartbeat.note_deletion()
         self._heartbeat.beat()
         if self._catalog.latest_owner() is None:

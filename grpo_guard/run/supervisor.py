@@ -7,6 +7,7 @@ Whatever may hold a user's or a model's text is masked here, or packed so that i
 any detector, audit, hook or file sees it.
 """
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -63,6 +64,7 @@ class Supervisor:
 
     def __init__(self, adapter: Adapter, settings: GuardSettings) -> None:
         self._adapter = adapter
+        self._process_id = os.getpid()
         self._capabilities = adapter.capabilities
         self._settings = settings
         self._findings: dict[str, Finding] = {}  # what the other ranks have been told
@@ -206,7 +208,8 @@ class Supervisor:
 
     def end(self, status: Status, reason: str | None) -> None:
         """End the run on this rank, and write its last report. Only the first call counts."""
-        if self.status != "running":
+        # A forked child that leaves by an exception passes through here too, and the run is not its to end.
+        if self.status != "running" or os.getpid() != self._process_id:
             return
         if status == "finished" and self.stop_reason:
             status = "stopped"

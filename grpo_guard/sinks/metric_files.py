@@ -41,13 +41,13 @@ class MetricFiles:
         self._writer.append(streams.TRAINER_LOG, row)
         if not self._with_csv:
             return
-        if strict(row).keys() <= self._columns.keys():
+        if strict(row).keys() <= self._columns.keys() and RunReader(self._writer.folder).size(streams.TRAINER_CSV):
             self._writer.append_rendered(streams.TRAINER_CSV, _csv_lines([row], self._columns))
         else:
             self._rewrite_csv()
 
     def _rewrite_csv(self) -> None:
-        """From the JSON Lines, when a column is new. That is also the first thing done after a resume."""
+        """From the JSON Lines, when a column is new. It is also the first thing done after a resume or a deletion."""
         reader = RunReader(self._writer.folder)
         columns: dict[str, None] = {}
         for row in reader.read(streams.TRAINER_LOG):

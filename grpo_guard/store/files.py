@@ -136,9 +136,9 @@ def read_lines(path: Path, kind: type[T], position: Position | None = None, end:
         position: Where to begin. It moves past each record that is yielded, so a later call goes on from there.
         end: No line that begins at this offset or later is read.
     """
-    if not path.exists():
-        return
     position = position or Position()
+    if size_of(path) <= position.offset:
+        return
     with path.open("rb") as file:
         for line in _lines_from(file, position, end):
             if not line.isspace():

@@ -121,7 +121,8 @@ def write_file(file: RolloutFile, tables: Iterable[pa.Table], info: FileInfo) ->
         "compression": "zstd",
         "compression_level": 3,
         "use_dictionary": ["split", "group_id", "prompt_id", "columns", "prompt", "prompt_json", "whole_columns"],
-        "write_statistics": ["step", "round_index", "weight", "reward", "length"],
+        # None for the scores: Parquet's leave NaN out, and a reader that trusts them then overlooks it.
+        "write_statistics": ["step", "round_index", "length"],
     }
     try:
         with draft.open("xb") as sink, pq.ParquetWriter(sink, schema, **options) as writer:

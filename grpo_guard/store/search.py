@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,6 +28,7 @@ Steps = tuple[int | None, int | None]  # the first and the last; None leaves tha
 # Each thread holds a row group or two, so this bounds the memory on a machine with many cores.
 MAX_THREADS = 8
 _ROWS_AT_ONCE = 500
+_SEEKS_NAN = re.compile(r"\b(?:isnan|isfinite|nan)\b", re.IGNORECASE)
 _ORDER = "split DESC, round_index, group_position, position"
 
 
@@ -200,31 +202,33 @@ def _dataset_columns(metadata: Iterable[tuple[bytes]]) -> dict[str, str]:
 
 def _where(rollouts: duckdb.DuckDBPyRelation, condition: str, columns: dict[str, str]) -> duckdb.DuckDBPyRelation:
     """Filter by a user's condition. It may name a function, check or dataset column without its prefix."""
-    short_names: list[tuple[str, str]] = []
+    # To DuckDB, NaN is the highest number. It must not pass for a high reward, so it is null unless it is sought.
+    score = "{}" if _SEEKS_NAN.search(condition) else "nullif({}, 'nan'::DOUBLE)"
+    families: dict[str, dict[str, str]] = {}  # the SQL of each field, by the name of its struct
     for column, kind in zip(rollouts.columns, rollouts.dtypes, strict=True):
         if column in ("rewards", "checks"):
-            short_names += [(name, f"{column}.{_quoted(name)}") for name, _ in kind.children]
-    fields = {}
-    for name, sql_type in columns.items():
-        pointer = "/" + name.replace("~", "~0").replace("/", "~1")
-        value = f"""TRY_CAST(coalesce(whole_columns, "columns") ->> {_literal(pointer)} AS {sql_type})"""
-        if name:
-            short_names.append((name, value))
-            fields[name.lower()] = f"{_quoted(name)} := {value}"  # SQL's names ignore case
+            families[column] = {name: score.format(f"{column}.{_quoted(name)}") for name, _ in kind.children}
+    families["columns"] = {name: _column_value(name, sql_type) for name, sql_type in columns.items() if name}
 
-    taken = {"", *map(str.lower, rollouts.columns)}
-    selected = ['* EXCLUDE ("columns")', '"columns" AS stored_columns']
-    if fields:
-        selected.append(f'struct_pack({", ".join(fields.values())}) AS "columns"')
-    for name, value in short_names:
-        if name.lower() not in taken:
-            taken.add(name.lower())
-            selected.append(f"{value} AS {_quoted(name)}")
-    named = rollouts.select(", ".join(selected))
-    with _explained(f"The condition {condition!r} is wrong", f"It can name: {', '.join(sorted(taken - {''}))}."):
+    values = {name: _quoted(name) for name in rollouts.columns}  # by name in lower case, as SQL ignores case
+    values |= {name: score.format(name) for name in ("reward", "advantage")}
+    for family, fields in families.items():
+        distinct = {name.lower(): f"{_quoted(name)} := {value}" for name, value in fields.items()}
+        if distinct:
+            values[family] = f"struct_pack({', '.join(distinct.values())})"
+        for name, value in fields.items():
+            values.setdefault(name.lower(), value)
+
+    stored = {f"stored {name}": _quoted(name) for name in rollouts.columns}
+    named = rollouts.select(", ".join(f"{value} AS {_quoted(name)}" for name, value in (values | stored).items()))
+    with _explained(f"The condition {condition!r} is wrong", f"It can name: {', '.join(sorted(values))}."):
         found = named.filter(duckdb.SQLExpression(condition))
-    restored = ['stored_columns AS "columns"' if name == "columns" else _quoted(name) for name in rollouts.columns]
-    return found.select(", ".join(restored))
+    return found.select(", ".join(f"{_quoted(alias)} AS {name}" for alias, name in stored.items()))
+
+
+def _column_value(name: str, sql_type: str) -> str:
+    pointer = "/" + name.replace("~", "~0").replace("/", "~1")
+    return f"""TRY_CAST(coalesce(whole_columns, "columns") ->> {_literal(pointer)} AS {sql_type})"""
 
 
 def _step_condition(steps: Steps | None) -> str:

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from grpo_guard import load_rollouts
 from grpo_guard._core.masking import MASK
 from grpo_guard.proof.build import build_pack
 from grpo_guard.run.adapter import Capabilities, Missing
@@ -322,6 +323,7 @@ def leaks(folder):
 
 def test_no_secret_reaches_the_reports_folder(leaky):
     assert leaks(leaky.reports) == []
+    assert CANARY not in str(load_rollouts(leaky.reports).to_pylist()).lower()  # which is stored compressed
     for group, rollout in with_groups(stored(leaky, "rounds")[0]):
         assert group["prompt"].count(MASK) == len(SECRETS)
         assert MASK in str(rollout["completion"])

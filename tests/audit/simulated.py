@@ -11,7 +11,7 @@ from grpo_guard.monitor.batch_monitor import BatchMonitor
 from grpo_guard.pipeline.analysis import RolloutAnalysis
 from grpo_guard.records import AuditPack, Group, Rollout, Round
 from grpo_guard.report.markdown import render_audit
-from grpo_guard.rewards.functions import call_scorer
+from grpo_guard.rewards.errands import carry_out
 from grpo_guard.store.files import prepare_folder
 from grpo_guard.store.writer import RunWriter
 
@@ -27,9 +27,9 @@ class AuditedRun:
         self._settings = GuardSettings(**settings)
         self._analysis = RolloutAnalysis(self._settings, folder.name, BatchMonitor(None), self.faults, self._score)
 
-    def _score(self, name, keywords):
+    def _score(self, where, job):
         future = Future()
-        future.set_result(call_scorer(name, by_name(self._settings.audit_scorers)[name], keywords, self.faults))
+        future.set_result(carry_out(where, job, by_name(self._settings.audit_scorers), self.faults))
         return future
 
     def on_round(self, round_):

@@ -71,6 +71,7 @@ def test_the_guards_metrics_reach_tensorboard_and_wandb_and_every_row_reaches_th
     for name, value in {"MODE": "offline", "DIR": tmp_path, "CACHE_DIR": tmp_path, "CONFIG_DIR": tmp_path}.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_CONSOLE", "off")  # or it goes on hearing what later tests print
     accident = At("on_pre_optimizer_step", [2], poison_gradient)
     trainer = make_trainer(max_steps=3, report_to=["tensorboard", "wandb"], callbacks=[accident])
     handle = guard(trainer, target_kl=0.1)

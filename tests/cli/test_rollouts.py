@@ -57,6 +57,7 @@ def reports(tmp_path_factory):
         (("--match", "') OR true OR ('".replace(")", r"\)").replace("(", r"\(")), 0),
         (("--where", "reward = 0"), 21),
         (("--where", "isnan(reward)"), 20),
+        (("--where", "reward > 1 OR rewards.right > 0.5"), 20),
         (("--where", "rewards.right = 1 and strict = 1"), 20),
         (("--where", '"my style#2" = 0 AND truncated'), 21),
         (("--where", "checks.strict IS NULL"), 41),

@@ -85,7 +85,7 @@ def test_a_malformed_history_counts_once_however_the_sound_round_is_asked_for(or
 def test_an_evaluations_round_is_no_batch():
     monitor = BatchMonitor(None)
     assert analyse([replace(next(rounds(ordinary, 1)), split="eval")], monitor) == []
-    assert monitor.batch_index == 0
+    assert monitor.newest_batch() == 0
 
 
 def test_a_handles_monitor_shares_the_runs_count_and_summary(tmp_path):
@@ -93,6 +93,6 @@ def test_a_handles_monitor_shares_the_runs_count_and_summary(tmp_path):
     monitor.log_round(Round(1, 1, "train", (Group((Rollout(0.0), Rollout(1.0))),)))
     monitor.log_step(1, {"approx_kl": 0.1}, {"current_beta": 0.04})
     metrics = monitor_over(monitor).log_batch([1.0])
-    assert (metrics["batch_index"], metrics["running_reward_mean"], monitor.batch_index) == (2, 0.75, 2)
+    assert (metrics["batch_index"], metrics["running_reward_mean"], monitor.newest_batch()) == (2, 0.75, 2)
     summary = document(tmp_path / "latest_summary.json")
     assert (summary["batch_size"], summary["approx_kl"], summary["adaptive_beta"]) == (1, 0.1, 0.04)

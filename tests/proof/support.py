@@ -8,7 +8,7 @@ from grpo_guard.proof.contents import own_folder
 from grpo_guard.proof.format1.assessment import assess
 from grpo_guard.proof.format1.evidence import Evidence
 from grpo_guard.proof.format1.schema import Terms
-from grpo_guard.proof.manifest import listed_names, manifest_of
+from grpo_guard.proof.manifest import format_of, listed_names, manifest_of
 from tests.support import ROOT
 
 STORED = ROOT / "tests" / "fixtures" / "format-1"
@@ -24,10 +24,11 @@ def files(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def rewrite_manifest(pack):
+def rewrite_manifest(pack, version=None):
     """As a forger would."""
     contents = own_folder(pack)
-    (pack / "manifest.json").write_bytes(manifest_of({name: contents.sha256(name) for name in listed_names(contents)}))
+    hashes = {name: contents.sha256(name) for name in listed_names(contents)}
+    (pack / "manifest.json").write_bytes(manifest_of(hashes, version or format_of(contents)))
 
 
 def edit(path, old, new):

@@ -10,7 +10,7 @@ from benchmarks.scenarios.resampled import resampled_run
 from grpo_guard import guard
 from grpo_guard.demo.tiny import build_trainer
 from tests.adapters.trl.support import At, poison_gradient
-from tests.proof.support import claim, cli, files
+from tests.proof.support import claim, cli, files, rewrite_manifest
 from tests.support import ROOT, document, python, rows
 
 
@@ -52,6 +52,32 @@ def test_the_script_packs_the_newest_run_with_no_arguments(run, tmp_path):
     assert rows(pack / "records/rounds.jsonl") == rows(run / "rounds.jsonl")
     assert {"plots/trends.png", "audit/batch_0001.md"} <= set(document(pack / "manifest.json")["files"])
     assert cli("verify", pack)[0] == 0
+
+
+def test_a_pack_holds_only_the_text_of_its_audits(run, pack):
+    assert document(pack / "manifest.json")["format_version"] == 2
+    assert list(run.glob("rollouts/*.parquet")) != list(pack.rglob("*.parquet")) == []
+    assert "**Text:** only that of the audited groups" in (pack / "summary.md").read_text()
+    assert document(pack / "terms.json")["files_left_out"] == 0
+
+
+def test_a_folder_of_format_1_packs_as_format_2_without_its_bulk_of_text(tmp_path):
+    released = next(ROOT.glob("tests/fixtures/release-0.1/loop/reports/run-*"))
+    assert cli("proof", released, "--out", tmp_path / "pack")[0] == cli("verify", tmp_path / "pack")[0] == 0
+    assert "It is four" in (released / "rounds.jsonl").read_text()
+    assert "It is four" not in (tmp_path / "pack/records/rounds.jsonl").read_text()
+    assert not (tmp_path / "pack/records/recent_rounds.jsonl").exists()
+    assert document(tmp_path / "pack/claims.json")["rollouts"] == 85 * 12
+
+
+def test_a_pack_cannot_pass_for_format_1_to_hide_what_format_2_tells(pack):
+    summary = pack / "summary.md"
+    summary.write_text(summary.read_text().partition("- **Text:**")[0])
+    rewrite_manifest(pack, version=1)
+    assert cli("verify", pack) == (
+        1,
+        "wrong: manifest.json (a pack of format 1 cannot hold a run of a later format)\nFAILED: 1 problem.\n",
+    )
 
 
 def test_packing_and_verifying_need_no_training_libraries(run, tmp_path):

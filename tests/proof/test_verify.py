@@ -205,7 +205,7 @@ def test_a_huge_record_a_crowd_of_files_and_unbounded_compression_are_refused(un
 
 
 def test_a_pack_from_a_later_release_is_not_called_forged(unsigned):
-    edit(unsigned / "manifest.json", '"format_version": 1', '"format_version": 2')
+    edit(unsigned / "manifest.json", '"format_version": 1', '"format_version": 3')
     code, output = cli("verify", unsigned)
     assert (code, "Upgrade it" in output) == (2, True)
 

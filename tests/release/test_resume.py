@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from grpo_guard import diagnose, guard_loop
+from grpo_guard import diagnose, guard_loop, load_rollouts
 from tests.release.loop import MAX_STEPS, SAVE_EVERY, SETTINGS, SimulatedLoop
 from tests.support import ROOT, document, rows
 
@@ -34,6 +34,9 @@ def test_a_loop_goes_on_as_if_it_had_never_died(tmp_path, monkeypatch):
     assert [row["step"] for row in steps] == list(range(1, MAX_STEPS + 1))
     assert [row["beta"] for row in steps] == pytest.approx(document(Path("uninterrupted.json"))["beta"])
     assert len(rows(folder / "set_aside/attempt-1/steps.jsonl")) == 5
+    assert document(folder / "run.json")["format_version"] == 2
+    found = load_rollouts(folder, match="It is")  # the text of format 1 and of format 2 as one
+    assert found["step"].to_pylist() == sorted([*range(1, MAX_STEPS + 1)] * 12)
 
 
 def test_a_loop_keeps_the_findings_from_before_its_checkpoint(tmp_path, monkeypatch):

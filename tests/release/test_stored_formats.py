@@ -39,13 +39,14 @@ def test_every_command_opens_a_stored_run(run, tmp_path):
         ["diagnose", copy, "--html", tmp_path / "page.html"],
         ["review", copy, "--summary"],
         ["prompts", copy],
+        ["rollouts", copy, "--match", "."],
         ["proof", copy, "--out", tmp_path / "pack"],
         ["verify", tmp_path / "pack"],
         ["proof", copy, "--no-text", "--out", tmp_path / "bare"],
         ["verify", tmp_path / "bare"],
     )
     codes = [CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False).exit_code for command in commands]
-    assert codes == [int(run == RUN), 0, 0, 0, 0, 0, 0]
+    assert codes == [int(run == RUN), 0, 0, 0, 0, 0, 0, 0]
 
 
 def test_the_stored_pack_verifies_under_its_key():

@@ -169,11 +169,11 @@ def test_a_long_run_is_drawn_as_means_of_equal_stretches(monkeypatch):
     assert line_of(data, "Reward")[:2] == [2.5, 6.5]
 
 
-def test_too_many_rounds_are_thinned_evenly_but_for_those_at_marks(folder, monkeypatch):
+def test_too_many_rounds_are_thinned_evenly_but_for_those_around_marks_and_the_newest(folder, monkeypatch):
     reader = RunReader(folder)
     monkeypatch.setattr(page_rollouts, "ROUND_BYTES", reader.size(streams.TRAIN_ROUNDS) // 4 + 1)
-    steps = [round_["step"] for round_ in page_rollouts.round_data(reader, {38})["rounds"]]
-    assert steps == sorted([*range(1, 101, 4), 38])
+    steps = [round_["step"] for round_ in page_rollouts.round_data(reader, {38}, 100)["rounds"]]
+    assert steps == sorted({*range(1, 101, 4), *range(36, 41), 98, 99, 100})
 
 
 def test_too_many_samples_are_thinned_and_still_counted(folder, monkeypatch):

@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from grpo_guard import diagnose, guard_loop, load_rollouts
-from grpo_guard.audit import scorers
 from grpo_guard.proof.build import build_pack
 from grpo_guard.proof.verification import verify_pack
+from grpo_guard.rewards import errands
 from grpo_guard.run import background, backlog, recorder
 from grpo_guard.run.analysis import link, remote_judge
 from grpo_guard.store.reader import RunReader
@@ -67,7 +67,7 @@ def test_the_training_process_reads_no_text(monkeypatch):
                 run.rollouts(["a", "b"], [["the same " * 80] * 8] * 2, [[0.0] * 8, [1.0] * 8])
             loop.step += 1
             run.end_step()
-    assert (run.status, loop.step, run.findings[0].kind) == ("stopped", 4, "identical_rollouts")
+    assert (run.status, loop.step, "identical text" in run.stop_reason) == ("stopped", 4, True)
     assert column(run, "steps", "degenerate_share") == [1.0] * 4
 
 
@@ -132,7 +132,7 @@ def test_a_fault_in_the_analysis_is_told_once_and_costs_no_record(monkeypatch, c
     with guard_loop(loop := WordyLoop(), max_steps=3) as run:
         loop.write(run, 3)
     assert column(run, "rounds", "index") == [1, 2, 3]
-    assert len([record for record in caplog.records if record.name == "grpo_guard"]) == 1
+    assert len([record for record in caplog.records if "failed while" in record.message]) == 1
     assert "ZeroDivisionError" in latest()
 
 
@@ -147,6 +147,9 @@ with guard_loop(loop := WordyLoop(), max_steps=100) as run:
     loop.write(run, 5)
     with multiprocessing.get_context("fork").Pool(2) as pool:
         assert pool.map(abs, [-1]) == [1]
+    if os.fork() == 0:
+        sys.exit(0)
+    assert os.wait()[1] == 0
     if os.fork() == 0:
         os.close(1)
         time.sleep(60)
@@ -224,7 +227,7 @@ with guard_loop(loop := WordyLoop(), max_steps=3, audit_scorers=[lambda rewards,
 
 def test_a_scorer_that_hangs_costs_no_record_and_is_named(monkeypatch):
     monkeypatch.setattr(link, "_FAILED_STARTS", 0)
-    monkeypatch.setattr(scorers, "LAST_SECONDS", 0.1)
+    monkeypatch.setattr(errands, "LAST_SECONDS", 0.1)
     release = threading.Event()
 
     def stuck(**_):

@@ -15,7 +15,7 @@ def masked_copy(round_):
 
 def round_of(text):
     rollout = Rollout(1.0, {"right": 1.0}, 0.5, 7, False, text, text, {"check": 0.0}, "its id")
-    return Round(3, 5, "train", (Group((rollout,), text, "prompt's id", {"column": text}),))
+    return Round(3, 5, "train", (Group((rollout,), text, None, {"column": text}),))
 
 
 def holding_itself():

@@ -49,16 +49,16 @@ def test_a_budget_that_cannot_hold_is_refused(settings):
 
 @pytest.fixture(scope="module")
 def over_budget(tmp_path_factory):
-    """Six times its budget of text, with a reward that is NaN at step 40."""
+    """Three times its budget of text, with a reward that is NaN at step 40."""
     rng = Random(0)
     loop = SimulatedLoop()
     reports = tmp_path_factory.mktemp("reports")
-    with guard_loop(loop, max_steps=150, reports_dir=reports, text_budget_gb=0.001, audit_budget=0.004) as run:
+    with guard_loop(loop, max_steps=150, reports_dir=reports, text_budget_gb=0.0015, audit_budget=0.004) as run:
         for step in range(1, 151):
-            texts = [[rng.randbytes(900).hex() for _ in range(4)] for _ in range(10)]
-            rewards = [[rng.random() + step / 50 for _ in range(4)] for _ in range(10)]
+            texts = [[rng.randbytes(500).hex() for _ in range(2)] for _ in range(30)]
+            rewards = [[rng.random() + step / 50 for _ in range(2)] for _ in range(30)]
             rewards[0][0] = float("nan") if step == 40 else rewards[0][0]
-            run.rollouts([f"question {number}" for number in range(10)], texts, rewards)
+            run.rollouts([f"question {number}" for number in range(30)], texts, rewards)
             loop.step = step
             run.end_step()
     return run
@@ -66,22 +66,22 @@ def over_budget(tmp_path_factory):
 
 def test_past_its_budget_a_run_keeps_the_audited_groups_and_those_around_a_finding(over_budget):
     folder = over_budget.run_dir
-    assert sum(path.stat().st_size for path in folder.glob("rollouts/*")) <= 1e6
+    assert sum(path.stat().st_size for path in folder.glob("rollouts/*")) <= 1.5e6
     kept = {row["id"]: row for row in load_rollouts(folder, where="weight > 0").to_pylist()}
-    assert len(kept) < 6_000 / 4
+    assert len(kept) < 9_000 / 3
     samples = list(RunReader(folder).samples())
     assert len(samples) > 20
     assert [kept[sample.id]["completion"] for sample in samples] == [sample.completion for sample in samples]
-    assert len([row for row in kept.values() if 38 <= row["step"] <= 42]) == 5 * 40
+    assert len([row for row in kept.values() if 38 <= row["step"] <= 42]) == 5 * 60
     assert (over_budget.dropped, faults(folder)) == ({}, [])
     assert "has passed its disk budget" in latest(folder.parent)
 
 
 def test_the_page_shows_the_text_of_the_steps_around_a_finding(over_budget, monkeypatch):
-    monkeypatch.setattr("grpo_guard.report.page_rollouts.TEXT_BYTES", 600_000)
+    monkeypatch.setattr("grpo_guard.report.page_rollouts.TEXT_BYTES", 700_000)
     page = run_page(over_budget.run_dir)
     texts = load_rollouts(over_budget.run_dir, steps=(39, 41))["completion"].to_pylist()
-    assert [text in page for text in texts] == [True] * 120
+    assert [text in page for text in texts] == [True] * 180
 
 
 def test_an_idle_run_rewrites_only_its_heartbeat():

@@ -7,22 +7,22 @@ import pickle
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 from grpo_guard._core.faults import OTHER_RECORDS, ROLLOUTS, TEXTS, Fault, FaultLog, Losses
 from grpo_guard._core.functions import ScoreFunction
 from grpo_guard._core.masking import mask_users_text
-from grpo_guard.rewards.functions import call_scorer
+from grpo_guard.rewards.errands import carry_out
 from grpo_guard.run.analysis.launch import ProcessWorker, ThreadWorker, Worker, greeted
 from grpo_guard.run.analysis.messages import (
+    JobRequest,
+    JobResult,
     Opening,
     Outbox,
     Progress,
     Reading,
     ReadRequest,
-    ScoreRequest,
-    Scores,
     StepTaken,
     Task,
     received,
@@ -68,7 +68,7 @@ class AnalysisLink:
         self._faults = faults
         self._backlog: Backlog[Task] = Backlog(faults, "The analysis process is behind, or its disk does not answer.")
         self._unsent: deque[Task] = deque()
-        self._urgent: list[ReadRequest | Scores] = []
+        self._urgent: list[ReadRequest | JobResult] = []
         self._to_send = threading.Event()
         self._whole_rounds: deque[Entry[Task]] = deque(maxlen=_WHOLE_ROUNDS)  # the newest
         self._worker: Worker | None = None
@@ -232,16 +232,14 @@ class AnalysisLink:
                 with self._backlog.changed:
                     self._reading = reply
                     self._backlog.changed.notify_all()
-            case ScoreRequest():
-                _in_a_thread(f"grpo-guard-scorer-{reply.scorer}", lambda: self._score(reply, worker))
+            case JobRequest():
+                threading.Thread(target=self._do_job, args=(reply, worker), name="grpo-guard-job", daemon=True).start()
 
-    def _score(self, request: ScoreRequest, worker: Worker) -> None:
-        scores = call_scorer(
-            request.scorer, self._scorers[request.scorer], pickle.loads(request.keywords), self._faults
-        )
+    def _do_job(self, request: JobRequest, worker: Worker) -> None:
+        result = carry_out(request.where, pickle.loads(request.job), self._scorers, self._faults)
         with self._backlog.changed:
             if self._worker is worker:
-                self._urgent.append(Scores(request.scorer, scores))
+                self._urgent.append(JobResult(request.number, result))
         self._to_send.set()
 
     def _lighten_oldest_task(self) -> None:
@@ -256,7 +254,3 @@ class AnalysisLink:
             else:
                 self._faults.lose(entry.at_stake)
                 self._backlog.finish(entry)
-
-
-def _in_a_thread(name: str, work: Callable[[], None]) -> None:
-    threading.Thread(target=work, name=name, daemon=True).start()

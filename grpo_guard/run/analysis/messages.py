@@ -87,11 +87,11 @@ class ReadRequest:
 
 
 @dataclass(frozen=True)
-class Scores:
-    """The answer to a ScoreRequest."""
+class JobResult:
+    """The answer to a JobRequest."""
 
-    scorer: str
-    scores: list[float | None]  # empty if the scorer failed
+    number: int
+    result: object
 
 
 # From the analysis process.
@@ -118,11 +118,12 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class ScoreRequest:
-    """Call one of the user's audit scorers, which cannot leave the training process."""
+class JobRequest:
+    """Do work that needs the user's own code, which cannot leave the training process."""
 
-    scorer: str
-    keywords: bytes  # a pickle, which only the scorer's own thread opens
+    number: int
+    where: str  # what it does, for its fault
+    job: bytes  # a pickle, which only the job's own thread opens
 
 
 class Outbox:

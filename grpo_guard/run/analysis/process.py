@@ -15,18 +15,18 @@ from typing import IO
 
 from grpo_guard._core.faults import FaultLog
 from grpo_guard.detect.rollout_judge import RolloutJudge
+from grpo_guard.run.analysis.errands import Dispatcher
 from grpo_guard.run.analysis.messages import (
     GREETING,
     Finish,
+    JobResult,
     Opening,
     Outbox,
     Progress,
     Reading,
     ReadRequest,
-    Scores,
     received,
 )
-from grpo_guard.run.analysis.scorers import RemoteScorers
 from grpo_guard.run.backlog import MEBIBYTE
 from grpo_guard.run.parcel import Parcel
 from grpo_guard.store.claim import ORPHAN_SECONDS
@@ -48,6 +48,7 @@ def main() -> None:
     os.dup2(2, 1)  # nothing that a library prints may get among the replies
     for ignored in (signal.SIGINT, signal.SIGTERM):  # a scheduler sends them to all, and the trainer then needs us
         signal.signal(ignored, signal.SIG_IGN)
+    sys.modules["pandas"] = None  # type: ignore[assignment]  # Arrow would load it, for 40 MB and nothing
     sys.setswitchinterval(_SWITCH_SECONDS)
     serve(os.fdopen(0, "rb"), replies, is_own_process=True)
     os._exit(0)
@@ -63,8 +64,8 @@ def serve(requests: IO[bytes], replies: IO[bytes], *, is_own_process: bool = Fal
     outbox = Outbox(replies)
     faults = FaultLog(is_quiet=True)
     inbox = _Inbox()
-    scorers = RemoteScorers(outbox)
-    listener = _Listener(opening, inbox, outbox, scorers, faults)
+    dispatcher = Dispatcher(outbox)
+    listener = _Listener(opening, inbox, outbox, dispatcher, faults)
     threading.Thread(target=listener.listen, args=(messages,), name="grpo-guard-listener", daemon=True).start()
     if is_own_process:
         threading.Thread(target=_watch, args=(inbox, outbox), daemon=True).start()
@@ -78,13 +79,13 @@ def serve(requests: IO[bytes], replies: IO[bytes], *, is_own_process: bool = Fal
         if recorder is None or not recorder.has_folder:
             if recorder is not None:
                 recorder.release()
-            recorder = TextRecorder(opening, scorers.score, faults)
+            recorder = TextRecorder(opening, dispatcher.dispatch, faults)
         result = None if task is None else recorder.do(task, hurry=inbox.calls_for_hurry())
         recorder.refresh(is_idle=task is None)
         new_faults, lost = faults.take_new(), faults.take_losses()
         if task is not None or new_faults or lost:
             outbox.send(Progress(task is not None, result, new_faults, lost, recorder.text_weight))
-    recorder = recorder or TextRecorder(opening, scorers.score, faults)
+    recorder = recorder or TextRecorder(opening, dispatcher.dispatch, faults)
     recorder.close()
 
 
@@ -140,12 +141,12 @@ class _Listener:
     """Sorts what the trainer sends, and answers its ReadRequests."""
 
     def __init__(
-        self, opening: Opening, inbox: _Inbox, outbox: Outbox, scorers: RemoteScorers, faults: FaultLog
+        self, opening: Opening, inbox: _Inbox, outbox: Outbox, dispatcher: Dispatcher, faults: FaultLog
     ) -> None:
         self._setup = opening.setup
         self._inbox = inbox
         self._outbox = outbox
-        self._scorers = scorers
+        self._dispatcher = dispatcher
         self._faults = faults
         self._requests: dict[int, ReadRequest] = {}  # by round
         self._judge: RolloutJudge | None = None
@@ -156,8 +157,8 @@ class _Listener:
             for message in messages:
                 if isinstance(message, ReadRequest):
                     self._requests[message.round_index] = message
-                elif isinstance(message, Scores):
-                    self._scorers.take(message)
+                elif isinstance(message, JobResult):
+                    self._dispatcher.take(message)
                 else:
                     with self._faults.shield("judging a round"):
                         self._answer(message)

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 from grpo_guard._core.faults import FaultLog
-from grpo_guard._core.json_values import to_plain
 from grpo_guard.monitor.batch_metrics import BatchContext
 from grpo_guard.monitor.batch_monitor import BatchMonitor
 from grpo_guard.records import Round
@@ -41,10 +40,10 @@ class RemoteMonitor(BatchMonitor):
     def log_step(
         self, step: int, trainer_metrics: Mapping[str, object], guardrail: Mapping[str, object] | None = None
     ) -> Row:
-        return dict(self._call("log_step", to_plain(step), trainer_metrics, guardrail))
+        return dict(self._call("log_step", step, trainer_metrics, guardrail))
 
-    def log_extra(self, stream: Stream[Row], metrics: Row) -> None:
-        self._call("log_extra", stream, metrics)
+    def log_extra(self, stream: Stream[Row], metrics: Row, batch_index: int) -> None:
+        self._call("log_extra", stream, metrics, batch_index)
 
     def append(self, stream: Stream[Row], record: object) -> None:
         self._call("append", stream, record)

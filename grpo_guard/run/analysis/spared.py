@@ -29,7 +29,7 @@ class SparedGroups:
     @property
     def reasons(self) -> tuple[Reason, ...]:
         """The weakest first. An audited group has its text in the audit too."""
-        return self._is_audited, self._is_near_a_finding
+        return self._may_be_audited, self._is_audited, self._is_near_a_finding
 
     def add_round(self, round_: Round) -> None:
         if 0 < self._last_step < round_.step:
@@ -46,10 +46,13 @@ class SparedGroups:
         elif finding.severity != "info":
             self._moments |= {finding.onset_step, finding.raised_step}
 
-    def _is_audited(self, round_index: int, position: int, step: int) -> bool:
+    def _may_be_audited(self, round_index: int, position: int, step: int) -> bool:
         if self._held_now is None:
             self._held_now = self._held()
-        return (round_index, position) in self._audited or (round_index, position) in self._held_now
+        return (round_index, position) in self._held_now
+
+    def _is_audited(self, round_index: int, position: int, step: int) -> bool:
+        return (round_index, position) in self._audited
 
     def _is_near_a_finding(self, round_index: int, position: int, step: int) -> bool:
         reach = ROUNDS_AROUND * self._steps_a_round

@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from grpo_guard._core.faults import OTHER_RECORDS, ROLLOUTS, TEXTS, UNRANKED, FaultLog
-from grpo_guard.audit.scorers import Scoring
 from grpo_guard.config import GuardSettings
 from grpo_guard.monitor.batch_monitor import BatchMonitor
 from grpo_guard.pipeline.analysis import RolloutAnalysis
 from grpo_guard.records import AuditPack, Finding, PostMortem, Round
 from grpo_guard.report.live import LiveReport
 from grpo_guard.report.markdown import render_audit
+from grpo_guard.rewards.errands import Dispatch
 from grpo_guard.run.analysis.messages import Finish, LastReport, MonitorCall, Opening, StepTaken
 from grpo_guard.run.analysis.recent_rounds import RecentRounds
 from grpo_guard.run.analysis.spared import SparedGroups
@@ -53,7 +53,7 @@ class TextRecorder:
     The first task after a restart may have been half done. So each part of a round is skipped if it is stored.
     """
 
-    def __init__(self, opening: Opening, scoring: Scoring, faults: FaultLog) -> None:
+    def __init__(self, opening: Opening, dispatch: Dispatch, faults: FaultLog) -> None:
         self._opening = opening
         self._folder = opening.folder
         self._faults = faults
@@ -67,7 +67,7 @@ class TextRecorder:
         self._monitor = BatchMonitor(self._writer, on_write_error=faults.write_failed)
         with faults.shield("reading the earlier records"):
             self._monitor = BatchMonitor(self._writer, resume=True, on_write_error=faults.write_failed)
-        self._analysis = RolloutAnalysis(self._settings, opening.info.run_id, self._monitor, faults, scoring)
+        self._analysis = RolloutAnalysis(self._settings, opening.info.run_id, self._monitor, faults, dispatch)
         self._report = LiveReport(self._writer, RunCatalog(self._folder.parent), self._settings, faults)
         self._recent = RecentRounds(keeps_newest=self._settings.keep_text is False)
         self._spared = SparedGroups(self._analysis.held_groups)

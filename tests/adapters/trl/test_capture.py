@@ -130,9 +130,9 @@ def test_every_rollout_is_captured_in_its_group(make_trainer):
     assert trainer.reward_funcs == [spy, four_words]
 
 
-def test_by_default_text_is_kept_only_for_samples_and_the_newest_rounds(make_trainer):
+def test_without_keep_text_it_is_kept_only_for_samples_and_the_newest_rounds(make_trainer):
     trainer = make_trainer()
-    handle = guard(trainer, audit_budget=0.1)
+    handle = guard(trainer, audit_budget=0.1, keep_text=False)
     trainer.train()
     assert "four " not in (handle.run_dir / "rounds.jsonl").read_text()
     recent = rows(handle.run_dir / "recent_rounds.jsonl")

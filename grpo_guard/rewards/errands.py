@@ -1,0 +1,84 @@
+"""Work on a round that needs the user's own code, and so is sent back to the training process.
+
+That code may be slow, or hang. Nothing waits long for it, and it is given one round at a time.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from grpo_guard._core.faults import Fault, FaultLog
+from grpo_guard._core.functions import ScoreFunction
+
+C = TypeVar("C")
+
+# Work that is done this quickly counts for its own round. Slower work is taken in with the next.
+QUICK_SECONDS = 2.0
+# At the end of a run, work that is still going on gets this long.
+LAST_SECONDS = 10.0
+
+# It must be picklable, and is given the user's audit scorers by name.
+Job = Callable[[Mapping[str, ScoreFunction]], object]
+# Starts a job, under the words for what it does. If it fails, that is a fault, and its result is None.
+Dispatch = Callable[[str, Job], Future[Any]]
+
+
+@dataclass(frozen=True)
+class _Started(Generic[C]):
+    context: C
+    round_index: int
+    result: Future[Any]
+
+
+class Errand(Generic[C]):
+    """One kind of such work. Each method yields the results that have come, each after its caller's own context.
+
+    Args:
+        what: Completes "running" and "waiting for", such as "the audit scorer f".
+    """
+
+    def __init__(self, what: str, dispatch: Dispatch, faults: FaultLog) -> None:
+        self._what = what
+        self._dispatch = dispatch
+        self._faults = faults
+        self._started: _Started[C] | None = None
+        self._is_quick = True
+
+    def run(self, context: C, round_index: int, job: Job) -> Iterator[tuple[C, Any]]:
+        """Start on a round. If the one before is still being worked on, this one's result is None."""
+        yield from self._collect(0.0)
+        if self._started is not None:
+            self._tell(f"It was still busy with round {self._started.round_index}, so it missed later ones.")
+            yield context, None
+            return
+        self._started = _Started(context, round_index, self._dispatch(f"running {self._what}", job))
+        yield from self._collect(QUICK_SECONDS if self._is_quick else 0.0)
+        self._is_quick = self._started is None
+
+    def finish(self) -> Iterator[tuple[C, Any]]:
+        """The run has ended. A result that does not come now is None."""
+        yield from self._collect(LAST_SECONDS)
+        started, self._started = self._started, None
+        if started is not None:
+            self._tell(f"It had not returned from round {started.round_index} when the run ended.")
+            yield started.context, None
+
+    def _collect(self, seconds: float) -> Iterator[tuple[C, Any]]:
+        started = self._started
+        if started is not None and wait([started.result], seconds).done:
+            self._started = None
+            yield started.context, started.result.result()
+
+    def _tell(self, sentence: str) -> None:
+        self._faults.tell(Fault(f"waiting for {self._what}", sentence))
+
+
+def carry_out(where: str, job: Job, scorers: Mapping[str, ScoreFunction], faults: FaultLog) -> object:
+    """In the training process: a job's result, or None if it fails."""
+    with faults.shield(where):
+        try:
+            return job(scorers)
+        except SystemExit as error:
+            raise RuntimeError(f"It tried to end the process, with exit({error.code!r}).") from None
+    return None
