@@ -48,7 +48,6 @@ def main() -> None:
     os.dup2(2, 1)  # nothing that a library prints may get among the replies
     for ignored in (signal.SIGINT, signal.SIGTERM):  # a scheduler sends them to all, and the trainer then needs us
         signal.signal(ignored, signal.SIG_IGN)
-    sys.modules["pandas"] = None  # type: ignore[assignment]  # Arrow would load it, for 40 MB and nothing
     sys.setswitchinterval(_SWITCH_SECONDS)
     serve(os.fdopen(0, "rb"), replies, is_own_process=True)
     os._exit(0)
