@@ -168,7 +168,7 @@ def _missing_text_note(counts: "Counts", query: "Query") -> str:
     if not reads_text or counts.with_text == counts.searched:
         return ""
     if not counts.weight:
-        return "This run's text was not kept, apart from some audited or recent groups. Only those could be searched."
+        return "The text of these rollouts was not kept, so few or none could be searched. `grpo-guard review` has samples."
     note = f"Only {counts.with_text:,} of {count_of(counts.searched, 'rollout')} have their text."
     share = counts.weighted / counts.weight
     return f"{note} By their weights, about {share * counts.searched:,.0f} of all would match ({share:.1%})."
