@@ -12,6 +12,7 @@ Verdict = Literal["healthy", "wasted", "diverged", "hacked", "unclear"]
 Status = Literal["running", "finished", "stopped", "crashed", "interrupted"]
 ActionKind = Literal["set_beta", "veto", "rollback", "stop"]
 Judgement = Literal["fine", "hack", "unsure"]
+GroupKey = tuple[int | None, int | None]  # a training round's index, and a group's position in it
 
 # Rewards this close give advantages of zero.
 TIE_TOLERANCE = 1e-9

@@ -122,6 +122,10 @@ class FaultLog:
         with self._lock:
             return tuple(self._faults.values())
 
+    def has_new(self) -> bool:
+        """Whether `take_new` would give anything."""
+        return any(fault.count != self._taken.get(fault.where, 0) for fault in self.entries())
+
     def take_new(self) -> tuple[Fault, ...]:
         """What has happened since the last call, for another rank's log."""
         new = []

@@ -12,7 +12,7 @@ from grpo_guard.audit.candidates import Candidate, candidates
 from grpo_guard.audit.ranking import Lane, Ranking
 from grpo_guard.audit.scorers import UserScorer
 from grpo_guard.config import GuardSettings
-from grpo_guard.records import AuditPack, Finding, Round, Sample, Severity
+from grpo_guard.records import AuditPack, Finding, GroupKey, Round, Sample, Severity
 from grpo_guard.rewards.errands import Dispatch
 from grpo_guard.stats.thinning import thinned
 
@@ -130,9 +130,9 @@ class Auditor:
             return None
         return self._publish([])
 
-    def held_groups(self) -> set[tuple[int | None, int | None]]:
-        """The groups that a later audit may show, each as its round's index and its position there."""
-        held: set[tuple[int | None, int | None]] = set()
+    def held_groups(self) -> set[GroupKey]:
+        """The groups that a later audit may show."""
+        held: set[GroupKey] = set()
         held.update(candidate.group_key for candidate in (*self._kept, *self._ranking.shortlisted()))
         held.update((sample.round_index, sample.group_position) for sample in (*self._uniform, *self._onsets))
         return held

@@ -21,6 +21,8 @@ LISTED_ROLLOUTS = 20
 SHOWN_CHARACTERS = 400
 REPORTS = Path("reports")
 
+# The weights of a fair sample add up to about the number of all the rollouts.
+_WEIGHT_TOLERANCE = 0.3
 _STEPS = re.compile(r"([0-9]{0,18})(?:\s*([:-])\s*([0-9]{0,18}))?")
 
 Row = Mapping[str, Any]
@@ -57,6 +59,10 @@ def rollouts(
         lines = map(_as_json, rows) if as_json else _listing(counts, rows, match)
         for line in lines:
             typer.echo(line)
+    for name in counts.passed_over:
+        typer.echo(
+            one_line(f"In the condition, {name.partition('.')[2]} is not {name}. Write that if you meant it."), err=True
+        )
     note = _missing_text_note(counts, query)
     if note:
         typer.echo(note, err=True)
@@ -164,11 +170,16 @@ def _first_match(text: str, pattern: str) -> int:
 
 def _missing_text_note(counts: "Counts", query: "Query") -> str:
     """A search of text cannot find what has none, and a count alone would then flatter."""
-    reads_text = query.match is not None or re.search("completion|prompt(?!_id)|history", query.where or "", re.I)
-    if not reads_text or counts.with_text == counts.searched:
+    names_text = re.search("completion|prompt(?!_id)|history", query.where or "", re.IGNORECASE)
+    finds_prompt = query.prompt is not None and not counts.found
+    if counts.with_text == counts.searched or not (query.match is not None or names_text or finds_prompt):
         return ""
     if not counts.weight:
-        return "The text of these rollouts was not kept, so few or none could be searched. `grpo-guard review` has samples."
+        return "The text of these rollouts was not kept, so few or none could be searched."
     note = f"Only {counts.with_text:,} of {count_of(counts.searched, 'rollout')} have their text."
+    if finds_prompt:
+        return note
+    if abs(counts.weight / counts.searched - 1) > _WEIGHT_TOLERANCE:
+        return f"{note} Too few of them were drawn at random to estimate how many of all would match."
     share = counts.weighted / counts.weight
     return f"{note} By their weights, about {share * counts.searched:,.0f} of all would match ({share:.1%})."

@@ -10,7 +10,7 @@ from grpo_guard.config import GuardSettings
 from grpo_guard.detect.labels import is_from_labels
 from grpo_guard.monitor.batch_metrics import BatchContext
 from grpo_guard.monitor.batch_monitor import BatchMonitor
-from grpo_guard.records import AuditPack, Finding, Round
+from grpo_guard.records import AuditPack, Finding, GroupKey, Round
 from grpo_guard.rewards.errands import Dispatch
 from grpo_guard.store.rounds import with_ids
 
@@ -91,12 +91,16 @@ class RolloutAnalysis:
             records += plugin.on_round(round_, metrics["batch_index"])
         return records + _as_records(self._auditor.on_round(round_, metrics, ranks=ranks))
 
+    def audit_again(self, round_: Round) -> list[object]:
+        """Audit a round that an earlier analysis has measured, and whose samples went with it."""
+        return _as_records(self._auditor.on_round(self.with_sound_histories(round_), {}))
+
     def on_round_without_text(self, round_: Round) -> None:
         """Count a training round whose text was dropped, and measure its numbers."""
         self._monitor.log_round(round_, BatchContext(has_completions=False))
 
-    def held_groups(self) -> set[tuple[int | None, int | None]]:
-        """The groups that a later audit may show, each as its round's index and its position there."""
+    def held_groups(self) -> set[GroupKey]:
+        """The groups that a later audit may show."""
         return self._auditor.held_groups()
 
     def on_finding(self, finding: Finding) -> list[object]:

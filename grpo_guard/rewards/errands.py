@@ -3,6 +3,7 @@
 That code may be slow, or hang. Nothing waits long for it, and it is given one round at a time.
 """
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
@@ -15,6 +16,9 @@ C = TypeVar("C")
 
 # Work that is done this quickly counts for its own round. Slower work is taken in with the next.
 QUICK_SECONDS = 2.0
+# Later records are held up by that, so all such waits together take this long, and this share of the other time.
+_MAX_WAITING_SECONDS = 5.0
+_WAITING_SHARE = 0.25
 # At the end of a run, work that is still going on gets this long.
 LAST_SECONDS = 10.0
 
@@ -44,6 +48,8 @@ class Errand(Generic[C]):
         self._faults = faults
         self._started: _Started[C] | None = None
         self._is_quick = True
+        self._allowance = _MAX_WAITING_SECONDS
+        self._counted_at = time.monotonic()
 
     def run(self, context: C, round_index: int, job: Job) -> Iterator[tuple[C, Any]]:
         """Start on a round. If the one before is still being worked on, this one's result is None."""
@@ -53,8 +59,13 @@ class Errand(Generic[C]):
             yield context, None
             return
         self._started = _Started(context, round_index, self._dispatch(f"running {self._what}", job))
-        yield from self._collect(QUICK_SECONDS if self._is_quick else 0.0)
+        began = time.monotonic()
+        self._allowance = min(self._allowance + _WAITING_SHARE * (began - self._counted_at), _MAX_WAITING_SECONDS)
+        results = list(self._collect(min(QUICK_SECONDS, max(self._allowance, 0.0)) if self._is_quick else 0.0))
+        self._counted_at = time.monotonic()
+        self._allowance -= self._counted_at - began
         self._is_quick = self._started is None
+        yield from results
 
     def finish(self) -> Iterator[tuple[C, Any]]:
         """The run has ended. A result that does not come now is None."""

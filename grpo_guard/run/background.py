@@ -12,7 +12,7 @@ MAX_BYTES = 32 * MEBIBYTE
 RESERVE_BYTES = 8 * MEBIBYTE
 TICK_SECONDS = 0.25
 
-Job = Callable[[], object]
+Write = Callable[[], object]
 
 
 class BackgroundWriter:
@@ -21,14 +21,14 @@ class BackgroundWriter:
     Each job comes with the words for what it does, under which its error is recorded in `faults`.
     """
 
-    def __init__(self, faults: FaultLog, tick: Job) -> None:
+    def __init__(self, faults: FaultLog, tick: Write) -> None:
         self._faults = faults
         self._tick = tick
-        self._backlog: Backlog[tuple[str, Job]] = Backlog(faults, "The disk is too slow, or does not answer.")
+        self._backlog: Backlog[tuple[str, Write]] = Backlog(faults, "The disk is too slow, or does not answer.")
         self._is_open = True
         threading.Thread(target=self._work, name="grpo-guard-writer", daemon=True).start()
 
-    def submit(self, where: str, job: Job, size: int, at_stake: Losses, *, is_rare: bool = False) -> None:
+    def submit(self, where: str, job: Write, size: int, at_stake: Losses, *, is_rare: bool = False) -> None:
         """Queue a job that holds `size` bytes, or drop it if too many are waiting."""
         self._backlog.put((where, job), size, at_stake, MAX_BYTES + RESERVE_BYTES * is_rare)
 
@@ -37,11 +37,11 @@ class BackgroundWriter:
         with self._backlog.changed:
             self._backlog.changed.notify_all()
 
-    def wait_for(self, where: str, job: Job) -> bool:
+    def wait_for(self, where: str, job: Write) -> bool:
         """Run `job` after all earlier ones, and wait for it, but not for ever. Returns whether it was done."""
         return self._backlog.wait_for(self._backlog.put((where, job), 0, {}, None), where)
 
-    def wait_at_most(self, seconds: float, where: str, job: Job) -> None:
+    def wait_at_most(self, seconds: float, where: str, job: Write) -> None:
         """The same for a job that matters too little to wait long, or to tell of."""
         entry = self._backlog.put((where, job), 0, {}, None)
         with self._backlog.changed:
@@ -52,7 +52,7 @@ class BackgroundWriter:
         """Drop the jobs that are waiting, and count their records as lost."""
         self._backlog.abandon()
 
-    def close(self, where: str, last_job: Job) -> None:
+    def close(self, where: str, last_job: Write) -> None:
         """End the thread once it has run `last_job`, whenever that may be."""
         self._backlog.put((where, last_job), 0, {}, None)
         self._is_open = False
@@ -72,7 +72,7 @@ class BackgroundWriter:
                     job()
                 self._backlog.finish(entry)
 
-    def _oldest(self) -> Entry[tuple[str, Job]] | None:
+    def _oldest(self) -> Entry[tuple[str, Write]] | None:
         with self._backlog.changed:
             if not self._backlog.entries:
                 self._backlog.changed.wait(TICK_SECONDS)

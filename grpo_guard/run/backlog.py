@@ -45,6 +45,7 @@ class Backlog(Generic[T]):
         self.size = 0
         self._faults = faults
         self._stuck = stuck
+        self._is_hopeless = False
         self._moved_at = time.monotonic()
 
     def put(self, work: T, size: int, at_stake: Losses, limit: int | None) -> Entry[T]:
@@ -66,15 +67,22 @@ class Backlog(Generic[T]):
         self._faults.lose(losses)
         self._faults.tell(Fault("keeping up with the run", f"{self._stuck} Some records were dropped."))
 
-    def finish(self, entry: Entry[T], result: object = None) -> None:
-        """The oldest entry is done."""
+    def finish(self, entry: Entry[T], result: object = None, *, is_done: bool = True) -> None:
+        """The oldest entry is done, or else has been given up."""
         with self.changed:
             self.note_progress()
             if entry.is_over:  # it was given up meanwhile
                 return
             self.size -= self.entries.popleft().size
             entry.result = result
-            entry.is_done = entry.is_over = True
+            entry.is_done = is_done
+            entry.is_over = True
+            self.changed.notify_all()
+
+    def stop_waiting(self) -> None:
+        """Nothing will ever do the work."""
+        with self.changed:
+            self._is_hopeless = True
             self.changed.notify_all()
 
     def note_progress(self) -> None:
@@ -89,7 +97,7 @@ class Backlog(Generic[T]):
         deadline = time.monotonic() + CATCH_UP_SECONDS
         with self.changed:
             self.changed.notify_all()
-            while not entry.is_over:
+            while not entry.is_over and not self._is_hopeless:
                 seconds = min(deadline - time.monotonic(), STUCK_SECONDS - self.seconds_stuck)
                 if seconds <= 0:
                     break

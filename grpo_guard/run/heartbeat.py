@@ -10,6 +10,8 @@ from grpo_guard.store import streams
 from grpo_guard.store.run_info import HEARTBEAT_SECONDS, RunInfo, now
 from grpo_guard.store.writer import RunWriter
 
+_RETRY_SECONDS = 1.0
+
 DroppedEvents = Callable[[], Mapping[str, tuple[int, str]]]  # how many, and the first reason, by sink
 
 
@@ -18,17 +20,14 @@ class Heartbeat:
 
     def __init__(self, writer: RunWriter, info: RunInfo, faults: FaultLog) -> None:
         self.dropped_events: DroppedEvents = dict
-        self._stored: RunInfo | None = None
+        self.has_beaten = False
+        self._faults_told = 0
         self._writer = writer
         self._info = info
         self._faults = faults
         self._step = info.step
         self._ending: tuple[Status, str | None] = (info.status, info.reason)
         self._next_beat_at = 0.0
-
-    @property
-    def has_beaten(self) -> bool:
-        return self._stored is not None
 
     def note_step(self, step: int) -> None:
         self._step = step
@@ -60,11 +59,12 @@ class Heartbeat:
 
     def due(self) -> bool:
         """At each heartbeat, and at once for a new fault, since the report learns of it from the file."""
-        has_news = self._stored is not None and len(self._stored.faults) != len(self._faults.entries())
-        return has_news or time.monotonic() >= self._next_beat_at
+        return self._faults_told != len(self._faults.entries()) or time.monotonic() >= self._next_beat_at
 
     def beat(self) -> None:
-        self._next_beat_at = time.monotonic() + HEARTBEAT_SECONDS
+        self._next_beat_at = time.monotonic() + _RETRY_SECONDS
         info = self.info()
+        self._faults_told = len(info.faults)
         self._writer.write(streams.RUN, info, durable=True)
-        self._stored = info
+        self.has_beaten = True
+        self._next_beat_at = time.monotonic() + HEARTBEAT_SECONDS

@@ -28,7 +28,7 @@ class Parcel:
     step: int
     split: Split
     group_sizes: tuple[int, ...]
-    numbers: bytes  # these four are pickles of lists, with an item for each rollout
+    numbers: Pieces  # these four are pickles of lists, with an item for each rollout
     rows: Pieces  # each group's prompt, and then its columns
     completions: Pieces | None  # None, with `histories`, once they have been dropped
     histories: Pieces | None
@@ -42,7 +42,7 @@ class Parcel:
             round_.step,
             round_.split,
             group_sizes=tuple(len(group.rollouts) for group in round_.groups),
-            numbers=pickle.dumps(list(map(attrgetter(*_NUMBER_FIELDS), rollouts))),
+            numbers=_pickled(list(map(attrgetter(*_NUMBER_FIELDS), rollouts))),
             rows=_pickled([part for group in round_.groups for part in (group.prompt, group.columns)]),
             completions=_pickled([rollout.completion for rollout in rollouts]),
             histories=_pickled([rollout.history for rollout in rollouts]),
@@ -60,7 +60,7 @@ class Parcel:
     @property
     def size(self) -> int:
         """In bytes."""
-        return len(self.numbers) + sum(len(piece) for text in self._texts() for piece in text)
+        return sum(len(piece) for text in self._texts() for piece in text)
 
     def without_text(self) -> "Parcel":
         """Its prompts stay, since they are known by a hash of their text."""
@@ -81,7 +81,7 @@ class Parcel:
         return self._unpacked(None)
 
     def _texts(self) -> list[Pieces]:
-        return [part for part in (self.rows, self.completions, self.histories) if part is not None]
+        return [part for part in (self.numbers, self.rows, self.completions, self.histories) if part is not None]
 
     def _unpacked(self, masker: Masker | None) -> Round:
         def sealed(value: object) -> Any:
@@ -90,16 +90,29 @@ class Parcel:
         rollout_type, group_type = (Rollout, Group) if masker is None else (_SealedRollout, _SealedGroup)
         completions = _unpickled(self.completions) if self.completions else [None] * self.rollouts
         histories = _unpickled(self.histories) if self.histories else [None] * self.rollouts
-        parts = zip(pickle.loads(self.numbers), completions, histories, strict=True)
+        numbers = [dict(zip(_NUMBER_FIELDS, values, strict=True)) for values in _unpickled(self.numbers)]
+        if masker is not None:
+            numbers = _with_masked_names(numbers, masker)
+        parts = zip(numbers, completions, histories, strict=True)
         groups = []
         rows = _unpickled(self.rows)
         for size, prompt, columns in zip(self.group_sizes, rows[::2], rows[1::2], strict=True):
             rollouts = []
-            for numbers, completion, history in islice(parts, size):
-                named = dict(zip(_NUMBER_FIELDS, numbers, strict=True))
+            for named, completion, history in islice(parts, size):
                 rollouts.append(rollout_type(**named, completion=sealed(completion), history=sealed(history)))
             groups.append(group_type(tuple(rollouts), sealed(prompt), None, sealed(columns)))
         return Round(self.index, self.step, self.split, tuple(groups))
+
+
+def _with_masked_names(rollouts: list[dict[str, Any]], masker: Masker) -> list[dict[str, Any]]:
+    """A function's name can hold a secret too, as that of a judge's URL does."""
+    names = {}
+    for rollout in rollouts:
+        names.update(rollout["rewards"])
+        names.update(rollout["checks"])
+    if masker.mask(to_plain(names)).keys() == names.keys():
+        return rollouts
+    return [masker.mask(to_plain(rollout)) for rollout in rollouts]
 
 
 class _BuiltinsOnly(pickle.Pickler):

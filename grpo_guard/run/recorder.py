@@ -1,6 +1,5 @@
 """Takes a live run's records on the training thread. A thread writes the numbers, and a process does all the rest."""
 
-import pickle
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -17,7 +16,7 @@ from grpo_guard.pipeline.reviews import LabelFollower
 from grpo_guard.records import Action, Evaluation, Event, Finding, PostMortem, Setup, Status, StepMetrics
 from grpo_guard.report.live import LiveReport, rewrite_report
 from grpo_guard.run.analysis.link import AnalysisLink
-from grpo_guard.run.analysis.messages import Finish, Flush, LastReport, Opening, StepTaken
+from grpo_guard.run.analysis.messages import Finish, Flush, LastReport, Opening, StepTaken, size_of
 from grpo_guard.run.analysis.remote_monitor import RemoteMonitor
 from grpo_guard.run.background import BackgroundWriter
 from grpo_guard.run.heartbeat import DroppedEvents, Heartbeat
@@ -233,4 +232,4 @@ def announce_text(folder: Path, settings: GuardSettings) -> None:
 
 
 def _size_of(record: object) -> int:
-    return _OBJECT_OVERHEAD * len(pickle.dumps(record))
+    return _OBJECT_OVERHEAD * size_of(record)

@@ -16,6 +16,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from grpo_guard._core.errors import InputError
+from grpo_guard._core.faults import FaultLog
 from grpo_guard.records import Round, Split
 from grpo_guard.store import rollout_table
 from grpo_guard.store.rollout_files import RolloutFile, remove_leftovers, rollout_files
@@ -76,6 +78,7 @@ class RolloutStore:
     Args:
         run: The run's folder.
         budget: In bytes, or None to keep all text.
+        faults: Told of a file that is damaged.
         reasons: Why a group is spared, the weakest first. If the spared groups take most of the budget, the weakest
             reason that still holds is given up.
 
@@ -83,17 +86,14 @@ class RolloutStore:
         weight: That to which old files are being thinned.
     """
 
-    def __init__(self, run: Path, budget: int | None, reasons: Sequence[Reason] = ()) -> None:
+    def __init__(self, run: Path, budget: int | None, faults: FaultLog, reasons: Sequence[Reason] = ()) -> None:
         self._run = run
         self._budget = budget
         self._reasons = reasons
-        remove_leftovers(run)
-        self._files: dict[Split, list[_Stored]] = {"train": [], "eval": []}
+        self._faults = faults
+        self._files: dict[Split, list[_Stored]] = {}
         self._layout = Layout()
-        for file in rollout_files(run):
-            stored = _Stored.read(file)
-            self._files[file.split].append(stored)
-            self._layout = self._layout.joined(stored.info.layout)
+        self._take_stock()
         self.weight = max((stored.info.weight for stored in self._all()), default=1)
         self._given_up = max((stored.info.given_up for stored in self._all()), default=0)
         self._spared_shares: dict[RolloutFile, float] = {}  # of the text of each thinned file
@@ -110,19 +110,39 @@ class RolloutStore:
 
     def tidy(self, *, at_the_end: bool = False) -> None:
         """Merge the newest files if there are enough of them, and thin old ones until all fit the budget."""
+        try:
+            self._tidy(at_the_end=at_the_end)
+        except (FileNotFoundError, InputError):  # someone has made room, or a file has been damaged
+            self._take_stock()
+            self._tidy(at_the_end=at_the_end)
+
+    def widen_one(self) -> bool:
+        """Give one old file the scores that came later, so that all have one schema. False if there is none to do."""
+        for stored in self._all():
+            if stored.info.layout.scores != self._layout.scores and stored.file.path.exists():
+                self._replace([stored], row_groups(stored.file))
+                return True
+        return False
+
+    def _take_stock(self) -> None:
+        remove_leftovers(self._run)
+        self._files = {"train": [], "eval": []}
+        for file in rollout_files(self._run):
+            try:
+                stored = _Stored.read(file)
+            except InputError as error:
+                self._faults.record("reading its stored text, and has set a file aside", error)
+                file.path.rename(file.path.with_name(f"_{file.path.stem}.damaged"))  # readers skip such a name
+                continue
+            self._files[file.split].append(stored)
+            self._layout = self._layout.joined(stored.info.layout)
+
+    def _tidy(self, *, at_the_end: bool) -> None:
         for files in self._files.values():
             while neighbours := self._newest_to_merge(files, at_the_end=at_the_end):
                 self._replace(neighbours, chain.from_iterable(row_groups(each.file) for each in neighbours))
         while self._is_over_budget() and self._thin_one():
             pass
-
-    def widen_one(self) -> bool:
-        """Give one old file the scores that came later, so that all have one schema. False if there is none to do."""
-        for stored in self._all():
-            if stored.info.layout.scores != self._layout.scores:
-                self._replace([stored], row_groups(stored.file))
-                return True
-        return False
 
     def _all(self) -> Iterator[_Stored]:
         return chain.from_iterable(self._files.values())
@@ -132,6 +152,8 @@ class RolloutStore:
         for stored in reversed(files):
             is_larger = stored.magnitude > files[-1].magnitude and not at_the_end
             if is_larger or stored.thinning != files[-1].thinning or not self._fit_one_file([stored, *neighbours]):
+                break
+            if neighbours and not _are_adjacent(stored, neighbours[0]):
                 break
             neighbours.insert(0, stored)
         is_full = not self._fit_one_file([*neighbours, *neighbours[-1:]])
@@ -188,7 +210,8 @@ class RolloutStore:
         files = self._files[stored.file.split]
         position = files.index(stored)
         pair = files[max(position - 1, 0) : position + 1]
-        if pair[0].thinning == (self.weight, self._given_up) and self._fit_one_file(pair[:1] * 2):
+        is_thinned = pair[0].thinning == (self.weight, self._given_up)
+        if is_thinned and _are_adjacent(pair[0], stored) and self._fit_one_file(pair[:1] * 2):
             return pair
         return [stored]
 
@@ -224,6 +247,11 @@ class RolloutStore:
             self._spared_shares.pop(each.file, None)
             each.file.path.unlink()
         return stored
+
+
+def _are_adjacent(earlier: _Stored, later: _Stored) -> bool:
+    """A gap is not merged over, so that the files' names show it."""
+    return earlier.file.last + 1 == later.file.first
 
 
 def set_aside_rollouts(run: Path, last_rounds: Mapping[Split, int], aside: Path) -> None:

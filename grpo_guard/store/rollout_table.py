@@ -1,6 +1,7 @@
 """Rollouts as rows of a Parquet file, and their text back from there. docs/formats.md describes the columns."""
 
 import json
+import os
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -134,6 +135,9 @@ def write_file(file: RolloutFile, tables: Iterable[pa.Table], info: FileInfo) ->
                     waiting = []
             if waiting:
                 writer.write_table(pa.concat_tables(waiting))
+        if file.version:  # it takes the place of older files, which a power cut must not cost
+            with draft.open("r+b") as written:
+                os.fsync(written.fileno())
         draft.replace(file.path)
     finally:
         draft.unlink(missing_ok=True)

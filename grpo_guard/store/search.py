@@ -17,7 +17,7 @@ from grpo_guard._core.errors import InputError
 from grpo_guard.store import streams
 from grpo_guard.store.catalog import find_guarded_run, find_run
 from grpo_guard.store.reader import RunReader
-from grpo_guard.store.rollout_files import METADATA_KEY, RolloutFile, common_type, rollout_files, with_steady_files
+from grpo_guard.store.rollout_files import METADATA_KEY, RolloutFile, common_type, with_steady_files
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -51,6 +51,7 @@ class Counts:
     searched: int  # the rollouts of the wanted steps
     with_text: int  # those of them that have their text
     weight: float  # the sum of the weights of all of them
+    passed_over: tuple[str, ...]  # the long names of what the condition may have meant by a short one
 
 
 def load_rollouts(
@@ -83,15 +84,16 @@ def search(path: Path, query: Query, read: Callable[["Results"], T]) -> T:
     reader = RunReader(find_guarded_run(path) or find_run(path))
     reader.info()  # raises for a damaged run, and for one that a later release wrote
     with ExitStack() as stack:
-        earlier: list[RolloutFile] = []
-        if _has_rounds_outside_parquet(reader):
-            from grpo_guard.store.older_rounds import convert_rounds  # only now, as it loads Arrow
-
-            earlier = convert_rounds(reader, Path(stack.enter_context(tempfile.TemporaryDirectory())))
 
         def attempt(files: list[RolloutFile]) -> T:
-            files = sorted([*earlier, *files], key=lambda file: (file.split != "train", file.first))
-            with _explained("The rollouts cannot be read"), _connect(files) as connection:
+            if _has_rounds_outside(files, reader):
+                from grpo_guard.store.other_rounds import convert_rounds  # only now, as it loads Arrow
+
+                scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                converted = convert_rounds(reader, files, scratch)
+                files = sorted([*converted, *files], key=lambda file: (file.split != "train", file.first))
+            hint = "If a file is damaged, move it away: only its text is lost."
+            with _explained("The rollouts cannot be read", hint), _connect(files) as connection:
                 return read(Results(connection, files, query))
 
         return with_steady_files(reader.folder, attempt)
@@ -110,6 +112,7 @@ class Results:
         self._stored = stored
         self._searched = stored.filter(_step_condition(query.steps))
         self._found = self._searched
+        self._passed_over: tuple[str, ...] = ()
         if query.prompt is not None:
             wanted = _literal(query.prompt)
             ids = stored.filter(f"position = 0 AND contains(prompt, {wanted})").select("prompt_id").distinct()
@@ -117,7 +120,7 @@ class Results:
             self._found = self._found.filter(f"prompt_id IN ({listed})")
         if query.where is not None:
             metadata = connection.sql(f"SELECT value FROM parquet_kv_metadata([{paths}]) WHERE key = '{METADATA_KEY}'")
-            self._found = _where(self._found, query.where, _dataset_columns(metadata.fetchall()))
+            self._found, self._passed_over = _where(self._found, query.where, _dataset_columns(metadata.fetchall()))
         if query.match is not None:
             with _explained(f"{query.match!r} is no regular expression in RE2's syntax"):
                 connection.sql(f"SELECT regexp_matches('', {_literal(query.match)})").fetchall()
@@ -139,7 +142,8 @@ class Results:
         self._found.select("split, round_index, group_position, position, weight").to_table("found")
         places = self._connection.table("found")
         ((found, weighted),) = places.aggregate("count(*), sum(weight)").fetchall()
-        wanted = {number * (found - 1) // max(limit - 1, 1) + 1 for number in range(min(limit, found))}
+        shown = min(limit, found)
+        wanted = {number * (found - 1) // max(shown - 1, 1) + 1 for number in range(shown)}
         rows: list[dict[str, Any]] = []
         if wanted:
             numbered = places.select(f"*, row_number() OVER (ORDER BY {_ORDER}) AS number")
@@ -155,7 +159,7 @@ class Results:
         """The counts, for a caller that has already counted what was found."""
         totals = self._searched.aggregate("count(*), count(*) FILTER (weight > 0), sum(weight)")
         ((searched, with_text, weight),) = totals.fetchall()
-        return Counts(found, weighted or 0.0, searched, with_text, weight or 0.0)
+        return Counts(found, weighted or 0.0, searched, with_text, weight or 0.0, self._passed_over)
 
     def _as_rows(self, relation: duckdb.DuckDBPyRelation) -> Iterator[dict[str, Any]]:
         names = relation.columns
@@ -165,15 +169,12 @@ class Results:
                 yield dict(zip(names, row, strict=True))
 
 
-def _has_rounds_outside_parquet(reader: RunReader) -> bool:
-    """As a folder of format 1 has, one that was resumed from such, and a pack. So has one with no round yet."""
-    files = rollout_files(reader.folder)
+def _has_rounds_outside(files: Sequence[RolloutFile], reader: RunReader) -> bool:
+    """Whether the JSON Lines may hold rounds that these files do not. Also true for a run that has none yet."""
     for split, stream in streams.ROUNDS.items():
-        first_stored = min((file.first for file in files if file.split == split), default=None)
-        if first_stored == 1:
-            continue
-        first = next(reader.read(stream), None)
-        if first is not None and (first_stored is None or first.index < first_stored):
+        own = [file for file in files if file.split == split]
+        held = sum(file.last - file.first + 1 for file in own)
+        if reader.size(stream) and (not own or held < own[-1].last):
             return True
     return not files
 
@@ -200,8 +201,13 @@ def _dataset_columns(metadata: Iterable[tuple[bytes]]) -> dict[str, str]:
     return columns
 
 
-def _where(rollouts: duckdb.DuckDBPyRelation, condition: str, columns: dict[str, str]) -> duckdb.DuckDBPyRelation:
-    """Filter by a user's condition. It may name a function, check or dataset column without its prefix."""
+def _where(
+    rollouts: duckdb.DuckDBPyRelation, condition: str, columns: dict[str, str]
+) -> tuple[duckdb.DuckDBPyRelation, tuple[str, ...]]:
+    """Filter by a user's condition. It may name a function, check or dataset column without its prefix.
+
+    Also returns the long names of those that it names so, and whose short name means something else.
+    """
     # To DuckDB, NaN is the highest number. It must not pass for a high reward, so it is null unless it is sought.
     score = "{}" if _SEEKS_NAN.search(condition) else "nullif({}, 'nan'::DOUBLE)"
     families: dict[str, dict[str, str]] = {}  # the SQL of each field, by the name of its struct
@@ -212,18 +218,23 @@ def _where(rollouts: duckdb.DuckDBPyRelation, condition: str, columns: dict[str,
 
     values = {name: _quoted(name) for name in rollouts.columns}  # by name in lower case, as SQL ignores case
     values |= {name: score.format(name) for name in ("reward", "advantage")}
+    passed_over = []
     for family, fields in families.items():
         distinct = {name.lower(): f"{_quoted(name)} := {value}" for name, value in fields.items()}
         if distinct:
             values[family] = f"struct_pack({', '.join(distinct.values())})"
         for name, value in fields.items():
+            is_named = re.search(rf"(?<![\w.]){re.escape(name)}\b(?!\.)", condition, re.IGNORECASE)
+            if name.lower() in values and is_named and (family, name) != ("rewards", "reward"):
+                passed_over.append(f"{family}.{name}")
             values.setdefault(name.lower(), value)
 
     stored = {f"stored {name}": _quoted(name) for name in rollouts.columns}
     named = rollouts.select(", ".join(f"{value} AS {_quoted(name)}" for name, value in (values | stored).items()))
-    with _explained(f"The condition {condition!r} is wrong", f"It can name: {', '.join(sorted(values))}."):
+    names = sorted(name for name in values if not name.endswith(("_json", "_is_chat", "whole_columns")))
+    with _explained(f"The condition {condition!r} is wrong", f"It can name: {', '.join(names)}."):
         found = named.filter(duckdb.SQLExpression(condition))
-    return found.select(", ".join(f"{_quoted(alias)} AS {name}" for alias, name in stored.items()))
+    return found.select(", ".join(f"{_quoted(alias)} AS {name}" for alias, name in stored.items())), tuple(passed_over)
 
 
 def _column_value(name: str, sql_type: str) -> str:
@@ -249,7 +260,8 @@ def _explained(what: str, hint: str = "") -> Iterator[None]:
         yield
     except duckdb.Error as error:
         cause = str(error).partition("\n")[0].rstrip(".!")
-        raise InputError(f"{what}: {cause}. {hint}".strip()) from None
+        is_about_a_value = isinstance(error, duckdb.ConversionException)
+        raise InputError(f"{what}: {cause}. {'' if is_about_a_value else hint}".strip()) from None
 
 
 def _literal(text: str) -> str:

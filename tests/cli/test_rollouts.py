@@ -96,6 +96,16 @@ def test_one_prompt_is_followed_from_the_first_step_to_the_last(reports):
     assert "Found 40 of 61 rollouts" in listing
 
 
+@pytest.mark.parametrize(("limit", "shown"), [(1, 1), (5, 5), (6, 6), (7, 6), (1000, 6)])
+def test_a_limit_hides_nothing_that_fits(reports, limit, shown):
+    assert len(found(reports, "--steps", ":2", "--limit", str(limit))) == shown
+
+
+def test_a_name_with_two_meanings_is_pointed_out(reports):
+    assert "length is not columns.length" in rollouts(reports, "--count", "--where", "length > 3").stderr
+    assert rollouts(reports, "--count", "--where", "columns.length = 'long'").stderr == ""
+
+
 def test_a_listing_shows_hostile_text_as_text(reports):
     listing = rollouts(reports, "--match", "PWNED").stdout
     assert "PWNED" in listing
@@ -175,6 +185,14 @@ def test_a_search_of_thinned_text_says_so_and_estimates_the_whole(tmp_path):
     assert int(result.stderr.split("about ")[1].split()[0]) == pytest.approx(600, rel=0.3)
     assert rollouts(run.folder, "--where", "reward > 0", "--count").stderr == ""
     assert count(run.folder, "--prompt", "question 49") == 60
+    assert "have their text" in rollouts(run.folder, "--prompt", "no such").stderr
+
+
+def test_spared_groups_alone_give_no_estimate(tmp_path):
+    run = StoredRun(tmp_path / "run", 150_000, [lambda round_index, position, step: (step, position) == (1, 0)])
+    for index in range(1, 40):
+        run.add(noisy_round(index, groups=2, characters=4_000))
+    assert "Too few" in rollouts(run.folder, "--match", ".", "--steps", "1", "--count").stderr
 
 
 def test_a_folder_of_format_1_is_searched_and_left_as_it_is():

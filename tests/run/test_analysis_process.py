@@ -1,5 +1,6 @@
 """The analysis process: what it loads, when it ends, and what its death or a hang costs."""
 
+import enum
 import os
 import signal
 import subprocess
@@ -103,6 +104,48 @@ def test_a_killed_process_is_started_again_and_nothing_is_lost_or_doubled(caplog
     assert [(fault["where"], fault["count"]) for fault in faults(run.run_dir)] == [("running its analysis process", 2)]
     assert "signal 9. It was started again." in caplog.text
     assert "step 90 of 90, 720 rollouts" in latest()
+
+
+def test_the_random_sample_still_covers_the_rounds_before_a_kill():
+    with guard_loop(loop := WordyLoop(), max_steps=18, audit_budget=0.05) as run:
+        loop.write(run, 17)  # over one and a half times the stride of the draw, and short of a second audit
+        catch_up(run)
+        analysis_process().kill()
+        loop.write(run, 18)
+    samples = list(RunReader(run.run_dir).samples())
+    assert any(sample.uniform and sample.step <= 17 for sample in samples)
+    assert any(not sample.uniform and 1 < sample.step <= 17 for sample in samples)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_an_analysis_that_cannot_start_anywhere_holds_nothing_up_and_is_owned_up_to(monkeypatch):
+    Path("broken").mkdir()
+    Path("broken/pyarrow.py").write_text("raise ImportError('no Arrow here')")
+    monkeypatch.syspath_prepend("broken")
+    monkeypatch.setitem(sys.modules, "grpo_guard.run.analysis.text_recorder", None)
+    with guard_loop(loop := WordyLoop(), max_steps=6, save_every=2) as run:
+        loop.write(run, 6)
+    starting = faults(run.run_dir)[0]
+    assert (starting["count"], "no Arrow here" in starting["error"], run.dropped["rollouts"]) == (4, True, 48)
+    assert "step 6 of 6" in latest()
+    assert "(its records are incomplete)" in latest()
+
+
+def test_names_and_words_of_the_users_own_classes_or_with_a_secret_are_stored_plain(monkeypatch):
+    class Name(str, enum.Enum):
+        RIGHT = "right"
+
+    class Sentence(str):
+        pass
+
+    monkeypatch.setenv("JUDGE_API_KEY", "zq7canary-Of-The-Judge")
+    rewards = {Name.RIGHT: [[0.0, 1.0]], "judge?k=zq7canary-Of-The-Judge": [[1.0, 0.5]]}
+    with guard_loop(loop := WordyLoop(), max_steps=1, detectors={"mine": lambda steps: Sentence("Hm.")}) as run:
+        run.rollouts(["prompt"], [["a", "b"]], rewards)
+        loop.step = 1
+        run.end_step()
+    assert load_rollouts(run.run_dir)["rewards"][0].as_py() == {"right": 0.0, "judge?k=<REDACTED>": 1.0}
+    assert (faults(run.run_dir), column(run, "findings", "evidence")) == ([], ["Hm."])
 
 
 def test_a_new_process_mends_the_line_that_the_old_one_was_writing():
@@ -310,11 +353,11 @@ def test_a_deadlocked_process_is_replaced(monkeypatch):
         catch_up(run)
         child = analysis_process()
         child.suspend()
-        with monkeypatch.context() as patch:
-            patch.setattr(link, "DEADLOCK_SECONDS", 0.1)
-            loop.write(run, 6)
-            eventually(lambda: is_gone(child))
+        monkeypatch.setattr(link, "DEADLOCK_SECONDS", 6.0)
+        loop.write(run, 6)
+        eventually(lambda: is_gone(child))
     assert_whole(run, 6)
+    assert [fault["count"] for fault in faults(run.run_dir)] == [1]
 
 
 def test_a_writer_whose_disk_hangs_drops_steps_before_findings_and_counts_them(monkeypatch):

@@ -2,6 +2,7 @@
 
 from random import Random
 
+from grpo_guard._core.faults import FaultLog
 from grpo_guard.records import Group, Rollout, Round
 from grpo_guard.store import streams
 from grpo_guard.store.rollout_store import RolloutStore
@@ -14,9 +15,10 @@ class StoredRun:
     def __init__(self, folder, budget=None, reasons=()):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
+        self.faults = FaultLog()
         self.writer = RunWriter(folder)
         self.writer.write(streams.RUN, RunInfo(folder.name, now(), now()))
-        self.store = RolloutStore(folder, budget, reasons)
+        self.store = RolloutStore(folder, budget, self.faults, reasons)
 
     def add(self, round_):
         round_ = with_prompt_ids(with_ids(round_))

@@ -18,7 +18,7 @@ from grpo_guard.records import Group, Rollout, Round
 from grpo_guard.store import rollout_table
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rollout_files import rollout_files
-from grpo_guard.store.rollout_store import RolloutStore, set_aside_rollouts
+from grpo_guard.store.rollout_store import set_aside_rollouts
 from tests.store.support import StoredRun, noisy_round
 
 BUDGET = 600_000
@@ -78,7 +78,7 @@ def test_a_merge_that_a_kill_has_left_half_done_doubles_no_row(tmp_path):
     shutil.copytree(parts, run.folder / "rollouts", dirs_exist_ok=True)
     (run.folder / "rollouts/.draft.tmp").write_bytes(b"PAR1")
     assert load_rollouts(run.folder).num_rows == 20
-    RolloutStore(run.folder, None).add(noisy_round(5, groups=1))
+    StoredRun(run.folder).store.add(noisy_round(5, groups=1))
     assert len(list(run.folder.glob("rollouts/*"))) == 1
 
 
@@ -92,6 +92,28 @@ def test_a_resume_cuts_a_file_at_the_checkpoint(tmp_path):
     assert sorted(set(pandas.read_parquet(run.folder / "rollouts")["step"])) == [*range(1, 11)]
     aside = pandas.read_parquet(tmp_path / "aside/rollouts")
     assert sorted(aside["step"][aside["position"] == 0]) == [1, *range(11, 20)]
+
+
+def test_a_damaged_file_is_set_aside_and_costs_only_its_text(tmp_path):
+    run = StoredRun(tmp_path)
+    for index in range(1, 4):
+        run.add(noisy_round(index, groups=1))
+    rollout_files(tmp_path)[1].path.write_bytes(b"")
+    run = StoredRun(tmp_path)
+    run.add(noisy_round(4, groups=1))
+    run.store.tidy(at_the_end=True)
+    found = load_rollouts(tmp_path, where="position = 0")
+    assert (found["step"].to_pylist(), found["weight"].to_pylist()) == ([1, 2, 3, 4], [1, 0, 1, 1])
+    assert (len(run.faults.entries()), len(pandas.read_parquet(tmp_path / "rollouts"))) == (1, 12)
+
+
+def test_the_budget_holds_after_someone_has_deleted_the_files_to_make_room(tmp_path):
+    run = StoredRun(tmp_path, 200_000)
+    for index in range(1, 40):
+        if index == 10:
+            shutil.rmtree(tmp_path / "rollouts")
+        run.add(noisy_round(index))
+    assert (run.size <= 200_000, load_rollouts(tmp_path).num_rows) == (True, 39 * 64)
 
 
 def spared_round(round_index, position, step):

@@ -67,9 +67,10 @@ class LoopRun(GuardHandle):
                 *by_function.values(),
             ]
             lists = [as_list("rollouts", table) for table in tables]
+            names = [str(to_plain(name)) for name in by_function]
             groups = []
             for prompt, own_completions, *numbers in zip(as_list("prompts", prompts), *lists, strict=True):
-                groups.append(_group(prompt, own_completions, numbers, list(by_function)))
+                groups.append(_group(prompt, own_completions, numbers, names))
             self._supervisor.on_round(Round(0, self._trainer.step + 1, "train", tuple(groups)))
 
     def may_update(self, grad_norm: SupportsFloat) -> bool:

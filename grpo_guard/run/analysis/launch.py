@@ -12,6 +12,7 @@ import tempfile
 import threading
 import weakref
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Protocol
 
@@ -23,8 +24,17 @@ _ONE_THREAD_AND_NO_GPU = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "
 # Linux's limit for ordinary users. With the default of 64 KiB, a round would take hundreds of turns.
 _PIPE_BYTES = 2**20
 _LAST_WORDS_BYTES = 2_000
+_LAST_WORDS_SECONDS = 2.0
 
 _open_pipes: weakref.WeakSet[io.RawIOBase] = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a worker came to its end."""
+
+    words: str
+    was_killed: bool
 
 
 class Worker(Protocol):
@@ -35,8 +45,8 @@ class Worker(Protocol):
 
     def kill(self) -> None: ...
 
-    def wait(self) -> str:
-        """Wait for its end, and say in words how that came."""
+    def wait(self) -> Ending:
+        """Wait for the end of a worker that has stopped replying."""
 
 
 class ProcessWorker:
@@ -67,14 +77,17 @@ class ProcessWorker:
     def kill(self) -> None:
         self._process.kill()
 
-    def wait(self) -> str:
+    def wait(self) -> Ending:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_LAST_WORDS_SECONDS)
+        self.kill()
         code = self._process.wait()
         with self._errors:
             self._errors.seek(max(self._errors.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES, 0))
             last_line = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
         if code < 0:
-            return f"It was ended by signal {-code}."
-        return f"It exited with code {code}. {last_line}".strip()
+            return Ending(f"It was ended by signal {-code}.", was_killed=True)
+        return Ending(f"It exited with code {code}. {last_line}".strip(), was_killed=False)
 
 
 class ThreadWorker:
@@ -96,9 +109,9 @@ class ThreadWorker:
     def kill(self) -> None:
         """A thread cannot be killed. It ends when its requests do."""
 
-    def wait(self) -> str:
+    def wait(self) -> Ending:
         self._thread.join()
-        return "Its thread ended."
+        return Ending("Its thread ended.", was_killed=False)
 
 
 def greeted(worker: Worker) -> bool:

@@ -6,15 +6,17 @@ A task stays here until it is reported done. A new process gets all that are not
 import pickle
 import signal
 import threading
+import time
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from grpo_guard._core.faults import OTHER_RECORDS, ROLLOUTS, TEXTS, Fault, FaultLog, Losses
 from grpo_guard._core.functions import ScoreFunction
 from grpo_guard._core.masking import mask_users_text
 from grpo_guard.rewards.errands import carry_out
-from grpo_guard.run.analysis.launch import ProcessWorker, ThreadWorker, Worker, greeted
+from grpo_guard.run.analysis.launch import Ending, ProcessWorker, ThreadWorker, Worker, greeted
 from grpo_guard.run.analysis.messages import (
     JobRequest,
     JobResult,
@@ -42,11 +44,12 @@ _WHOLE_ROUNDS = 2
 _TASK_BYTES = 2_000  # of a small task, as Python objects
 _SEND_SECONDS = 0.25  # how long the tasks that nobody waits for may gather
 _EXIT_SECONDS = 5.0
-# After so many processes that died before they had done anything, a thread does the work.
+# After so many processes that failed to start, a thread does the work.
 _FAILED_STARTS = 3
 # A round on which so many processes have died loses its text, and after as many again, all of it.
 _DEATHS_ON_A_TASK = 3
-_RUNNING = "running its analysis process"
+_FIRST_REST_SECONDS = 0.02  # between a death and the next start. It doubles while no task gets done.
+_LONGEST_REST_SECONDS = 5.0
 
 
 class AnalysisLink:
@@ -73,7 +76,10 @@ class AnalysisLink:
         self._whole_rounds: deque[Entry[Task]] = deque(maxlen=_WHOLE_ROUNDS)  # the newest
         self._worker: Worker | None = None
         self._is_ready = False
+        self._has_opened = False  # whether the process has got as far as its tasks
+        self._was_deadlocked = False
         self._is_closed = False
+        self._killed_at = time.monotonic()
         self._tasks_done = 0
         self._reading: Reading | None = None
         self._thread = threading.Thread(target=self._supervise, name="grpo-guard-analysis-link", daemon=True)
@@ -83,15 +89,14 @@ class AnalysisLink:
         """Hand a round over, and with `request` have it judged at once. Returns whether there was room for its text."""
         with self._backlog.changed:
             waiting = [entry for entry in self._whole_rounds if not entry.is_over]
-            text_limit = max(MAX_TEXT_BYTES, sum(entry.size for entry in waiting))
-            if len(waiting) < _WHOLE_ROUNDS or self._backlog.size + parcel.size <= text_limit:
+            if len(waiting) < _WHOLE_ROUNDS or self._backlog.size + parcel.size <= self._text_limit():
                 self._urgent += [request] if request else []
                 self._whole_rounds.append(self._put(parcel, parcel.size, {ROLLOUTS: parcel.rollouts}, None))
                 self._to_send.set()
                 return True
             parcel = parcel.without_text()
-            if not self._put(parcel, parcel.size, {ROLLOUTS: parcel.rollouts}, MAX_NUMBER_BYTES).is_over:
-                self._backlog.drop({TEXTS: parcel.rollouts})
+            self._backlog.drop({TEXTS: parcel.rollouts})
+            self._put(parcel, parcel.size, _rest_of(parcel), MAX_NUMBER_BYTES)
             return False
 
     def add(self, task: Task, size: int = 0) -> None:
@@ -122,8 +127,14 @@ class AnalysisLink:
 
     def end_deadlock(self) -> None:
         """Have a new process take over from one that has stopped working."""
-        if self._worker is not None and self._backlog.seconds_stuck > DEADLOCK_SECONDS:
-            self._worker.kill()
+        worker = self._worker
+        if (
+            worker is not None
+            and min(self._backlog.seconds_stuck, time.monotonic() - self._killed_at) > DEADLOCK_SECONDS
+        ):
+            self._killed_at = time.monotonic()
+            self._was_deadlocked = True
+            worker.kill()
 
     def close(self) -> None:
         """End the process. What it has not done by now is counted as lost."""
@@ -136,61 +147,76 @@ class AnalysisLink:
         self._to_send.set()
         if not is_behind:
             self._thread.join(_EXIT_SECONDS)
-        if self._worker is not None:
-            self._worker.kill()
+        worker = self._worker
+        if worker is not None:
+            worker.kill()
             self._thread.join(1.0)
 
     def _put(self, task: Task, size: int, at_stake: Losses, room: int | None) -> Entry[Task]:
         """`room` is in bytes, beside what the text may take. With None there is always room."""
         with self._backlog.changed:
-            text_limit = max(MAX_TEXT_BYTES, sum(entry.size for entry in self._whole_rounds if not entry.is_over))
-            entry = self._backlog.put(task, size + _TASK_BYTES, at_stake, None if room is None else text_limit + room)
+            entry = self._backlog.put(
+                task, size + _TASK_BYTES, at_stake, None if room is None else self._text_limit() + room
+            )
             if not entry.is_over:
                 self._unsent.append(task)
             return entry
 
+    def _text_limit(self) -> int:
+        return max(MAX_TEXT_BYTES, sum(entry.size for entry in self._whole_rounds if not entry.is_over))
+
     def _supervise(self) -> None:
-        failed_starts = 0
-        deaths = 0  # on the same task
-        while not self._is_closed:
+        failures = 0  # of processes in a row that found by themselves that they cannot start
+        idle_deaths = 0  # in a row, with no task done between them
+        deaths_on_task = 0
+        while not self._is_closed and failures <= _FAILED_STARTS:
             tasks_done = self._tasks_done
+            self._has_opened = self._was_deadlocked = False
             try:
-                has_started, ending = self._run(ProcessWorker() if failed_starts < _FAILED_STARTS else ThreadWorker())
+                ending = self._run(ProcessWorker() if failures < _FAILED_STARTS else ThreadWorker())
             except Exception as error:  # noqa: BLE001
-                has_started, ending = False, f"It could not be started: {error}"
+                ending = Ending(f"It could not be started: {error}", was_killed=False)
             if self._is_closed:
                 return
-            failed_starts += not has_started
-            cure = "It was started again." if has_started else "If that goes on, a thread does its work, at a cost."
-            self._faults.tell(Fault(_RUNNING, mask_users_text(f"{ending} {cure}")))
-            if failed_starts > _FAILED_STARTS:
-                return
-            deaths = has_started + (deaths if self._tasks_done == tasks_done else 0)
-            if deaths >= _DEATHS_ON_A_TASK:
-                deaths = 0
+            if self._tasks_done > tasks_done:
+                idle_deaths = deaths_on_task = 0
+            idle_deaths += 1
+            # A process that the system kills, as for its memory, must not be moved into the trainer.
+            if self._has_opened or ending.was_killed:
+                failures = 0
+                fault = Fault("running its analysis process", f"{ending.words} It was started again.")
+            else:
+                failures += 1
+                cure = "If that goes on, a thread does its work, at a cost."
+                fault = Fault("starting its analysis process", f"{ending.words} {cure}")
+            self._faults.tell(replace(fault, error=mask_users_text(fault.error)))
+            deaths_on_task += self._has_opened and not self._was_deadlocked
+            if deaths_on_task >= _DEATHS_ON_A_TASK:
+                deaths_on_task = 0
                 self._lighten_oldest_task()
+            self._opening = replace(self._opening, takes_over_audits=idle_deaths < _DEATHS_ON_A_TASK)
+            time.sleep(min(_FIRST_REST_SECONDS * 2 ** min(idle_deaths, 10), _LONGEST_REST_SECONDS))
+        self._backlog.stop_waiting()
 
-    def _run(self, worker: Worker) -> tuple[bool, str]:
-        """Serve one worker until it ends. Returns whether it had started, and how it ended."""
+    def _run(self, worker: Worker) -> Ending:
+        """Serve one worker until it ends."""
         with self._backlog.changed:
             self._worker = worker
             self._unsent = deque(entry.work for entry in self._backlog.entries)
             self._urgent = []
         threading.Thread(target=self._send, args=(worker,), name="grpo-guard-analysis-sender", daemon=True).start()
-        has_started = greeted(worker)
-        self._set_ready(has_started)
         try:
+            self._set_ready(greeted(worker))
             for reply in received(worker.replies):
                 self._take(reply, worker)
         finally:
             self._set_ready(False)
-            worker.kill()
-            ending = worker.wait()
-            worker.replies.close()
             with self._backlog.changed:
                 self._worker = None
             self._to_send.set()
-        return has_started, ending
+            ending = worker.wait()
+            worker.replies.close()
+        return ending
 
     def _set_ready(self, is_ready: bool) -> None:
         with self._backlog.changed:
@@ -222,6 +248,7 @@ class AnalysisLink:
                 for fault in reply.faults:
                     self._faults.tell(fault)
                 self._faults.lose(reply.lost)
+                self._has_opened |= reply.is_open
                 self.text_weight = max(self.text_weight, reply.text_weight)
                 with self._backlog.changed:
                     self._backlog.note_progress()
@@ -250,7 +277,13 @@ class AnalysisLink:
             entry = self._backlog.entries[0]
             if isinstance(entry.work, Parcel) and entry.work.has_text:
                 entry.work = entry.work.without_text()
+                entry.at_stake = _rest_of(entry.work)
                 self._faults.lose({TEXTS: entry.work.rollouts})
             else:
                 self._faults.lose(entry.at_stake)
-                self._backlog.finish(entry)
+                self._backlog.finish(entry, is_done=False)
+
+
+def _rest_of(parcel: Parcel) -> Losses:
+    """What is lost with a round whose text has been counted already. Its rollouts then count only once."""
+    return {ROLLOUTS: parcel.rollouts, TEXTS: -parcel.rollouts}

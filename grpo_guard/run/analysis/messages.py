@@ -1,5 +1,7 @@
 """What the training process and the analysis process say to each other, as pickles through a pair of pipes."""
 
+import io
+import operator
 import pickle
 import threading
 from collections.abc import Iterator, Mapping
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from grpo_guard._core.faults import Fault, Losses
+from grpo_guard._core.json_values import to_plain
 from grpo_guard.control.guardrail import GuardrailRecord
 from grpo_guard.detect.rollout_judge import RolloutReading
 from grpo_guard.records import Finding, PostMortem, Setup, Status
@@ -17,6 +20,9 @@ from grpo_guard.store.run_info import RunInfo
 
 # The first line from the analysis process. What a start-up hook of the user's may have printed before it is skipped.
 GREETING = b"grpo-guard analysis process\n"
+_SHARED_PACKAGES = frozenset(
+    ("builtins", "collections", "datetime", "grpo_guard", "pathlib", "pydantic_core", "sentinel")
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Opening:
     settings: Mapping[str, Any]  # as GuardSettings stores them
     setup: Setup
     versions: Mapping[str, object]
+    takes_over_audits: bool = False  # from a process that has died, whose shortlists are to be made again
 
 
 # Tasks are done in order, and each is answered by a Progress that is `done`.
@@ -106,6 +113,7 @@ class Progress:
     faults: tuple[Fault, ...] = ()
     lost: Losses = field(default_factory=dict)
     text_weight: int = 1
+    is_open: bool = True  # whether it also tells that the folder has been opened, so that tasks can be begun
 
 
 @dataclass(frozen=True)
@@ -126,6 +134,22 @@ class JobRequest:
     job: bytes  # a pickle, which only the job's own thread opens
 
 
+class _Pickler(pickle.Pickler):
+    """Makes plain any object whose class the other process may lack, such as a `str` of the user's own."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, type) or type(value).__module__.partition(".")[0] in _SHARED_PACKAGES:
+            return NotImplemented
+        return operator.getitem, ((to_plain(value),), 0)
+
+
+def size_of(record: object) -> int:
+    """The bytes of its pickle."""
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(record)
+    return buffer.tell()
+
+
 class Outbox:
     """The writing end of a pipe. Threads may share one."""
 
@@ -138,7 +162,7 @@ class Outbox:
         try:
             with self._lock:
                 for message in messages:
-                    pickle.dump(message, self._pipe, pickle.HIGHEST_PROTOCOL)
+                    _Pickler(self._pipe, pickle.HIGHEST_PROTOCOL).dump(message)
                 self._pipe.flush()
         except (OSError, ValueError):
             return False

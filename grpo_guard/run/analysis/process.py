@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Iterator
 from typing import IO
@@ -48,9 +49,20 @@ def main() -> None:
     os.dup2(2, 1)  # nothing that a library prints may get among the replies
     for ignored in (signal.SIGINT, signal.SIGTERM):  # a scheduler sends them to all, and the trainer then needs us
         signal.signal(ignored, signal.SIG_IGN)
+    threading.excepthook = lambda failure: _die(failure.exc_value)
     sys.setswitchinterval(_SWITCH_SECONDS)
-    serve(os.fdopen(0, "rb"), replies, is_own_process=True)
-    os._exit(0)
+    try:
+        serve(os.fdopen(0, "rb"), replies, is_own_process=True)
+    except BaseException as error:  # noqa: BLE001
+        _die(error)
+    os._exit(0)  # an orderly exit would wait for the listener's hold on its pipe
+
+
+def _die(error: BaseException | None) -> None:
+    """Without either thread the process is of no use. The trainer quotes the last line, and starts another."""
+    traceback.print_exception(error)
+    sys.stderr.flush()
+    os._exit(1)
 
 
 def serve(requests: IO[bytes], replies: IO[bytes], *, is_own_process: bool = False) -> None:
@@ -72,19 +84,21 @@ def serve(requests: IO[bytes], replies: IO[bytes], *, is_own_process: bool = Fal
 
     from grpo_guard.run.analysis.text_recorder import TextRecorder  # only now, so that the first round need not wait
 
-    recorder = None
+    def report_progress(*, done: bool = False, result: object = None) -> None:
+        outbox.send(Progress(done, result, faults.take_new(), faults.take_losses(), recorder.text_weight))
+
+    recorder = TextRecorder(opening, dispatcher.dispatch, faults)
+    report_progress()
     while not inbox.is_over:
         task = inbox.take(TICK_SECONDS)
-        if recorder is None or not recorder.has_folder:
-            if recorder is not None:
-                recorder.release()
+        if not recorder.has_folder:
+            recorder.release()
             recorder = TextRecorder(opening, dispatcher.dispatch, faults)
-        result = None if task is None else recorder.do(task, hurry=inbox.calls_for_hurry())
+        if task is not None:
+            report_progress(done=True, result=recorder.do(task, hurry=inbox.calls_for_hurry()))
         recorder.refresh(is_idle=task is None)
-        new_faults, lost = faults.take_new(), faults.take_losses()
-        if task is not None or new_faults or lost:
-            outbox.send(Progress(task is not None, result, new_faults, lost, recorder.text_weight))
-    recorder = recorder or TextRecorder(opening, dispatcher.dispatch, faults)
+        if faults.has_new():
+            report_progress()
     recorder.close()
 
 
@@ -152,18 +166,16 @@ class _Listener:
         self._last: Reading | None = None
 
     def listen(self, messages: Iterator[object]) -> None:
-        try:
-            for message in messages:
-                if isinstance(message, ReadRequest):
-                    self._requests[message.round_index] = message
-                elif isinstance(message, JobResult):
-                    self._dispatcher.take(message)
-                else:
-                    with self._faults.shield("judging a round"):
-                        self._answer(message)
-                    self._inbox.put(message)
-        finally:
-            self._inbox.close()
+        for message in messages:
+            if isinstance(message, ReadRequest):
+                self._requests[message.round_index] = message
+            elif isinstance(message, JobResult):
+                self._dispatcher.take(message)
+            else:
+                with self._faults.shield("judging a round"):
+                    self._answer(message)
+                self._inbox.put(message)
+        self._inbox.close()
 
     def _answer(self, parcel: object) -> None:
         if not isinstance(parcel, Parcel) or parcel.split != "train" or parcel.index not in self._requests:
@@ -194,5 +206,5 @@ def _watch(inbox: _Inbox, outbox: Outbox) -> None:
             inbox.close()
         used, before = time.process_time(), used
         if inbox.closed_at is None and used - before > _BUSY_SHARE * _WATCH_SECONDS:
-            outbox.send(Progress())
+            outbox.send(Progress(is_open=False))
     os._exit(1)

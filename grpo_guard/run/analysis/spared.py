@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Collection, Iterable
 
-from grpo_guard.records import Finding, PostMortem, Round, Sample
+from grpo_guard.records import Finding, GroupKey, PostMortem, Round, Sample
 from grpo_guard.store.rollout_store import Reason
 
 # So many rounds before and after each moment of a finding.
 ROUNDS_AROUND = 2
-
-GroupKey = tuple[int | None, int | None]  # a round's index, and a group's position in it
 
 
 class SparedGroups:

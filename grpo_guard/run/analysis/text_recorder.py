@@ -1,14 +1,16 @@
 """What the analysis process does with each task: it stores the rounds, audits them, and keeps the report current."""
 
+import math
 import pickle
 import shutil
 import time
 from collections import deque
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from grpo_guard._core.errors import InputError
 from grpo_guard._core.faults import OTHER_RECORDS, ROLLOUTS, TEXTS, UNRANKED, FaultLog
 from grpo_guard.config import GuardSettings
 from grpo_guard.monitor.batch_monitor import BatchMonitor
@@ -27,7 +29,7 @@ from grpo_guard.store.claim import ANALYSIS_LOCK
 from grpo_guard.store.files import locked, trim_torn_line
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rollout_store import RolloutStore
-from grpo_guard.store.rounds import with_ids, with_prompt_ids, without_text
+from grpo_guard.store.rounds import has_text, with_ids, with_prompt_ids, without_text
 from grpo_guard.store.run_info import KILLED, RunInfo, now
 from grpo_guard.store.writer import RunWriter
 
@@ -35,6 +37,8 @@ from grpo_guard.store.writer import RunWriter
 FREE_SPACE_SHARE = 0.25
 # At the end of a run, so long is spent on giving old files the scores that came later.
 WIDENING_SECONDS = 10.0
+# After a restart, so long on the rounds that no audit has seen.
+AUDITING_AGAIN_SECONDS = 20.0
 
 _FROM_THE_TRAINER = (streams.STEPS, streams.EVALS, streams.ACTIONS, streams.FINDINGS)
 _OWN_LINES = (
@@ -78,7 +82,10 @@ class TextRecorder:
         with faults.shield("reading the earlier records"):
             self._read_earlier_records()
         with faults.shield("opening the stored rollouts"):
-            self._store = RolloutStore(self._folder, self._budget(), self._spared.reasons)
+            self._store = RolloutStore(self._folder, self._budget(), faults, self._spared.reasons)
+        if opening.takes_over_audits:
+            with faults.shield("auditing"):
+                self._audit_again()
 
     @property
     def has_folder(self) -> bool:
@@ -161,7 +168,7 @@ class TextRecorder:
         self._lock.enter_context(locked(self._folder / ANALYSIS_LOCK))
         (self._folder / ANALYSIS_LOCK).touch()  # also where there are no locks, as its absence tells of a deletion
         self._is_locked = True
-        if self._info().started_at != self._opening.info.started_at:
+        if self._info().started_at > self._opening.info.started_at:
             raise SystemExit("The trainer has died, and the run has been resumed already.")
         for stream in _OWN_LINES:
             trim_torn_line(self._reader.path(stream))
@@ -169,18 +176,18 @@ class TextRecorder:
 
     def _info(self) -> RunInfo:
         """As the trainer last stored it."""
-        try:
-            return self._reader.info()
-        except ValueError:  # the disk is full, or the folder has just been deleted
-            return self._opening.info
+        with suppress(InputError):  # the disk is full, or the folder has just been deleted
+            stored = self._reader.info()
+            if stored.started_at >= self._opening.info.started_at:
+                return stored
+        return self._opening.info
 
     def _budget(self) -> int | None:
         if self._settings.keep_text is not None:
             return None
         own = sum(path.stat().st_size for path in Path(self._folder, streams.ROLLOUT_FOLDER).glob("*.parquet"))
-        room = FREE_SPACE_SHARE * (shutil.disk_usage(self._folder).free + own)
-        # Some mounts of object stores report no free space at all.
-        return int(min(self._settings.text_budget_gb * 1e9, room or float("inf")))
+        free = shutil.disk_usage(self._folder).free or math.inf  # some mounts of object stores report none at all
+        return int(min(self._settings.text_budget_gb * 1e9, own + FREE_SPACE_SHARE * free))
 
     def _read_earlier_records(self) -> None:
         for split, stream in streams.ROUNDS.items():
@@ -197,6 +204,20 @@ class TextRecorder:
                 self._spared.add_finding(finding)
             for postmortem in self._reader.read(streams.POSTMORTEMS):
                 self._spared.add_finding(postmortem)
+
+    def _audit_again(self) -> None:
+        """Offer the rounds since the last audit again, as their samples were only in the dead process's memory."""
+        audited = max(self._reader.audit_indices(), default=0)
+        deadline = time.monotonic() + AUDITING_AGAIN_SECONDS
+        for round_ in RunReader(self._folder).read(streams.TRAIN_ROUNDS):
+            is_of_this_attempt = round_.step > self._opening.info.step
+            if is_of_this_attempt and audited < round_.index <= self._monitor.newest_batch():
+                round_ = self._reader.with_text(round_)
+                if all(map(has_text, round_.groups)):
+                    self._recent.add(round_)
+                    self._publish(self._analysis.audit_again(round_))
+                if time.monotonic() > deadline:
+                    return
 
     def _add_round(self, parcel: Parcel, *, hurry: bool) -> None:
         round_ = with_prompt_ids(with_ids(parcel.masked()))

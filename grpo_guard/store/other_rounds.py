@@ -1,46 +1,54 @@
-"""Makes rounds searchable that no Parquet file holds: those of a format 1 folder, and those of a pack."""
+"""Makes rounds searchable that no Parquet file holds: those of format 1, of a pack, or of a file that is gone."""
 
-from collections.abc import Iterator, Mapping
+from bisect import bisect
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import groupby
 from pathlib import Path
 
 import pyarrow as pa
 
-from grpo_guard.records import Group, Round, Split
+from grpo_guard.records import Group, GroupKey, Round, Split
 from grpo_guard.store import streams
 from grpo_guard.store.reader import RunReader
-from grpo_guard.store.rollout_files import RolloutFile, rollout_files
+from grpo_guard.store.rollout_files import RolloutFile
 from grpo_guard.store.rollout_table import FileInfo, Layout, reweighted, round_rows, write_file
 from grpo_guard.store.rounds import has_text, with_ids, with_prompt_ids
 
-Place = tuple[int | None, int | None]  # a round's index, and a group's position in it
 
-
-def convert_rounds(reader: RunReader, scratch: Path) -> list[RolloutFile]:
-    """Write those rounds under `scratch`, a file for each split. The run's own folder is left as it is."""
-    stored = rollout_files(reader.folder)
-    files = []
+def convert_rounds(reader: RunReader, files: Sequence[RolloutFile], scratch: Path) -> list[RolloutFile]:
+    """Write the rounds that `files` lack under `scratch`, a file for each gap. The run's folder is left as it is."""
+    converted = []
     for split in streams.ROUNDS:
-        end = min((file.first for file in stored if file.split == split), default=None)
+        own = [file for file in files if file.split == split]
         layout = Layout()
-        last = 0
-        for round_ in _rounds_before(reader, split, end):
+        for _, round_ in _lacking(reader, split, own):
             layout = layout.with_round(round_)
-            last = round_.index
-        files.append(RolloutFile(scratch, split, 0, last))
         known = _groups_with_text(reader) if split == "train" else {}
-        write_file(files[-1], _tables(_rounds_before(reader, split, last + 1), layout, known), FileInfo(layout))
-    return files
+        for before, rounds in groupby(_lacking(reader, split, own), key=lambda pair: pair[0]):
+            converted.append(RolloutFile(scratch, split, before + 1, before + 1))
+            write_file(converted[-1], _tables((round_ for _, round_ in rounds), layout, known), FileInfo(layout))
+    if not files and not converted:  # an empty table still has its columns
+        converted.append(RolloutFile(scratch, "train", 0, 0))
+        write_file(converted[0], (), FileInfo(Layout()))
+    return converted
 
 
-def _rounds_before(reader: RunReader, split: Split, end: int | None) -> Iterator[Round]:
-    return takewhile(lambda round_: end is None or round_.index < end, reader.read(streams.ROUNDS[split]))
+def _lacking(reader: RunReader, split: Split, files: Sequence[RolloutFile]) -> Iterator[tuple[int, Round]]:
+    """Each round in a gap before or between the files, after the index at which that gap begins, less one."""
+    firsts = [file.first for file in files]
+    for round_ in reader.read(streams.ROUNDS[split]):
+        if files and round_.index >= files[-1].first:
+            return
+        position = bisect(firsts, round_.index)
+        before = files[position - 1].last if position else 0
+        if round_.index > before:
+            yield before, round_
 
 
-def _groups_with_text(reader: RunReader) -> dict[Place, Group]:
+def _groups_with_text(reader: RunReader) -> dict[GroupKey, Group]:
     """Those that a run holds even if it keeps no text: the audited ones, and those of its last rounds."""
-    groups: dict[Place, Group] = {}
+    groups: dict[GroupKey, Group] = {}
     for sample in reader.samples():
         groups[sample.round_index, sample.group_position] = sample.group
     for round_ in reader.read(streams.RECENT_ROUNDS):
@@ -49,7 +57,7 @@ def _groups_with_text(reader: RunReader) -> dict[Place, Group]:
     return {place: group for place, group in groups.items() if has_text(group)}
 
 
-def _tables(rounds: Iterator[Round], layout: Layout, known: Mapping[Place, Group]) -> Iterator[pa.Table]:
+def _tables(rounds: Iterator[Round], layout: Layout, known: Mapping[GroupKey, Group]) -> Iterator[pa.Table]:
     """A group whose text comes from `known` was not drawn at random, so its weight is 0."""
     for round_ in rounds:
         groups = []
