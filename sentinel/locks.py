@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from filelock import FileLock
-
 # What NFS without its lock daemon, Lustre without `flock` and many FUSE mounts answer.
 _NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS)
 
@@ -19,6 +17,8 @@ def locked(path: Path, timeout: float = -1) -> Iterator[bool]:
         path: The lock's file.
         timeout: The seconds after which TimeoutError is raised, if another holds it. By default it waits for ever.
     """
+    from filelock import FileLock  # only now, so that a command that only reads starts sooner
+
     with ExitStack() as stack:
         is_held = True
         try:

@@ -72,7 +72,7 @@ def _shapes_by_sign() -> dict[str, str]:
 _SHAPES = _shapes_by_sign()
 _SHAPE_SIGNS = frozenset(sign.encode() for sign in _SHAPES)
 # Each sign is sought by the first of these that it holds, which is its rarest character in prose and in JSON.
-_RARE_FIRST = b'jzx=/-_\\kw"'
+_RARE_FIRST = b'jzx=/-_\\kwc"'
 # JSON may spell any character so. The guard's own writer never does, so one of these is reason enough to look.
 _ODD_SPELLINGS = (b"\\/", b"\0", *(b"\\u00%d" % digit for digit in (0, 2, 3, 4, 5, 6, 7)))
 
@@ -81,8 +81,8 @@ _SECRET_FIELD = re.compile(
     r"|password|passwd|secret|authorization|credentials)\Z",
     re.IGNORECASE | re.ASCII,
 )
-_SECRET_FIELD_ENDS = ("token", "key", "password", "passwd", "secret", "authorization", "credentials")
-_FIELDS_WITH_TEXT = [re.compile(rf'{end}"\s*:\s*"'.encode()) for end in _SECRET_FIELD_ENDS]  # as JSON spells them
+_SECRET_FIELD_ENDS = ("key", "password", "passwd", "secret", "authorization", "credentials")
+_TOKEN_FIELD = re.compile(rb'ken"(?<=token")\s*:\s*"')  # with its text, as every rollout has a null `last_token`
 _EVERYDAY_FIELDS = ("secret", "token")  # a guessing game's word, or a currency
 _SECRET_VARIABLE = re.compile(r"(?:TOKEN|SECRET|PASSWORD|PASSWD|KEY|CREDENTIALS?|WEBHOOK|_PAT|_PASS|_DSN)(?:_|$)")
 _LIKE_A_CREDENTIAL = re.compile(rf"(?:(?:Bearer|Basic|Token) )?\S{{{MAX_WORD_CHARACTERS + 1},}}")
@@ -121,7 +121,7 @@ class Masker:
     def may_apply(self, encoded: bytes) -> bool:
         """False if this JSON surely holds nothing to mask, which is far quicker to learn than to mask it."""
         lowered = encoded.lower()
-        return any(_signs_in(lowered, self._signs)) or any(field.search(lowered) for field in _FIELDS_WITH_TEXT)
+        return any(_signs_in(lowered, self._signs)) or _TOKEN_FIELD.search(lowered) is not None
 
     def knows_a_secret_in(self, content: bytes) -> bool:
         """Whether UTF-8 holds a secret of this masker's environment, which no other masker could recognise."""
@@ -210,13 +210,13 @@ def _shape_spans(text: str) -> Iterator[_Span]:
 
 
 def _signs_in(lowered: bytes, signs: frozenset[bytes]) -> Iterator[bytes]:
-    for search, sought in _searches(signs):
-        if search.search(lowered):
+    for anchor, search, sought in _searches(signs):
+        if anchor in lowered and search.search(lowered):
             yield from filter(lowered.__contains__, sought)
 
 
 @lru_cache(maxsize=16)
-def _searches(signs: frozenset[bytes]) -> list[tuple[re.Pattern[bytes], list[bytes]]]:
+def _searches(signs: frozenset[bytes]) -> list[tuple[int, re.Pattern[bytes], list[bytes]]]:
     """One pattern for all the signs that share a rare character. That is three times as fast as a pass for each."""
     by_anchor: dict[int, list[bytes]] = {}
     for sign in sorted(signs):
@@ -228,7 +228,7 @@ def _searches(signs: frozenset[bytes]) -> list[tuple[re.Pattern[bytes], list[byt
         for sign in sought:
             end = sign.index(anchor) + 1
             choices.append(b"(?<=%s)%s" % (re.escape(sign[:end]), re.escape(sign[end:])))
-        searches.append((re.compile(b"%s(?:%s)" % (re.escape(bytes([anchor])), b"|".join(choices))), sought))
+        searches.append((anchor, re.compile(b"%s(?:%s)" % (re.escape(bytes([anchor])), b"|".join(choices))), sought))
     return searches
 
 
@@ -271,8 +271,8 @@ def _spellings(secrets: Iterable[str]) -> tuple[str, ...]:
 
 @lru_cache(maxsize=8)
 def _stored_signs(secrets: tuple[str, ...]) -> frozenset[bytes]:
-    """What `may_apply` looks for: every sign and secret as JSON spells it."""
-    signs = set()
+    """What `may_apply` looks for: every sign and secret as JSON spells it, and the ends of secret fields' names."""
+    signs = {f'{end}"' for end in _SECRET_FIELD_ENDS}
     for text in (*_SHAPES, *secrets):
         signs.add(json.dumps(text)[1:-1])
         signs.add(json.dumps(text, ensure_ascii=False)[1:-1])

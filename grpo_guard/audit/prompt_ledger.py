@@ -1,6 +1,7 @@
 """Which prompts always tie, and so teach nothing, what they cost, and a dataset filter that drops them."""
 
 import heapq
+import json
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from grpo_guard.store import streams
 from grpo_guard.store.catalog import find_run
 from grpo_guard.store.files import read_lines, strict
 from grpo_guard.store.reader import RunReader
-from grpo_guard.store.rounds import prompt_id, short_columns, short_hash
+from grpo_guard.store.rounds import RewardsOnly, prompt_id, short_columns, short_hash
 
 # One tie can be chance: a prompt that is solved one time in four gives eight failures one time in ten.
 MIN_GROUPS = 2
@@ -85,7 +86,7 @@ class PromptLedger:
             tally.tokens += sum(rollout.length or 0 for rollout in group.rollouts)
             if len(rewards) > 1:  # fewer can neither tie nor differ
                 tally.groups += 1
-                tally.tied_groups += group.tied
+                tally.tied_groups += max(rewards) - min(rewards) <= TIE_TOLERANCE and group.tied
                 tally.last_reward = sum(rewards) / len(rewards)
         self._lowest_rewards = heapq.nsmallest(STRAY_REWARDS + 1, self._lowest_rewards + all_rewards)
         self._highest_rewards = heapq.nlargest(STRAY_REWARDS + 1, self._highest_rewards + all_rewards)
@@ -122,7 +123,7 @@ class PromptLedger:
     def _tally_of(self, group: Group) -> _Tally | None:
         """None for a new prompt once the limit is reached."""
         prompt_hash = group.prompt_id or prompt_id(group.prompt)
-        key = _row_key(prompt_hash, group.columns)
+        key = prompt_hash + json.dumps(short_columns(group.columns), sort_keys=True) if group.columns else prompt_hash
         if key in self._tallies:
             return self._tallies[key]
         if len(self._tallies) == self._limit:
@@ -157,7 +158,7 @@ def with_prompts(rows: Sequence[PromptRow], run: RunReader) -> list[PromptRow]:
 def read_ledger(run: RunReader, *, since_step: int = 0, min_groups: int = MIN_GROUPS) -> PromptLedger:
     """The ledger of a stored run's training rounds, from a step on."""
     ledger = PromptLedger(min_groups=min_groups)
-    for round_ in run.read(streams.TRAIN_ROUNDS):
+    for round_ in run.read_as(streams.TRAIN_ROUNDS, RewardsOnly):
         if round_.step >= since_step:
             ledger.add(round_)
     return ledger

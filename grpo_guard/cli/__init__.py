@@ -1,5 +1,6 @@
 """The `grpo-guard` command. Exit 0 is fine, 1 is a bad verdict or a failed check, 2 is bad input."""
 
+import gc
 import io
 import sys
 from collections.abc import Callable
@@ -17,12 +18,16 @@ from grpo_guard.cli.packs import proof, verify
 from grpo_guard.cli.rollouts import rollouts
 from grpo_guard.demo.scenario_names import ScenarioName
 
+# Reading a long run makes millions of objects and no circles. By default, collecting would take a third of the time.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
 app = typer.Typer(help="Watch, steer and audit GRPO runs.", no_args_is_help=True, add_completion=False)
 
 
 @app.callback()
-def _tolerate_a_narrow_encoding() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
+def _prepare() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # it may have a narrow encoding
         sys.stdout.reconfigure(errors="replace")
 
 

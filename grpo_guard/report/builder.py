@@ -43,6 +43,7 @@ from grpo_guard.stats.forecast import forecast
 from grpo_guard.stats.series import Series
 from grpo_guard.store import streams
 from grpo_guard.store.reader import RunReader
+from grpo_guard.store.rounds import RewardsOnly
 from grpo_guard.store.run_info import RunInfo
 from grpo_guard.store.streams import Stream
 
@@ -118,7 +119,7 @@ class SummaryBuilder:
     def read(self, reader: RunReader) -> None:
         """Take in the records of a run folder that `reader` has not yet given. Call it again to follow the run."""
         for stream in _STREAMS:
-            for record in reader.read_new(stream):
+            for record in reader.read_new_as(stream, RewardsOnly if stream.record is Round else stream.record):
                 self.add(record)
         for pack in reader.audits(reader.audit_indices()[-1:]):
             self.add(pack)

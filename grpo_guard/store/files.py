@@ -147,10 +147,9 @@ def read_lines(path: Path, kind: type[T], position: Position | None = None, end:
 
 def parse_line(kind: type[T], line: bytes, path: Path, number: int) -> T:
     """One record of a JSON Lines file. `path` and its line `number` are for an error."""
-    # msgspec is ten times as fast. It knows nothing of `non_finite`, and refuses half a surrogate pair.
-    if is_dataclass(kind) and b'"non_finite":' not in line:
-        with suppress(msgspec.MsgspecError, ValueError, RecursionError):
-            return msgspec.json.decode(line, type=kind)
+    record = _ordinary_record(kind, line)
+    if record is not None:
+        return record
     try:
         row = json.loads(line)
     except ValueError:
@@ -160,6 +159,22 @@ def parse_line(kind: type[T], line: bytes, path: Path, number: int) -> T:
     if not isinstance(row, dict):
         raise InputError(f"{path}, line {number}: not a JSON object.")
     return parse(kind, row, f"{path}, record {number}")
+
+
+def read_record(path: Path, kind: type[T]) -> T:
+    """The one record of a JSON file."""
+    record = None
+    with suppress(OSError):
+        record = _ordinary_record(kind, path.read_bytes())
+    return parse(kind, read_json(path), path) if record is None else record
+
+
+def _ordinary_record(kind: type[T], content: bytes) -> T | None:
+    """Several times as fast as `parse`. None for a number that is not finite, half a surrogate pair, or a mistake."""
+    if is_dataclass(kind) and b'"non_finite":' not in content:
+        with suppress(msgspec.MsgspecError, ValueError, RecursionError):
+            return msgspec.json.decode(content, type=kind)
+    return None
 
 
 def trim_torn_line(path: Path) -> None:

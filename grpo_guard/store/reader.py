@@ -18,6 +18,7 @@ from grpo_guard.store.files import (
     parse_line,
     read_json,
     read_lines,
+    read_record,
     require_known_format,
     size_of,
     whole_lines,
@@ -58,9 +59,8 @@ class RunReader:
     def info(self) -> RunInfo:
         """The content of `run.json`. It raises for a folder that is no run's, or that a later release wrote."""
         path = self.path(streams.RUN)
-        row = read_json(path)
-        require_known_format(row, FORMAT_VERSION, path)
-        return parse(RunInfo, row, path)
+        require_known_format(read_json(path), FORMAT_VERSION, path)
+        return read_record(path, RunInfo)
 
     def versions(self) -> dict[str, object]:
         """Those of the libraries that the run used, by name. Empty if they were not stored, or are damaged."""
@@ -182,7 +182,7 @@ class RunReader:
         """The audits as they are stored, oldest first: all, or those of the given batch indices."""
         for index, path in audit_paths(self.folder / streams.AUDIT_FOLDER).items():
             if indices is None or index in indices:
-                yield parse(AuditPack, read_json(path), path)
+                yield read_record(path, AuditPack)
 
     def samples(self, indices: Collection[int] | None = None) -> Iterator[Sample]:
         """The samples of those audits, each with its id."""

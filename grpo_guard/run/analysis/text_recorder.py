@@ -29,7 +29,7 @@ from grpo_guard.store.claim import ANALYSIS_LOCK
 from grpo_guard.store.files import locked, trim_torn_line
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rollout_store import RolloutStore
-from grpo_guard.store.rounds import has_text, with_ids, with_prompt_ids, without_text
+from grpo_guard.store.rounds import RewardsOnly, has_text, with_ids, with_prompt_ids, without_text
 from grpo_guard.store.run_info import KILLED, RunInfo, now
 from grpo_guard.store.writer import RunWriter
 
@@ -191,7 +191,7 @@ class TextRecorder:
 
     def _read_earlier_records(self) -> None:
         for split, stream in streams.ROUNDS.items():
-            for round_ in self._reader.read_new(stream):
+            for round_ in self._reader.read_new_as(stream, RewardsOnly):
                 self._report.add(round_)
                 self._stored[split] = round_.index
         self._report.read(self._reader)
