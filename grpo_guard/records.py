@@ -1,7 +1,7 @@
 """The frozen types that cross package borders. None means unknown; NaN and infinity mean a bad number."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Literal, Protocol, TypeGuard
@@ -44,6 +44,19 @@ class Rollout:
         """The scores that a trainer cannot use: NaN, infinite, or too large to square."""
         scores = self.rewards or {"reward": self.reward}
         return {name: score for name, score in scores.items() if score is not None and not abs(score) < LARGEST_REWARD}
+
+
+def rollouts_of(**columns: Iterable[object]) -> list[Rollout]:
+    """Rollouts from a list for each of some fields. The constructor would cost a training step three times as much."""
+    defaults = vars(Rollout(None))
+    rollouts = []
+    for values in zip(*columns.values(), strict=True):
+        rollout = object.__new__(Rollout)
+        fields = vars(rollout)
+        fields.update(defaults)
+        fields.update(zip(columns, values))  # noqa: B905
+        rollouts.append(rollout)
+    return rollouts
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,14 @@ from grpo_guard.run.backlog import MEBIBYTE, Backlog, Entry
 # Over ten thousand steps. What is rare and matters most, such as a finding, has the reserve to itself.
 MAX_BYTES = 32 * MEBIBYTE
 RESERVE_BYTES = 8 * MEBIBYTE
-TICK_SECONDS = 0.25
+# Each tick costs the training process a wake-up, and a step may take minutes.
+TICK_SECONDS = 2.0
 
 Write = Callable[[], object]
 
 
 class BackgroundWriter:
-    """Runs submitted jobs one by one, and `tick` between them a few times a second.
+    """Runs submitted jobs one by one, and `tick` between them every few seconds.
 
     Each job comes with the words for what it does, under which its error is recorded in `faults`.
     """

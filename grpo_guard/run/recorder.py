@@ -32,7 +32,7 @@ from grpo_guard.store.writer import RunWriter
 
 Record = Evaluation | Action | Finding | PostMortem
 
-# The labels are read a few times a second anyway, so the end of a run waits no longer than this for a last look.
+# The labels are read every few seconds anyway, so the end of a run waits no longer than this for a last look.
 LAST_LABELS_SECONDS = 1.0
 # Where the writer or the analysis process is stuck at the end, the run's last word gets this long without them.
 LAST_RESORT_SECONDS = 10.0
@@ -126,6 +126,7 @@ class FolderRecorder(Recorder):
 
     def end_step(self) -> None:
         self._background.wake()
+        self.link.send_gathered()
 
     def count_dropped_events(self, dropped: DroppedEvents) -> None:
         self._heartbeat.dropped_events = dropped
@@ -188,6 +189,7 @@ class FolderRecorder(Recorder):
         if not self._has_opened:
             return
         self.link.end_deadlock()
+        self.link.send_gathered()
         self._heartbeat.note_text_weight(self.link.text_weight)
         self._restore_folder()
         self._read_labels()

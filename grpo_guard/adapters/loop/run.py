@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, SupportsFloat
 
@@ -12,7 +13,7 @@ from grpo_guard._core.json_values import to_plain
 from grpo_guard._core.validation import as_list, require_count
 from grpo_guard.adapters.loop.adapter import LoopAdapter, LoopTrainer, require_protocol
 from grpo_guard.ingest.aliases import parse_row
-from grpo_guard.records import LARGEST_REWARD, Group, Rollout, Round, StepMetrics
+from grpo_guard.records import LARGEST_REWARD, Group, Round, StepMetrics, rollouts_of
 from grpo_guard.run.adapter import require_possible
 from grpo_guard.run.handle import GuardHandle
 from grpo_guard.run.settings import prepare_settings
@@ -22,6 +23,8 @@ from grpo_guard.run.termination import reporting_abrupt_end
 from grpo_guard.store.files import prepare_folder
 
 Scores = Sequence[Sequence[float | None]]  # by group, then by rollout
+
+_NUMBER_TYPES = frozenset((bool, int, float, type(None)))
 
 
 class LoopRun(GuardHandle):
@@ -59,18 +62,23 @@ class LoopRun(GuardHandle):
         """
         with self._supervisor.faults.shield("capturing rollouts"):
             by_function = rewards if isinstance(rewards, Mapping) else {"reward": rewards}
-            unknown = [[None] * len(group) for group in completions]
-            tables = [
-                completions,
-                unknown if lengths is None else lengths,
-                unknown if truncated is None else truncated,
-                *by_function.values(),
-            ]
-            lists = [as_list("rollouts", table) for table in tables]
-            names = [str(to_plain(name)) for name in by_function]
+            by_group = [as_list("completions", group) for group in as_list("completions", completions)]
+            sizes = list(map(len, by_group))
+            scores = {
+                str(to_plain(name)): _floats(_flat("rewards", table, sizes)) for name, table in by_function.items()
+            }
+            rollouts = iter(
+                rollouts_of(
+                    completion=chain.from_iterable(by_group),
+                    # A float may be the sum of a mask.
+                    length=[round(n) if isinstance(n, float) else n for n in _flat("lengths", lengths, sizes)],
+                    truncated=_flat("truncated", truncated, sizes),
+                    **_rewards(scores, sum(sizes)),
+                )
+            )
             groups = []
-            for prompt, own_completions, *numbers in zip(as_list("prompts", prompts), *lists, strict=True):
-                groups.append(_group(prompt, own_completions, numbers, names))
+            for prompt, size in zip(as_list("prompts", prompts), sizes, strict=True):
+                groups.append(Group(tuple(islice(rollouts, size)), prompt))
             self._supervisor.on_round(Round(0, self._trainer.step + 1, "train", tuple(groups)))
 
     def may_update(self, grad_norm: SupportsFloat) -> bool:
@@ -175,19 +183,31 @@ def guard_loop(
     supervisor.end("finished", "The loop ended before max_steps." if trainer.step < max_steps else None)
 
 
-def _group(prompt: object, completions: object, numbers: Sequence[object], function_names: Sequence[str]) -> Group:
-    """`numbers` are the group's lengths, whether each was cut off, and then each function's scores."""
-    lengths, truncated, *by_function = to_plain(numbers)
-    scores = [[score if score is None else float(score) for score in column] for column in by_function]
-    rollouts = []
-    by_rollout = zip(as_list("completions", completions), lengths, truncated, *scores, strict=True)
-    for completion, length, is_cut_off, *own_scores in by_rollout:
-        given = own_scores if None not in own_scores else [score for score in own_scores if score is not None]
-        if isinstance(length, float):  # such as the sum of a mask
-            length = round(length)
-        rewards = dict(zip(function_names, own_scores, strict=True))
-        rollouts.append(Rollout(sum(given) if given else None, rewards, None, length, is_cut_off, completion))
-    return Group(tuple(rollouts), prompt)
+def _flat(name: str, table: object, sizes: Sequence[int]) -> list[Any]:
+    """A value for each rollout, from a list for each group. All are None if the table is."""
+    if table is None:
+        return [None] * sum(sizes)
+    rows = [row if type(row) is list else as_list(name, row) for row in as_list(name, table)]
+    if list(map(len, rows)) != sizes:
+        raise ValueError(f"{name} must have a list for each group, with a value for each of its completions.")
+    values = list(chain.from_iterable(rows))
+    if _NUMBER_TYPES.issuperset(map(type, values)):
+        return values
+    return list(map(to_plain, values))
+
+
+def _floats(scores: Sequence[Any]) -> list[float | None]:
+    return [None if score is None else float(score) for score in scores]
+
+
+def _rewards(scores: Mapping[str, Sequence[float | None]], count: int) -> dict[str, Sequence[object]]:
+    """Each rollout's total, and its score from each function."""
+    rows = list(zip(*scores.values(), strict=True)) or [()] * count
+    totals = []
+    for row in rows:
+        given = row if None not in row else [score for score in row if score is not None]
+        totals.append(sum(given) if given else None)
+    return {"reward": totals, "rewards": [dict(zip(scores, row)) for row in rows]}  # noqa: B905
 
 
 def _rollout_means(row: StepMetrics) -> dict[str, float]:

@@ -17,7 +17,7 @@ from grpo_guard._core.functions import ScoreFunction, distinct
 from grpo_guard.adapters.trl.capabilities import has_own_reward_step, has_step_metrics
 from grpo_guard.adapters.trl.media import noted_columns, noted_messages, noted_prompt
 from grpo_guard.adapters.trl.protocols import GRPOTrainer, tokenizer_of
-from grpo_guard.records import Group, Rollout, Round, Split
+from grpo_guard.records import Group, Rollout, Round, Split, rollouts_of
 
 _is_async = getattr(trl.trainer.utils, "is_async_callable", inspect.iscoroutinefunction)
 
@@ -96,21 +96,21 @@ def local_rollouts(
         histories = _merged_histories(batch.histories, count)
     if not len(batch.completions) == len(batch.completion_ids) == count:
         raise ValueError(f"The reward step has {len(batch.completions)} completions for {count} prompts.")
-    rollouts = []
-    for index, ids in enumerate(batch.completion_ids):
-        truncated = len(ids) > 0 and int(ids[-1]) not in endings
-        rollout = Rollout(
-            reward=totals[index],
-            rewards=by_function[index],
-            advantage=own_advantages[index],
-            length=sum(batch.policy_masks[index]) if batch.policy_masks else len(ids),
-            truncated=truncated,
-            completion=noted_messages(batch.completions[index]),
-            history=histories[index],
-            last_token=_unknown_ending(trainer, ids, endings) if truncated else None,
-        )
-        rollouts.append(rollout)
-    return rollouts
+    truncated = [len(ids) > 0 and int(ids[-1]) not in endings for ids in batch.completion_ids]
+    last_tokens = [
+        _unknown_ending(trainer, ids, endings) if is_cut_off else None
+        for ids, is_cut_off in zip(batch.completion_ids, truncated, strict=True)
+    ]
+    return rollouts_of(
+        reward=totals,
+        rewards=by_function,
+        advantage=own_advantages,
+        length=map(sum, batch.policy_masks) if batch.policy_masks else map(len, batch.completion_ids),
+        truncated=truncated,
+        completion=map(noted_messages, batch.completions),
+        history=histories,
+        last_token=last_tokens,
+    )
 
 
 def round_share(trainer: GRPOTrainer, batch: RewardBatch, rollouts: Sequence[Rollout], split: Split) -> Round:

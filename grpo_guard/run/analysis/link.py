@@ -42,7 +42,7 @@ DEADLOCK_SECONDS = 300.0
 
 _WHOLE_ROUNDS = 2
 _TASK_BYTES = 2_000  # of a small task, as Python objects
-_SEND_SECONDS = 0.25  # how long the tasks that nobody waits for may gather
+_GATHER_SECONDS = 0.25  # quick steps send the tasks that nobody waits for together
 _EXIT_SECONDS = 5.0
 # After so many processes that failed to start, a thread does the work.
 _FAILED_STARTS = 3
@@ -80,28 +80,35 @@ class AnalysisLink:
         self._was_deadlocked = False
         self._is_closed = False
         self._killed_at = time.monotonic()
+        self._sent_at = 0.0
         self._tasks_done = 0
         self._reading: Reading | None = None
         self._thread = threading.Thread(target=self._supervise, name="grpo-guard-analysis-link", daemon=True)
         self._thread.start()
 
-    def add_round(self, parcel: Parcel, request: ReadRequest | None = None) -> bool:
-        """Hand a round over, and with `request` have it judged at once. Returns whether there was room for its text."""
+    def add_round(self, parcel: Parcel, request: ReadRequest | None = None) -> None:
+        """Hand a round over. With `request` it is also judged at once, even if there is no room to store its text."""
         with self._backlog.changed:
             waiting = [entry for entry in self._whole_rounds if not entry.is_over]
             if len(waiting) < _WHOLE_ROUNDS or self._backlog.size + parcel.size <= self._text_limit():
-                self._urgent += [request] if request else []
                 self._whole_rounds.append(self._put(parcel, parcel.size, {ROLLOUTS: parcel.rollouts}, None))
-                self._to_send.set()
-                return True
-            parcel = parcel.without_text()
-            self._backlog.drop({TEXTS: parcel.rollouts})
-            self._put(parcel, parcel.size, _rest_of(parcel), MAX_NUMBER_BYTES)
-            return False
+            else:
+                self._backlog.drop({TEXTS: parcel.rollouts})
+                rest = parcel.without_text()
+                self._put(rest, rest.size, _rest_of(rest), MAX_NUMBER_BYTES)
+                request = request and replace(request, parcel=parcel)
+            if request is not None:
+                self._urgent.append(request)
+        self._to_send.set()
 
     def add(self, task: Task, size: int = 0) -> None:
         """Hand over a record that is not a round. `size` is needed only for one that may be large."""
         self._put(task, size, {OTHER_RECORDS: 1}, MAX_NUMBER_BYTES + RESERVE_BYTES * (not isinstance(task, StepTaken)))
+
+    def send_gathered(self) -> None:
+        """Send what `add` has taken, unless that was done a moment ago. A round or a call takes it along anyway."""
+        if self._unsent and time.monotonic() - self._sent_at >= _GATHER_SECONDS:
+            self._to_send.set()
 
     def call(self, task: Task, where: str) -> Entry[Task]:
         """Hand a task over and wait for it, but not for ever. The entry says whether it was done, and its result."""
@@ -123,6 +130,8 @@ class AnalysisLink:
 
         with self._backlog.changed:
             self._backlog.changed.wait_for(lambda: has_come() or not self._is_ready, seconds)
+            # A request that is still unsent is of no more use, and may hold a whole round.
+            self._urgent = [message for message in self._urgent if not isinstance(message, ReadRequest)]
             return self._reading if has_come() else None
 
     def end_deadlock(self) -> None:
@@ -204,7 +213,9 @@ class AnalysisLink:
             self._worker = worker
             self._unsent = deque(entry.work for entry in self._backlog.entries)
             self._urgent = []
-        threading.Thread(target=self._send, args=(worker,), name="grpo-guard-analysis-sender", daemon=True).start()
+            wake = self._to_send = threading.Event()  # its own, as the last sender may not have ended yet
+            wake.set()
+        threading.Thread(target=self._send, args=(worker, wake), name="grpo-guard-analysis-sender", daemon=True).start()
         try:
             self._set_ready(greeted(worker))
             for reply in received(worker.replies):
@@ -223,22 +234,22 @@ class AnalysisLink:
             self._is_ready = is_ready
             self._backlog.changed.notify_all()
 
-    def _send(self, worker: Worker) -> None:
+    def _send(self, worker: Worker, wake: threading.Event) -> None:
         if hasattr(signal, "pthread_sigmask"):  # a script may have made SIGPIPE fatal again
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
         outbox = Outbox(worker.requests)
         messages: list[object] = [self._opening]
         while outbox.send(*messages):
             messages = []
-            if not self._unsent and not self._urgent:
-                self._to_send.wait(_SEND_SECONDS)
-            self._to_send.clear()
+            wake.wait()
+            wake.clear()
             with self._backlog.changed:
                 if self._is_closed or self._worker is not worker:
                     break
                 messages = [*self._urgent, *self._unsent]
                 self._urgent = []
                 self._unsent.clear()
+                self._sent_at = time.monotonic()
         with suppress(OSError):
             worker.requests.close()
 

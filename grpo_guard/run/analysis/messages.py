@@ -91,6 +91,7 @@ class ReadRequest:
 
     round_index: int
     detectors: bytes | None  # a pickle of them as the step began, or None to go on from the round before
+    parcel: Parcel | None = None  # the round itself, if there is no room for it among the tasks
 
 
 @dataclass(frozen=True)

@@ -169,18 +169,21 @@ class _Listener:
         for message in messages:
             if isinstance(message, ReadRequest):
                 self._requests[message.round_index] = message
+                self._answer(message.parcel)
             elif isinstance(message, JobResult):
                 self._dispatcher.take(message)
             else:
-                with self._faults.shield("judging a round"):
-                    self._answer(message)
+                self._answer(message)
                 self._inbox.put(message)
         self._inbox.close()
 
     def _answer(self, parcel: object) -> None:
         if not isinstance(parcel, Parcel) or parcel.split != "train" or parcel.index not in self._requests:
             return
-        request = self._requests.pop(parcel.index)
+        with self._faults.shield("judging a round"):
+            self._judge_round(parcel, self._requests.pop(parcel.index))
+
+    def _judge_round(self, parcel: Parcel, request: ReadRequest) -> None:
         judge, last = self._judge, self._last
         self._judge = None  # if this round fails, the next cannot go on from it
         if request.detectors is None:

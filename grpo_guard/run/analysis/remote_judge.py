@@ -42,10 +42,11 @@ class RemoteRolloutJudge(RolloutJudge):
     def add(self, parcel: Parcel) -> None:
         """Take a round of either split."""
         request = self._request(parcel) if parcel.split == "train" else None
-        was_sent_whole = self._link is not None and self._link.add_round(parcel, request)
+        if self._link is not None:
+            self._link.add_round(parcel, request)
         if parcel.split == "train":
             self._unread.append(parcel)
-            self._was_asked = request is not None and was_sent_whole
+            self._was_asked = request is not None
 
     def on_round(self, round_: Round) -> None:
         """The judge's own round is not masked, and its text is never read."""
