@@ -7,11 +7,14 @@ import argparse
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -22,6 +25,7 @@ from benchmarks.scenarios.real_text import RealText, take_step
 from grpo_guard import guard_loop, load_rollouts
 from grpo_guard._core.text import table
 from grpo_guard.store.catalog import find_run
+from grpo_guard.store.search import Query, Results, search
 
 PATTERN = r"(?i)final answer is \\boxed"
 CONDITION = "reward > 1.5 AND length > 590"
@@ -118,6 +122,7 @@ def million(scratch: Path, text: RealText) -> Iterator[str]:
         "`proof`": (*ours, "proof", run, "--out", scratch / "pack"),
         "`verify`": (*ours, "verify", scratch / "pack"),
     }
+    shutil.rmtree(scratch / "pack", ignore_errors=True)
     rows = []
     for name, command in commands.items():
         trials = [_measure(command) for _ in range(REPEATS if "rollouts" in name else 1)]
@@ -125,6 +130,9 @@ def million(scratch: Path, text: RealText) -> Iterator[str]:
         seconds, megabytes = median(trial[0] for trial in trials), max(trial[1] for trial in trials)
         rows.append((name, f"{seconds:.2f}", f"{megabytes:,.0f}", found))
     yield table(("command", "seconds", "peak MB", "found"), rows)
+    for name, query in (("by number", Query(where=CONDITION)), ("by text", Query(match=PATTERN))):
+        seconds = median(timeit.repeat(partial(search, run, query, Results.counts), number=1, repeat=REPEATS))
+        yield f"Without Python's start and the imports, the search {name} takes {seconds:.2f} s."
 
 
 def _train_a_million(reports: Path, dump: Path, text: RealText) -> None:

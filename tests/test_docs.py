@@ -1,11 +1,14 @@
 import importlib
 import inspect
 import re
+import shlex
 
 import pytest
+from typer.testing import CliRunner
 
 import grpo_guard
 from grpo_guard import GRPOStabilityCallback, diagnose, guard
+from grpo_guard.cli import app
 from grpo_guard.detect.registry import DETECTORS
 from grpo_guard.ingest import formats
 from tests.support import ROOT, rows
@@ -34,6 +37,20 @@ def test_every_keyword_is_documented():
     for function, name in ((guard, "settings.md"), (GRPOStabilityCallback, "classes.md")):
         for keyword in list(inspect.signature(function).parameters)[1:]:
             assert f"`{keyword}`" in page(name)
+
+
+def test_the_examples_of_searching_run(make_trainer):
+    def strict_grader(completions, **_):
+        return [0.0] * len(completions)
+
+    trainer = make_trainer(max_steps=2)
+    guard(trainer, checks=[strict_grader])
+    trainer.train()
+    commands = re.search(r"```bash\n(.*?)```", page("rollouts.md"), re.S)[1].splitlines()
+    assert [CliRunner().invoke(app, shlex.split(line, comments=True)[1:]).exit_code for line in commands] == [0] * 4
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", page("rollouts.md"), re.S)[1], names)
+    assert 0 < len(names["frame"]) <= 64
 
 
 def test_the_example_of_the_three_classes_runs(make_trainer, tmp_path):

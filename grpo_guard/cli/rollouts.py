@@ -88,11 +88,12 @@ def _json_printer() -> Callable[["Results"], "Counts"]:
 
     def print_rows(results: "Results") -> Counts:
         nonlocal last, found, weighted
+        printed_before = last
         for row in results.rows():
             place = (row["split"] != "train", row["round_index"], row["group_position"], row["position"])
-            if place > last:
+            if place > printed_before:
                 typer.echo(_as_json(row))
-                last = place
+                last = max(last, place)
                 found += 1
                 weighted += row["weight"]
         return results.counts_with(found, weighted)

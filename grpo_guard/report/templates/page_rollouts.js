@@ -34,7 +34,7 @@
     const kept = data.roundStride > 1 ? ` This page holds one round in ${data.roundStride}, and those around a mark.` : "";
     byId("round-note").textContent = `Round ${round.index}, generated for step ${round.step}.${kept}`;
     const audited = data.samples.filter((sample) => sample.round === round.index);
-    const missing = data.textIsCut ? `Its text is not on this page. Try: grpo-guard rollouts --steps ${round.step}` : "Its text was not kept.";
+    const missing = data.textIsCut ? `Its text is not on this page. Try: grpo-guard rollouts --steps ${round.step}` : "Its text was not kept in these records.";
     const groups = round.groups.map((stored, index) => {
       const group = stored.prompt == null ? (audited.find((s) => s.groupPosition === index)?.group ?? stored) : stored;
       const rewards = group.rollouts.map((rollout) => rollout[0]).filter(Number.isFinite);

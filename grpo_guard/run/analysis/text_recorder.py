@@ -224,16 +224,17 @@ class TextRecorder:
         numbers = without_text(round_)
         keeps_text = parcel.has_text and self._settings.keep_text is not False
         # The text goes first, so that whoever reads a line of the JSON Lines finds its text too.
-        if self._store:
-            with self._faults.shield("storing the text", {TEXTS: parcel.rollouts * keeps_text}):
+        texts_lost = parcel.rollouts * keeps_text
+        with self._faults.shield("storing the text"):
+            if self._store:
                 self._store.add(round_ if keeps_text else numbers)
-        elif keeps_text:
-            self._faults.lose({TEXTS: parcel.rollouts})
+                texts_lost = 0
         is_stored = round_.index <= self._stored[round_.split]
         if not is_stored:
             self._report.add(numbers)
             with self._faults.shield(f"writing {streams.ROUNDS[round_.split].file}", {ROLLOUTS: parcel.rollouts}):
                 self._writer.append(streams.ROUNDS[round_.split], numbers)
+                self._faults.lose({TEXTS: texts_lost})  # only now, so that no rollout counts twice
         if round_.split == "train" and not (is_stored and self._monitor.newest_batch() >= round_.index):
             with self._faults.shield("analysing a round"):
                 self._analyse(round_, parcel, hurry=hurry)
