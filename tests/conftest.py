@@ -9,11 +9,38 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# A real analysis process adds over a second to each guarded run. These tests make many runs about other things, and
+# use the thread that stands in where no process can start. All others, and all that launch a script, use the real one.
+ON_A_THREAD = (
+    "adapters/trl/test_branches.py",
+    "adapters/trl/test_capture.py",
+    "adapters/trl/test_causes.py",
+    "adapters/trl/test_checks.py",
+    "adapters/trl/test_interventions.py",
+    "adapters/trl/test_other_trainers.py",
+    "adapters/trl/test_step_metrics.py",
+    "adapters/trl/test_vllm.py",
+    "callbacks/",
+    "pipeline/test_reviews.py",
+    "release/test_interface.py",
+    "sinks/",
+)
+
 
 def pytest_configure():
     """scripts/test_trl_versions.py says which TRL it means to test."""
     if (expected := os.environ.get("EXPECTED_TRL")) and metadata.version("trl") != expected:
         raise pytest.UsageError(f"These tests were meant for TRL {expected}, but found {metadata.version('trl')}.")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def analysis_on_a_thread(request):
+    if not request.path.relative_to(request.config.rootpath / "tests").as_posix().startswith(ON_A_THREAD):
+        yield
+        return
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("grpo_guard.run.analysis.link._FAILED_STARTS", 0)
+        yield
 
 
 @pytest.fixture(scope="session")

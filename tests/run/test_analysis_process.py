@@ -51,7 +51,7 @@ def test_it_loads_no_torch_and_ends_with_its_run():
         catch_up(run)
         child = analysis_process()
         libraries = " ".join(mapped.path for mapped in child.memory_maps())
-        assert ("arrow" in libraries, "torch" in libraries) == (True, False)
+        assert [name in libraries for name in ("/pyarrow/", "/torch/", "/pandas/")] == [True, False, False]
         assert load_rollouts("reports").num_rows == 40
     assert not child.is_running()
     assert_whole(run, 5)

@@ -50,12 +50,21 @@ def main() -> None:
     for ignored in (signal.SIGINT, signal.SIGTERM):  # a scheduler sends them to all, and the trainer then needs us
         signal.signal(ignored, signal.SIG_IGN)
     threading.excepthook = lambda failure: _die(failure.exc_value)
+    sys.meta_path.insert(0, _NoPandas())
     sys.setswitchinterval(_SWITCH_SECONDS)
     try:
         serve(os.fdopen(0, "rb"), replies, is_own_process=True)
     except BaseException as error:  # noqa: BLE001
         _die(error)
     os._exit(0)  # an orderly exit would wait for the listener's hold on its pipe
+
+
+class _NoPandas:
+    """Arrow loads pandas wherever that is installed. It takes a third of a second and 40 MB, and is never used here."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("The analysis process does without pandas.", name=name)
 
 
 def _die(error: BaseException | None) -> None:
