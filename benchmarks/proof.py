@@ -4,24 +4,18 @@ The real runs are kept in --cache. Empty that folder after changing the tiny tra
 """
 
 import argparse
-import json
 import shutil
-import sys
 import tempfile
-import time
-import tracemalloc
 from pathlib import Path
 from random import Random
 from typing import Any
 
 from benchmarks.scenarios.resampled import CONDITIONS, resampled_run
 from grpo_guard._core.text import table
-from grpo_guard.proof.build import build_pack
-from grpo_guard.proof.contents import MEBIBYTE, own_folder
+from grpo_guard.proof.contents import own_folder
 from grpo_guard.proof.format1.assessment import assess
 from grpo_guard.proof.format1.evidence import Evidence
 from grpo_guard.proof.format1.schema import RECORDS, Terms
-from grpo_guard.proof.verification import verify_pack
 from grpo_guard.store import streams
 from grpo_guard.store.reader import RunReader
 
@@ -65,29 +59,9 @@ def false_support(still: list[Path], scratch: Path) -> str:
     return table(("runs that do not learn", '"reward improved" is supported'), rows)
 
 
-def cost(real: Path, scratch: Path, steps: int) -> str:
-    pool = list(RunReader(real / RECORDS).read_as(streams.TRAIN_ROUNDS, dict))
-    resampled_run(scratch / "run", pool, steps, Random(0))
-    start = time.process_time()
-    pack = build_pack(scratch / "run")
-    built = time.process_time()
-    problems = verify_pack(pack, max_bytes=sys.maxsize).problems
-    verified = time.process_time()
-    tracemalloc.start()
-    verify_pack(pack, max_bytes=sys.maxsize)
-    peak = tracemalloc.get_traced_memory()[1] / MEBIBYTE
-    size = sum(path.stat().st_size for path in pack.rglob("*")) / MEBIBYTE
-    rollouts = json.loads((pack / "claims.json").read_bytes())["rollouts"]
-    return (
-        f"{steps:,} steps, {rollouts:,} rollouts, {size:.0f} MiB: packed in {built - start:.1f} s of CPU, "
-        f"verified in {verified - built:.1f} s and {peak:.0f} MiB of heap, with {len(problems)} problems."
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cache", type=Path, default=Path("outputs/benchmark-proof"))
-    parser.add_argument("--steps", type=int, default=20_000, help="of the run whose pack is timed")
     options = parser.parse_args()
     real = {
         rate: [real_run(options.cache, task, rate, seed) for task in ("lists", "counting") for seed in SEEDS]
@@ -97,7 +71,6 @@ def main() -> None:
         print(false_support(real[0.0], Path(scratch)))
         for rate, folders in real.items():
             print(f"Real runs at a learning rate of {rate:g}: {sum(map(supported, folders))} of {len(folders)}.")
-        print(cost(real[0.0][0], Path(scratch), options.steps))
 
 
 if __name__ == "__main__":
