@@ -13,7 +13,8 @@ import typer
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.text import printable
 from grpo_guard.cli.audits import prompts, review
-from grpo_guard.cli.diagnose import compare, diagnose, watch
+from grpo_guard.cli.compare import compare
+from grpo_guard.cli.diagnose import diagnose, watch
 from grpo_guard.cli.packs import proof, verify
 from grpo_guard.cli.rollouts import rollouts
 from grpo_guard.demo.scenario_names import ScenarioName

@@ -11,6 +11,7 @@ from typing import Any
 from grpo_guard._core.text import count_of, one_line
 from grpo_guard.ingest.folders import find_logs
 from grpo_guard.ingest.formats import read_rows
+from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.ingest.metadata import LogError, LogMetadata
 from grpo_guard.ingest.plan import planned_steps, stride_of
 from grpo_guard.ingest.row_store import RowStore
@@ -46,19 +47,21 @@ class Log:
     setup: Setup = field(default_factory=Setup)
     error: str | None = None  # what the run crashed with
     info: RunInfo | None = None  # set for a guarded run, whose folder is `path`
+    name: str = ""  # that its owner gave the run, such as TRL's `run_name`
 
 
-def read_log(path: Path, run: str | None = None, max_steps: int | None = None) -> Log:
+def read_log(path: Path, run: str | None = None, max_steps: int | None = None, names: NameMap | None = None) -> Log:
     """Read one run. A path that cannot be read, or not without guessing, raises LogError.
 
     Args:
         path: A log, a trainer's output folder, a run folder, a reports folder or an unzipped pack.
         run: The name, or the number from 1, of one of several runs in a file.
         max_steps: The planned number of steps, in place of what the log says.
+        names: What the names of a foreign file stand for, where their words do not tell.
     """
     folder = find_guarded_run(path)
     try:
-        log = _guarded(folder) if folder else _foreign(path, run)
+        log = _guarded(folder) if folder else _foreign(path, run, names or NameMap())
     except LogError as error:
         raise LogError(f"Cannot read {path}: {error}") from None
     if max_steps and not (log.numbered and log.steps_are_updates):
@@ -81,11 +84,12 @@ def _guarded(folder: Path) -> Log:
         setup=setup,
         error=info.reason if info.status == "crashed" else None,
         info=info,
+        name=str(setup.settings.get("run_name") or ""),
     )
 
 
-def _foreign(path: Path, wanted: str | None) -> Log:
-    metadata = LogMetadata()
+def _foreign(path: Path, wanted: str | None, names: NameMap) -> Log:
+    metadata = LogMetadata(names)
     store = RowStore(metadata)
     files = find_logs(path) if path.is_dir() else [path]
     for file in files:
@@ -117,6 +121,7 @@ def _foreign(path: Path, wanted: str | None) -> Log:
         error=error,
         notes=(*metadata.notes, *_notes(run, store, metadata)),
         completions=metadata.completions,
+        name=metadata.run_name or str(metadata.settings.get("run_name") or ""),
         steps_are_updates=metadata.steps_are_updates,
     )
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from grpo_guard._core.errors import InputError
+from grpo_guard.ingest.mapping import NameMap
 
 MAX_FILE_BYTES = 16 * 2**30
 MAX_ROWS = 5_000_000
@@ -25,7 +26,9 @@ class LogError(InputError):
 class LogMetadata:
     """What a log says beside its rows. A reader fills it in as it goes."""
 
+    names: NameMap = field(default_factory=NameMap)  # the user's word on what they stand for
     format: str = ""  # its name, for a person
+    run_name: str = ""  # that the file gives its run
     framework: str = ""  # the trainer, where more than the names of its metrics shows it
     versions: dict[str, str] = field(default_factory=dict)  # that it states, by trainer
     planned_steps: int | None = None
