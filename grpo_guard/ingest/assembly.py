@@ -1,0 +1,129 @@
+"""Makes one run of the rows that were read from a foreign log."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+from grpo_guard._core.text import count_of, one_line
+from grpo_guard.ingest.metadata import LogError, LogMetadata
+from grpo_guard.ingest.plan import planned_steps, stride_of
+from grpo_guard.ingest.row_store import RowStore
+from grpo_guard.ingest.run_log import Log
+from grpo_guard.ingest.runs import Run, find_runs, without_strays
+from grpo_guard.ingest.steps import batches_of, steps_of
+from grpo_guard.ingest.trainer import setup_of
+
+_REAL_RUN_ROWS = 8
+_NOTED_CHARACTERS = 120
+
+
+def log_of(path: Path, store: RowStore, metadata: LogMetadata, wanted: str | None) -> Log:
+    """The run in these rows, or of several the `wanted` one. It may be called again when the store has grown."""
+    indices: Sequence[int] = range(len(store))
+    if len(store.runs) > 1:
+        indices = _choose_side_by_side(store.runs, wanted)
+        wanted = None
+    runs = _runs_in(store, indices, metadata)
+    run = _choose_consecutive(runs, wanted, metadata)
+    stride = None
+    if len(runs) == 1 and not run.numbered:
+        stride = stride_of(store, run, metadata)
+    run.stride = stride or 1
+    is_last = run is runs[-1]
+    error = _crash_of(run, runs, store, metadata)
+    return Log(
+        path,
+        metadata.format,
+        steps=partial(steps_of, store, run),
+        batches=partial(batches_of, store, run),
+        numbered=run.numbered,
+        planned_steps=planned_steps(store, run, metadata, last=is_last, stride=stride),
+        finished=run.finished and is_last,
+        settings=metadata.settings,
+        setup=setup_of(store, run, metadata),
+        error=error,
+        notes=(*metadata.notes, *_notes(run, store, metadata)),
+        completions=metadata.completions,
+        name=metadata.run_name or str(metadata.settings.get("run_name") or ""),
+        steps_are_updates=metadata.steps_are_updates,
+    )
+
+
+def _runs_in(store: RowStore, indices: Sequence[int], metadata: LogMetadata) -> list[Run]:
+    """At least one, or it raises."""
+    if metadata.among_other_output:
+        kept = without_strays(store, indices)
+        strays = len(indices) - len(kept)
+        if strays:
+            metadata.notes.append(f"Left out: {count_of(strays, 'printed row')} not from the trainer.")
+        indices = kept
+    runs = find_runs(store, indices)
+    if runs:
+        return runs
+    if metadata.format == "table" and not len(store):
+        raise LogError("it has headings, and no rows under them.")
+    seen = "No line of it holds training metrics."
+    if store.names:
+        seen = f"It has: {', '.join(store.names)}."
+    raise LogError(f"no row has a reward, so it is not the log of an RL run. {seen}")
+
+
+def _choose_side_by_side(runs: Mapping[str, Sequence[int]], wanted: str | None) -> Sequence[int]:
+    """The rows of one of the runs that a file names."""
+    name = wanted or ""
+    if name in runs:
+        return runs[name]
+    for number, rows in enumerate(runs.values(), 1):
+        if name == str(number):
+            return rows
+    raise LogError(f"it holds {len(runs)} runs side by side. Choose one with --run: {', '.join(list(runs)[:20])}.")
+
+
+def _choose_consecutive(runs: Sequence[Run], wanted: str | None, metadata: LogMetadata) -> Run:
+    """One of the runs that follow each other: by default the last."""
+    by_number = {str(number): run for number, run in enumerate(runs, 1)}
+    if not wanted:
+        # A false start after a real run must not hide it.
+        real = [number for number, run in by_number.items() if len(run.indices) >= _REAL_RUN_ROWS]
+        wanted = real[-1] if real else str(len(runs))
+    if wanted not in by_number:
+        raise LogError(f"it holds {count_of(len(runs), 'run')}, numbered from 1, and none is {wanted!r}.")
+    if len(runs) > 1:
+        metadata.notes.append(f"This is run {wanted} of {len(runs)} that follow each other. Choose another with --run.")
+    return by_number[wanted]
+
+
+def _crash_of(run: Run, runs: Sequence[Run], store: RowStore, metadata: LogMetadata) -> str | None:
+    """The error that ended the run's training. An ending that is no crash gets a note."""
+    if run is not runs[-1]:
+        following = next(later for earlier, later in pairwise(runs) if earlier is run)
+        between = [error for index, error in store.errors.items() if run.indices[-1] < index <= following.indices[0]]
+        return between[0] if between and not run.finished else None
+
+    last_step = store.value(run.indices[-1], "step") or 0
+    is_complete = run.finished or last_step >= (metadata.planned_steps or math.inf)
+    if is_complete and metadata.error:
+        metadata.notes.append(f"An error came after training ended: {one_line(metadata.error, _NOTED_CHARACTERS)}")
+        return None
+    if metadata.was_signalled and not is_complete:
+        metadata.notes.append("A signal from outside ended the run, which is no crash.")
+    return metadata.error
+
+
+def _notes(run: Run, store: RowStore, metadata: LogMetadata) -> Iterator[str]:
+    if not run.numbered and run.stride > 1:
+        yield f"The rows carry no steps. Going by the progress bar, each stands for {run.stride:,}."
+    elif not run.numbered:
+        yield "The log has no steps, so a step here is the number of a row."
+    if not metadata.steps_are_updates:
+        yield "The steps are W&B's own counter. Export train/global_step with it to get the trainer's."
+    if run.repeats:
+        yield f"Left out: {count_of(run.repeats, 'row')} with another reward for a step that already had one."
+    if run.replaced:
+        yield f"Left out: {count_of(run.replaced, 'row')} that a resume trained again."
+    if metadata.unreadable:
+        yield f"Left out: {count_of(metadata.unreadable, 'torn or damaged record')}."
+    if not any("reward" in store.layout(index).positions for index in run.indices):
+        yield "The log has no total reward, so the functions' scores were summed with equal weights."

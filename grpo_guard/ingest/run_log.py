@@ -1,0 +1,31 @@
+"""What every reader gives in the end: one run."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from grpo_guard.records import Setup, StepMetrics
+from grpo_guard.stats.columns import Columns
+from grpo_guard.store.run_info import RunInfo
+
+
+@dataclass(frozen=True)
+class Log:
+    """One training run, as a log or a run folder tells it."""
+
+    path: Path
+    format: str  # its name, for a person
+    steps: Callable[[], Iterator[StepMetrics]]  # each call starts from the first
+    batches: Callable[[], Iterator[Columns]]  # the same steps, many at a time
+    numbered: bool = True  # False where the rows carry no steps, and were counted
+    planned_steps: int | None = None
+    finished: bool = False
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()  # what was left out or assumed
+    completions: int | None = None  # set for a file of completions
+    steps_are_updates: bool = True  # False for W&B's own counter
+    setup: Setup = field(default_factory=Setup)
+    error: str | None = None  # what the run crashed with
+    info: RunInfo | None = None  # set for a guarded run, whose folder is `path`
+    name: str = ""  # that its owner gave the run, such as TRL's `run_name`
