@@ -4,6 +4,7 @@ import gzip
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, cast
@@ -31,25 +32,41 @@ class Format:
         recognises: Whether a file is of this kind, going by its `head` or `text_head`.
         read: Gives its rows, under the file's own names. It sets the metadata's `format`, and what else it learns.
         binary: Whether it may be a file that is no text.
+        grows: How a file that is still being written can be followed. "lines" and "records" are added at its end.
+            With "itself", `read` is called again with the same metadata, and gives only the rows that are new.
+            If empty, the file has to be read anew.
     """
 
     recognises: Callable[[LogFile], bool]
     read: Callable[[LogFile, LogMetadata], Iterator[Row]]
     binary: bool = False
+    grows: str = ""
 
 
+def _read_console(log: LogFile, metadata: LogMetadata) -> Iterator[Row]:
+    return console.rows_of(log.lines(), metadata)
+
+
+CONSOLE = Format(lambda log: True, _read_console, grows="lines")
 # The first that recognises a file reads it. Text that none recognises is read as console output.
 FORMATS = [
     Format(parquet.recognises, parquet.read, binary=True),
-    Format(tensorboard.recognises, tensorboard.read, binary=True),
-    Format(json_lines.recognises, json_lines.read),
+    Format(tensorboard.recognises, tensorboard.read, binary=True, grows="records"),
+    Format(json_lines.recognises, json_lines.read, grows="lines"),
     Format(json_document.recognises, json_document.read),
-    Format(delimited.recognises, delimited.read),
+    Format(delimited.recognises, delimited.read, grows="lines"),
 ]
 
 
 def read_rows(path: Path, metadata: LogMetadata) -> Iterator[Row]:
     """The rows of a log in any of the formats, packed with gzip or not. What else it says goes into `metadata`."""
+    with opened(path) as log:
+        yield from format_of(log).read(log, metadata)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[LogFile]:
+    """A log, unpacked if it is gzip. A file past the limits, or damage met within the block, raises LogError."""
     if not path.exists():
         raise LogError("there is no such file or folder.")
     if not path.is_file():
@@ -58,26 +75,26 @@ def read_rows(path: Path, metadata: LogMetadata) -> Iterator[Row]:
         raise LogError(f"it is larger than the limit of {MAX_FILE_BYTES // 2**30} GiB.")
     try:
         with path.open("rb") as file:
-            log = LogFile(_unpacked(file))
-            yield from _rows(log, metadata)
+            yield LogFile(_unpacked(file))
     except RecursionError:
         raise LogError("it is nested deeper than the limit of about 1,000 levels.") from None
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise LogError(f"it is a damaged gzip file: {error}.") from None
 
 
-def _rows(log: LogFile, metadata: LogMetadata) -> Iterator[Row]:
+def format_of(log: LogFile) -> Format:
+    """The format of a file, told from its start. One that is no log raises LogError."""
     for start, problem in _NO_LOGS.items():
         if log.head.startswith(start):
             raise LogError(problem)
     for format_ in FORMATS:
         if format_.binary and format_.recognises(log):
-            return format_.read(log, metadata)
+            return format_
     _require_text(log.text_head)
     for format_ in FORMATS:
         if not format_.binary and format_.recognises(log):
-            return format_.read(log, metadata)
-    return console.rows_of(log.lines(), metadata)
+            return format_
+    return CONSOLE
 
 
 def _require_text(head: str) -> None:

@@ -41,6 +41,8 @@ class LogMetadata:
     steps_are_updates: bool = True  # W&B's own counter counts calls
     bars: dict[int, int] = field(default_factory=dict)  # the furthest that a progress bar got, by its total
     completions: int | None = None  # where a row of the file is a completion, and not a step
+    # How far a reader that follows a growing source has got, under a key of its own.
+    places: dict[str, object] = field(default_factory=dict)
 
     def plan(self, steps: object) -> None:
         """Take this for the planned number of steps, if it can be one."""
