@@ -127,13 +127,16 @@ class StepMetrics:
     step_seconds: float | None = None  # of the whole step, without evaluations and saves
     memory_gb: float | None = None  # in use on the accelerator
     host_memory_gb: float | None = None
+    # Other measures of what `sampler_gap` measures, which other trainers log in its place.
+    sampler_probability_gap: float | None = None  # mean absolute difference of the probabilities, from 0 to 1
+    sampler_kl: float | None = None  # KL between the sampler and the trainer, in nats a token
 
 
 @dataclass(frozen=True)
 class Setup:
     """What is known of the trainer behind a run. Causes are read from it, and advice is worded for it."""
 
-    framework: str = ""  # "trl", "verl", "ms-swift", "loop" for guard_loop(), or empty if it is not known
+    framework: str = ""  # such as "trl", "verl" or "openrlhf"; "loop" for guard_loop(); empty if it is not known
     version: str | None = None  # of the framework
     settings: Mapping[str, Any] = field(default_factory=dict)  # under the framework's names, and what was measured
 

@@ -27,6 +27,8 @@ METRICS = {
         Metric("beta", "beta", "Beta", "beta", heavy_tailed=True),
         Metric("entropy", "entropy", "Entropy", "entropy"),
         Metric("sampler_gap", "sampler gap", "Sampler against trainer", "gap in log-probability"),
+        Metric("sampler_probability_gap", "sampler gap in probability", "Sampler against trainer", "in probability"),
+        Metric("sampler_kl", "KL to the sampler", "KL between sampler and trainer", "KL"),
         Metric("length", "length in tokens", "Length in tokens", "length", from_rollouts=True),
         Metric("tied_share", "tied groups", "Tied groups", "tied", is_share=True, from_rollouts=True),
         Metric("truncated_share", "cut off", "Cut-off completions", "cut off", is_share=True, from_rollouts=True),
