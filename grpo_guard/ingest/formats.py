@@ -9,7 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from grpo_guard.ingest import console, delimited, json_document, json_lines, parquet, tensorboard
+from grpo_guard.ingest import (
+    console,
+    delimited,
+    json_document,
+    json_lines,
+    parquet,
+    tensorboard,
+    trackio_database,
+    wandb_files,
+)
 from grpo_guard.ingest.log_file import LogFile
 from grpo_guard.ingest.metadata import MAX_FILE_BYTES, LogError, LogMetadata, Row
 
@@ -19,7 +28,6 @@ _NO_TEXT = re.compile("[\x00-\x07\x0e-\x1a\ue000-\uf8ff\ufffd]")
 _NO_LOGS = {
     b"PK\x03\x04": "it is a zip archive, a spreadsheet or a PyTorch file. Unpack it, or save the sheet as CSV.",
     b"\xd0\xcf\x11\xe0": "it is a spreadsheet. Save it as CSV.",
-    b":W&B": "it is W&B's own binary log. Export the run's history as CSV, or give its output.log.",
     b"version https://git-lfs": "it is a Git LFS pointer, not the log itself. Run `git lfs pull`.",
 }
 
@@ -52,6 +60,8 @@ CONSOLE = Format(lambda log: True, _read_console, grows="lines")
 FORMATS = [
     Format(parquet.recognises, parquet.read, binary=True),
     Format(tensorboard.recognises, tensorboard.read, binary=True, grows="records"),
+    Format(wandb_files.recognises, wandb_files.read, binary=True, grows="itself"),
+    Format(trackio_database.recognises, trackio_database.read, binary=True, grows="itself"),
     Format(json_lines.recognises, json_lines.read, grows="lines"),
     Format(json_document.recognises, json_document.read),
     Format(delimited.recognises, delimited.read, grows="lines"),

@@ -43,6 +43,7 @@ class LogMetadata:
     completions: int | None = None  # where a row of the file is a completion, and not a step
     # How far a reader that follows a growing source has got, under a key of its own.
     places: dict[str, object] = field(default_factory=dict)
+    runs: dict[str, "LogMetadata"] = field(default_factory=dict)  # the settings and plan of each run that it names
 
     def plan(self, steps: object) -> None:
         """Take this for the planned number of steps, if it can be one."""
