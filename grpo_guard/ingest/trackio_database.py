@@ -4,6 +4,7 @@ It is read with the standard library, and read-only. trackio's own API finds a d
 one folder that is fixed at import, and opens it for writing.
 """
 
+import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -15,7 +16,7 @@ from pydantic_core import from_json
 
 from grpo_guard.ingest.log_file import LogFile
 from grpo_guard.ingest.metadata import MAX_PIECE_CHARACTERS, RUN_KEY, LogError, LogMetadata, Row
-from grpo_guard.ingest.trackers import COUNTER, History, note_config
+from grpo_guard.ingest.tracker_history import COUNTER, History, note_config
 
 FORMAT = "trackio database"
 
@@ -23,7 +24,7 @@ _FILE_START = b"SQLite format 3\x00"
 _COLUMNS = {"id", "run_name", "step", "metrics"}
 # Each query takes this many rows. Without WAL, as on a Space, trackio cannot write while one is open.
 _PAGE_ROWS = 500
-_TABLE_TYPE = "trackio.table"
+_COMPLETIONS = re.compile(rb'[Cc]ompletion[^"]{0,100}": ?\{"_type": ?"trackio\.table"')
 _LOCK_SECONDS = 10
 
 
@@ -56,11 +57,15 @@ def read(log: LogFile, metadata: LogMetadata) -> Iterator[Row]:
     if not isinstance(place, _Place):
         place = metadata.places[key] = _Place()
     with _database(path) as database:
-        for run, counter, logged in _logged(database, place, metadata):
+        for run, counter, text in _logged(database, place, metadata):
             # Left to itself, trackio counts 0, 1, 2.
             run.history.script_passes_steps |= counter != run.next_counter
             run.next_counter += 1
-            yield from _of_run(run, run.history.add(logged | {COUNTER: counter}))
+            logged = _object(text)
+            if logged is None:
+                metadata.unreadable += 1
+            else:
+                yield from _of_run(run, run.history.add(logged | {COUNTER: counter}))
         for run in place.runs.values():
             yield from _of_run(run, run.history.flush())
         _note_configs(database, place, metadata)
@@ -68,27 +73,35 @@ def read(log: LogFile, metadata: LogMetadata) -> Iterator[Row]:
         raise LogError("it is a trackio database in which no run has logged anything.")
 
 
-def completion_rows(path: Path, run: str | None = None) -> Iterator[dict[str, Any]]:
-    """The rows of a run's tables of completions, in the order in which they were logged, each under its columns' names.
+def completion_tables(path: Path, run: str | None = None, skip: int = 0) -> Iterator[list[dict[str, Any]]]:
+    """A run's tables of completions, in the order in which they were logged. A row is under its columns' names.
 
     TRL logs its last table again when training ends. That copy is left out.
 
     Args:
         path: The database.
         run: The run's name, as `read` gives it, or its number from 1. None means the first.
+        skip: How many tables to pass over, as they have been read before.
     """
     place = _Place()
     with _database(path) as database:
         wanted = _id_of(database, run, place)
         previous = None
-        for _, _, logged in _logged(database, place, LogMetadata(), only=wanted):
-            for name, value in logged.items():
-                is_table = isinstance(value, dict) and value.get("_type") == _TABLE_TYPE
-                if not is_table or "completion" not in name.lower() or value == previous:
-                    continue
-                previous = value
-                if isinstance(value.get("_value"), list):
-                    yield from (row for row in value["_value"] if isinstance(row, dict))
+        for _, _, text in _logged(database, place, LogMetadata(), only=wanted):
+            if text == previous or not _COMPLETIONS.search(text):
+                continue
+            previous = text
+            if skip:
+                skip -= 1
+                continue
+            yield _rows_of_table(_object(text) or {})
+
+
+def _rows_of_table(logged: dict[str, Any]) -> list[dict[str, Any]]:
+    for name, value in logged.items():
+        if "completion" in name.lower() and isinstance(value, dict) and isinstance(value.get("_value"), list):
+            return [row for row in value["_value"] if isinstance(row, dict)]
+    return []
 
 
 def _id_of(database: sqlite3.Connection, wanted: str | None, place: _Place) -> object:
@@ -149,8 +162,8 @@ def _id_column(database: sqlite3.Connection, table: str) -> str:
 
 def _logged(
     database: sqlite3.Connection, place: _Place, metadata: LogMetadata, only: object = None
-) -> Iterator[tuple[_Run, object, dict[str, Any]]]:
-    """The run, the counter and the values of each call of `log()` after the place, which moves along."""
+) -> Iterator[tuple[_Run, object, bytes]]:
+    """The run, the counter and the JSON of each call of `log()` after the place, which moves along."""
     run_id = _id_column(database, "metrics")
     query = (
         f"SELECT id, {run_id}, run_name, step, {_bounded('metrics')} FROM metrics"
@@ -159,11 +172,7 @@ def _logged(
     while True:
         after = place.last_id
         for place.last_id, identity, name, counter, text in database.execute(query, {"after": after, "only": only}):
-            logged = _object(text)
-            if logged is None:
-                metadata.unreadable += 1
-            else:
-                yield _run(identity, name, place, metadata), counter, logged
+            yield _run(identity, name, place, metadata), counter, _within_limit(text)
         if place.last_id == after:
             return
 
@@ -191,21 +200,23 @@ def _note_configs(database: sqlite3.Connection, place: _Place, metadata: LogMeta
     for identity, text in database.execute(
         f"SELECT {_id_column(database, 'configs')}, {_bounded('config')} FROM configs"
     ):
-        config = _object(text)
+        config = _object(_within_limit(text))
         if identity in place.runs and config is not None:
             note_config(config, metadata.runs.setdefault(place.runs[identity].name, LogMetadata()))
 
 
 def _bounded(column: str) -> str:
-    """SQL for a column's value, or for its length if that is past the limit."""
-    return f"CASE WHEN length({column}) > {MAX_PIECE_CHARACTERS} THEN length({column}) ELSE {column} END"
+    """SQL for a column's bytes, or for NULL if there are too many to hold in memory."""
+    return f"CASE WHEN length({column}) > {MAX_PIECE_CHARACTERS} THEN NULL ELSE CAST(IFNULL({column}, '') AS BLOB) END"
 
 
-def _object(text: object) -> dict[str, Any] | None:
-    if isinstance(text, int) and text > MAX_PIECE_CHARACTERS:
+def _within_limit(text: bytes | None) -> bytes:
+    if text is None:
         raise LogError(f"a record is longer than the limit of {MAX_PIECE_CHARACTERS:,} characters.")
-    if not isinstance(text, str | bytes):
-        return None
+    return text
+
+
+def _object(text: bytes) -> dict[str, Any] | None:
     try:
         value = from_json(text, allow_inf_nan=True)
     except ValueError:

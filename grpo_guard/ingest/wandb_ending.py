@@ -35,13 +35,14 @@ class WandbEnding:
             error = None
         self._error_at_last_row = error
 
-    def note(self, exit_code: int | None, metadata: LogMetadata, *, fell_short: bool) -> None:
+    def note(self, exit_code: int | None, metadata: LogMetadata, *, fell_short: bool, failure: str = "") -> None:
         """Set the metadata's `error` and `was_signalled`.
 
         Args:
             exit_code: None if the run has not said that it has ended.
             metadata: Of this run.
             fell_short: Whether the run is known not to have reached its last planned step.
+            failure: What to say of a failure without a traceback, in place of its exit code.
         """
         error = self._watch.error
         metadata.was_signalled = self._watch.was_signalled or exit_code in _EXITS_BY_SIGNAL
@@ -53,4 +54,4 @@ class WandbEnding:
         elif metadata.was_signalled:
             metadata.error = None
         else:
-            metadata.error = error or f"The script ended with exit code {exit_code}"
+            metadata.error = error or failure or f"The script ended with exit code {exit_code}"

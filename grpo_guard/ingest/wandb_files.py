@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from grpo_guard._core.text import count_of
 from grpo_guard.ingest.log_file import LogFile
 from grpo_guard.ingest.metadata import LogError, LogMetadata, Row
-from grpo_guard.ingest.trackers import END_OF_TRAINING, History, note_config
+from grpo_guard.ingest.tracker_history import END_OF_TRAINING, History, note_config
 from grpo_guard.ingest.wandb_ending import WandbEnding
 from grpo_guard.ingest.wandb_records import FILE_HEADER, RecordReader
 
