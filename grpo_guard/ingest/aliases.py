@@ -1,171 +1,138 @@
-"""The one table of metric names, for TRL old and new, Unsloth, ms-swift, verl and our own files."""
+"""What a name stands for: by the user's word, by a known trainer's use of it, or else by its own words."""
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from grpo_guard.ingest.frameworks import FRAMEWORKS, TRL, UNUSED
+from grpo_guard.ingest.mapping import LOG_FIELDS, MANY, NameMap
+from grpo_guard.ingest.meanings import LAST_RESORT, LIKELY, MAPPED, PLAIN, STANDARD, Meaning, meaning_of_words
 from grpo_guard.records import StepMetrics
 
-# In lower case, with "_" for every separator and without a leading "train_". The first name that is present wins.
-ALIASES = {
-    "step": ("global_step", "training_global_step", "trainer_global_step", "step", "batch_index", "iteration"),
-    "reward": (
-        *("reward", "critic_score_mean", "critic_rewards_mean", "reward_mean", "mean_reward", "rewards_mean"),
-        *("avg_reward", "average_reward", "total_reward", "rewards_total_reward", "rewards", "objective_scores"),
-    ),
-    "reward_std": ("reward_std", "rewards_std", "std_reward"),
-    "reward_low": ("critic_score_min", "critic_rewards_min", "reward_min", "min_reward", "rewards_min"),
-    "reward_high": ("critic_score_max", "critic_rewards_max", "reward_max", "max_reward", "rewards_max"),
-    "length": ("completions_mean_length", "completion_length", "response_length_mean", "response_length", "length"),
-    "tied_share": ("frac_reward_zero_std", "frac_zero_std_groups", "zero_gradient_group_fraction", "tied_share"),
-    "truncated_share": (
-        *("completions_clipped_ratio", "clipped_completions_ratio", "response_length_clip_ratio"),
-        *("response_clip_ratio", "truncated_share"),
-    ),
-    # Not verl's ppo_kl, which is measured against the previous policy.
-    "kl": ("kl", "objective_kl", "actor_kl_loss", "actor_reward_kl_penalty", "critic_kl", "kl_divergence", "kl_mean"),
-    "beta": ("beta", "actor_kl_coef", "actor_reward_kl_penalty_coeff"),
-    "entropy": (
-        "entropy",
-        "policy_entropy",
-        "entropy_mean",
-        "actor_entropy",
-        "actor_entropy_loss",
-        "policy_entropy_avg",
-    ),
-    "clip_ratio": ("clip_ratio_region_mean", "clip_ratio", "objective_clip_ratio", "actor_pg_clipfrac"),
-    "grad_norm": ("grad_norm", "actor_grad_norm"),
-    "learning_rate": ("learning_rate", "actor_lr", "lr"),
-    "loss": ("loss", "training_loss", "actor_pg_loss"),
-    "sampler_gap": ("sampling_sampling_logp_difference_mean", "training_rollout_probs_diff_mean", "sampler_gap"),
-    "importance_ratio": (
-        *("sampling_importance_sampling_ratio_mean", "rollout_corr_rollout_is_mean", "mismatch_rollout_is_mean"),
-        *("rollout_correction_is_weight_mean", "importance_ratio"),
-    ),
-    "step_seconds": ("step_time", "timing_s_step", "perf_time_per_step", "step_seconds"),
-    # The trainers log their peak so far, which a leak lifts too.
-    "memory_gb": (
-        *("perf_max_memory_allocated_gb", "actor_perf_max_memory_allocated_gb", "perf_max_memory_reserved_gb"),
-        *("memory(gib)", "memory_gb"),
-    ),
-    "host_memory_gb": ("perf_cpu_memory_used_gb", "actor_perf_cpu_memory_used_gb", "host_memory_gb"),
-    "held_out": ("eval_reward", "eval_reward_mean", "val_reward", "held_out"),
-    "degenerate_share": ("degenerate_share",),
-    # The rest only help to read the others.
-    "epoch": ("epoch", "training_epoch"),
-    # A score that training does not aim at. It is the held-out score of a log that has no other.
-    "gold_score": (
-        *("gold_acc", "gold_accuracy", "gold_reward", "gold_score", "eval_accuracy", "eval_acc"),
-        *("val_accuracy", "val_acc", "test_accuracy", "test_acc"),
-    ),
-    "top_advantage": ("critic_advantages_max",),
-    "groups": ("reward_group_count",),
-    "eval_mark": ("eval_runtime", "eval_loss"),
-    "end_mark": ("runtime", "train_runtime"),
-}
-HINTS = frozenset(("epoch", "gold_score", "top_advantage", "groups", "eval_mark", "end_mark"))
-# A run can be judged without these, so a value of theirs that cannot be read is left out, and the log is not refused.
-DISPENSABLE = HINTS | {
-    *("reward_low", "reward_high", "reward_stds", "importance_ratio"),
-    *("step_seconds", "memory_gb", "host_memory_gb"),
-}
+# These are no fields of StepMetrics. They only help to read the others.
+HINTS = frozenset(
+    ("epoch", "plan", "share_done", "accuracy", "gold", "top_advantage", "groups", "eval_mark", "end_mark", "unused")
+)
+# A row with one of these has a reward, or something that may stand in for it.
+SCORES = frozenset(("reward", "rewards", "accuracy", "gold"))
+WANDB_COUNTER = "_step"  # it counts the calls of `log`
 
-_RANKS = {name: (field, rank) for field, names in ALIASES.items() for rank, name in enumerate(names)}
-_LAST = 99
 _LONGEST_NAME = 500
 _SEPARATORS = re.compile(r"[\s/._-]+")
 _PREFIX = re.compile(r"^(?:train|metrics|logs?|data)_")
+_VALIDATION = re.compile(r"val_core_.+_mean@\d+|val_test_score(?:_.+)?")  # verl's, one for each data source
+_DECISION = re.compile(r"(?:decision_distribution|decisions)/(.+)")
+# TRL's, whatever words the function's own name has.
 _FUNCTION = re.compile(
     r"(?:(?:train|metrics|logs?|data)\s*[/_.]\s*)?rewards\s*([/_.])\s*(.+)", re.IGNORECASE | re.DOTALL
 )
-_VALIDATION = re.compile(r"val_core_.+_mean@\d+|val_test_score(?:_.+)?")  # verl's, one for each data source
-_DECISION = re.compile(r"(?:decision_distribution|decisions)/(.+)")
-_NO_FUNCTIONS = (
-    *("chosen", "rejected", "accuracies", "margins"),  # DPO's
-    *("group_std", "median", "var", "variance"),  # statistics of the total
+_NO_FUNCTIONS = re.compile(
+    r"chosen|rejected|accuracies|margins"  # DPO's
+    r"|(?:group_)?std|mean|avg|average|min|max|median|var|variance|total|total_reward|overall|sum"  # of the total
 )
 # What may follow a function's name, as in `rewards/format/group_std`.
 _STATISTIC = r"(?:(?:group|batch)_)?(?:mean|std|min|max)|median|var|variance|(?<=/)(?:\w+_std|\w*count|p\d\d)"
 _FIELD_OF_STATISTIC = {"mean": "rewards", "std": "reward_stds"}
 
 
-@dataclass(frozen=True)
-class Meaning:
-    """What a name in a log stands for."""
+def _standard_names() -> dict[str, Meaning]:
+    """The fields' own names, and those of the known trainers."""
+    meanings = {name: Meaning(name, rank=STANDARD + 2) for name in LOG_FIELDS if name not in MANY}
+    meanings["length"] = Meaning("length", rank=PLAIN + 2)  # it does not say of what
+    for framework in FRAMEWORKS:
+        for field, names in framework.names.items():
+            for position, name in enumerate(names):
+                meanings[name] = Meaning(field, rank=STANDARD + position + (framework is not TRL))
+    return meanings
 
-    field: str  # of StepMetrics, or a hint
-    part: str = ""  # the key within `rewards`, `reward_stds` or `decisions`
-    rank: int = 0  # of several names for one thing, the lowest wins
+
+_STANDARD_NAMES = _standard_names()
 
 
 def plain_name(name: str) -> str:
-    """A log's name as ALIASES writes it."""
+    """A log's name as the tables of the frameworks write it."""
     return _PREFIX.sub("", _SEPARATORS.sub("_", name.strip().lower()))
 
 
+def meaning(name: str, mapped: NameMap | None = None) -> Meaning | None:
+    """None for a name that the guard has no use for. A name that the user has mapped then counts as found."""
+    if mapped is None or not mapped.names:
+        return _meaning(name)
+    field = mapped.field_of(name)
+    if field in LOG_FIELDS:
+        return Meaning(field, name if field in MANY else "", MAPPED)
+    sense = _meaning(name)
+    if sense and mapped.is_off(sense.field):
+        return UNUSED
+    return sense
+
+
 @lru_cache(maxsize=4096)
-def meaning(name: str) -> Meaning | None:
-    """None for a name that the guard has no use for."""
-    if len(name) > _LONGEST_NAME:
+def _meaning(name: str) -> Meaning | None:
+    if len(name) > _LONGEST_NAME or name.strip().lower() in ("runtime", "_runtime"):  # W&B's clock
         return None
-    if name == "_step":  # W&B counts its own calls
-        return Meaning("step", rank=_LAST)
-    if name == "train_loss" or name.strip().lower() in ("runtime", "_runtime"):  # the closing mean, and W&B's clock
-        return None
+    if name == WANDB_COUNTER:
+        return Meaning("step", rank=LAST_RESORT + 50)
+    if name == "train_loss":  # transformers' is the closing mean
+        return Meaning("loss", rank=LAST_RESORT)
     key = plain_name(name)
-    if key in _RANKS:
-        field, rank = _RANKS[key]
-        return Meaning(field, rank=rank)
+    if key in _STANDARD_NAMES:
+        return _STANDARD_NAMES[key]
     if _VALIDATION.fullmatch(key):
-        return Meaning("held_out", rank=_LAST)
+        return Meaning("held_out", rank=PLAIN + 1)
     decision = _DECISION.fullmatch(name)
     if decision:
         return Meaning("decisions", decision[1])
-    return _function(name.strip())
+    function = _FUNCTION.fullmatch(name.strip())
+    if function and not _NO_FUNCTIONS.fullmatch(function[2]):
+        return _function(*function.groups())
+    sense = meaning_of_words(name)
+    if sense is None and any(framework.own_meaning(key) not in (None, UNUSED) for framework in FRAMEWORKS):
+        return UNUSED
+    return sense
 
 
-def _function(name: str) -> Meaning | None:
+def _function(separator: str, function: str) -> Meaning | None:
     """Of a name such as `rewards/format/mean`, which wins over a bare `rewards/format`."""
-    match = _FUNCTION.fullmatch(name)
-    if not match:
-        return None
-    separator, function = match.groups()
     statistic = re.search(rf"\s*{re.escape(separator)}\s*({_STATISTIC})$", function)
-    if statistic:
-        function = function[: statistic.start()]
-    if function in _NO_FUNCTIONS:
-        return None
     if not statistic:
-        return Meaning("rewards", function, rank=1)
-    if statistic[1] in _FIELD_OF_STATISTIC:
+        return Meaning("rewards", function, STANDARD + 1)
+    function = function[: statistic.start()]
+    if statistic[1] in _FIELD_OF_STATISTIC and function not in ("chosen", "rejected"):
         return Meaning(_FIELD_OF_STATISTIC[statistic[1]], function)
     return None
 
 
+def fields_of(names: Iterable[str], mapped: NameMap | None = None) -> set[str]:
+    """The fields and hints that these names may stand for."""
+    fields = set()
+    for name in names:
+        sense = meaning(name, mapped)
+        if sense:
+            fields.add(sense.field)
+    return fields
+
+
+def has_reward(names: Iterable[str], mapped: NameMap | None = None) -> bool:
+    """Whether any of the names may be a total reward, or a reward function's score."""
+    return not fields_of(names, mapped).isdisjoint(("reward", "rewards"))
+
+
 def known_columns(names: Iterable[str]) -> dict[tuple[str, str], str]:
-    """The name to read for each (field, part)."""
+    """The name to read for each (field, part), of those that leave no doubt.
+
+    This is for a live trainer's row. It comes alone, so nothing can bear out a guess.
+    """
     found = []
     for name in names:
-        sense = meaning(name)
-        if sense:
+        sense = _meaning(name)
+        if sense and sense.rank < LIKELY:
             found.append((sense, name))
     columns: dict[tuple[str, str], str] = {}
     for sense, name in sorted(found, key=lambda pair: pair[0].rank):
         columns.setdefault((sense.field, sense.part), name)
     return columns
-
-
-def has_reward(names: Iterable[str]) -> bool:
-    """Whether any of the names is a total reward, or a reward function's score."""
-    return any(field in ("reward", "rewards") for field, _ in known_columns(names))
-
-
-def is_dispensable(name: str) -> bool:
-    """Whether a run can be judged without the values under this name."""
-    sense = meaning(name)
-    return sense is None or sense.field in DISPENSABLE
 
 
 def parse_row(step: int, row: Mapping[str, object], **known: object) -> StepMetrics:
@@ -178,7 +145,8 @@ def parse_row(step: int, row: Mapping[str, object], **known: object) -> StepMetr
     """
     numbers = {}
     for name, value in row.items():
-        if value is not None and meaning(name):
+        sense = _meaning(name)
+        if value is not None and sense and sense.rank < LIKELY:
             try:
                 numbers[name] = float(value)  # type: ignore[arg-type]
             except (TypeError, ValueError):

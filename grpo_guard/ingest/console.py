@@ -1,34 +1,31 @@
-"""The console output of TRL, Unsloth, ms-swift and verl."""
+"""What a run printed: the dictionaries of TRL, Unsloth and ms-swift, the lines of verl, or a loop's own lines."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 
-from grpo_guard.ingest.aliases import known_columns
+from grpo_guard.ingest.aliases import fields_of, has_reward
 from grpo_guard.ingest.ending import EndingWatch
-from grpo_guard.ingest.metadata import ERROR_KEY, LogMetadata, Row
+from grpo_guard.ingest.metadata import ERROR_KEY, LINE_KEY, Line, LogMetadata, Row
+from grpo_guard.ingest.printed_lines import PrintedLines
+from grpo_guard.ingest.row_store import as_evaluation
 from grpo_guard.ingest.step_clock import StepClock, seconds_in
 
 # A line may be very long, so no pattern here repeats two things without a bound.
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _OPENING = re.compile(r"""\{\s*(?:['"]|$)""")
-# A row that was pasted without its first brace.
-_WITHOUT_OPENING = re.compile(r"""['"]loss['"]: [^{}]*\}\s*""")
+# A row that was pasted without its first brace, or without both.
+_WITHOUT_OPENING = re.compile(r"""[^{}]{0,200}?(['"][^'"]{1,200}['"]: [^{}]*\})\s*""")
+_WITHOUT_BRACES = re.compile(r"""\s*(?:['"][^'"]{1,200}['"]: [^{},]{1,100}, ){3}[^{}]*""")
 # The trainer's has no label, or ms-swift's.
 _BAR = re.compile(r"\s*(?:Train:\s*)?\d{1,3}%\|[^|]{0,500}\| *(\d{1,12})/(\d{1,12}) \[([\d:]{0,12})")
 _MAX_BARS = 1000
 _MAX_KINDS_OF_LINE = 100
+_FEWEST_NAMES_OF_A_TRAINER = 5
 _DICTIONARY = re.compile(r"\{[^{}]*\}")
 _ENTRY = re.compile(r"""['"]([^'"]{1,200})['"]\s{0,20}:\s{0,200}('[^']*'|"[^"]*"|[\w.]{1,20}\([^()]*\)|[^,}\s]+)""")
-_STEP = re.compile(
-    r"\b(?:(?:global_)?step[:=\s]{1,20}|iteration\s{1,20})(\d{1,12})(?:\s{0,20}/\s{0,20}(\d{1,12}))?\b", re.IGNORECASE
-)
-_PAIR = re.compile(
-    r"(?<![\w/@.-])((?:grad |learning )?[A-Za-z][\w/@.-]{0,200}) ?[:=] ?"
-    r"((?:np\.\w+\(|tensor\()?(?:[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan\b|inf\b))\)?)",
-    re.IGNORECASE,
-)
+_VERLS_STEP = re.compile(r"\bstep:\d{1,12} - (?=[^\s:]{1,200}:\S)")
+_STEP = re.compile(r"step[:=\s]{1,20}\d", re.IGNORECASE)
 _PLAN = re.compile(
     r"Total (?:training |optimization )?steps ?[=:] ?([\d,]{1,15})|Training Progress:.{0,200}?\d/(\d{1,12}) \["
 )
@@ -41,10 +38,18 @@ _MAX_WRAPPED_LINES = 200
 def rows_of(lines: Iterable[str], metadata: LogMetadata) -> Iterator[Row]:
     """The rows of metrics among all that a run printed."""
     metadata.among_other_output = True
-    parser = ConsoleParser(metadata)
+    parser = parser_of(metadata)
     for line in lines:
         yield from parser.feed(line)
     parser.finish()
+
+
+def parser_of(metadata: LogMetadata) -> "ConsoleParser":
+    """The one parser of a log, which goes on where it was when the log has grown."""
+    parser = metadata.places.get("console")
+    if not isinstance(parser, ConsoleParser):
+        parser = metadata.places["console"] = ConsoleParser(metadata)
+    return parser
 
 
 def json_object(text: str) -> Row | None:
@@ -64,6 +69,9 @@ class ConsoleParser:
         self._unfinished: list[str] = []  # the lines of a dictionary that has not ended yet
         self._pairs_before = 0  # how many values the last line of pairs had
         self._pair_names: set[tuple[str, ...]] = set()  # those of each kind of such a line
+        self._lines = PrintedLines(metadata)
+        self._trainer_has_printed = False  # rows of its own, beside which a loop's lines are only prints
+        self._metrics_by_names: dict[tuple[str, ...], bool] = {}
         self._ending = EndingWatch()
         self._clock = StepClock()
         # The progress bar that has run longest is the trainer's: its total, its step and its seconds.
@@ -78,17 +86,25 @@ class ConsoleParser:
         was_in_traceback = self._ending.in_traceback
         if was_in_traceback and self._ending.feed(line):
             return []  # an error's message may read like a row
-        rows = self._dictionary_rows(line) + self._pair_rows(line)
-        for row in rows:
+        rows = self._dictionary_rows(line)
+        if not rows and not self._unfinished:
+            rows = self._pair_rows(line)
+        # What is printed after a crash may have a name and a number too.
+        steps = [row for row in rows if LINE_KEY not in row or has_reward(row, self._metadata.names)]
+        for row in steps:
             self.note_row(row)
-        if not was_in_traceback and (not rows or "Traceback" in line):
+        if not was_in_traceback and (not steps or "Traceback" in line):
             self._ending.feed(line)
-        if not rows and ("rl" in line or "RL" in line):
+        if not steps and ("rl" in line or "RL" in line):
             self._note_version(line)
         return rows
 
     def note_row(self, row: Row) -> None:
         """Add to a row what the lines before it have shown. It may be one that another reader found among them."""
+        if LINE_KEY not in row:
+            self._lines.close()
+            if not self._trainer_has_printed and len(row) > _FEWEST_NAMES_OF_A_TRAINER:
+                self._trainer_has_printed = {"reward", "loss"} <= fields_of(row, self._metadata.names)
         error = self._ending.training_went_on()
         if error is not None:
             row[ERROR_KEY] = error
@@ -132,8 +148,8 @@ class ConsoleParser:
             self.drop_unfinished()
         if line.rstrip().endswith("{") and "}" not in line:
             self.drop_unfinished()
-        if not self._unfinished and _WITHOUT_OPENING.fullmatch(line):
-            line = "{" + line
+        if not self._unfinished and "{" not in line and ("': " in line or '": ' in line):
+            line = _with_braces(line)
         if not self._unfinished and not _OPENING.search(line):
             return []
         self._unfinished.append(line.rstrip("\n"))
@@ -147,10 +163,28 @@ class ConsoleParser:
             self._unfinished.append(text[text.rfind("{") :])
         rows = []
         for row in self._dictionaries(text):
-            if _is_metrics(_names(row)):
+            row = self._with_label(row, text[: text.find("{")])
+            if self._is_metrics(_names(row)):
                 self._metadata.format = "console output"
                 rows.append(row)
         return rows
+
+    def _with_label(self, row: Row, label: str) -> Row:
+        """A dictionary with what the text before it says, as in `Step 3: {...}` or `eval {...}`."""
+        if not label.strip():
+            return row
+        steps, is_evaluation = self._lines.label_of(label)
+        if is_evaluation:
+            row = as_evaluation(row, self._metadata)
+        return steps | row
+
+    def _is_metrics(self, names: tuple[str, ...]) -> bool:
+        """A console also holds settings, debug prints and completions, and any of them may mention a reward."""
+        if names not in self._metrics_by_names:
+            if len(self._metrics_by_names) == _MAX_KINDS_OF_LINE:
+                self._metrics_by_names.clear()
+            self._metrics_by_names[names] = _are_metrics(fields_of(names, self._metadata.names))
+        return self._metrics_by_names[names]
 
     def _dictionaries(self, text: str) -> list[Row]:
         outermost = text[text.find("{") : text.rfind("}") + 1]
@@ -163,20 +197,19 @@ class ConsoleParser:
         return rows
 
     def _pair_rows(self, line: str) -> list[Row]:
-        step = _STEP.search(line)
-        if step is None:
+        row: Row | None = None
+        verls = _VERLS_STEP.search(line)
+        if verls and "/" in line:
+            row = _verl_pairs(line[verls.start() :])
+            if not self._is_metrics(tuple(row)):
+                return []
+        elif not self._trainer_has_printed or _STEP.search(line):
+            row = self._lines.row_of(line)
+        if row is None:
             self._note_plan(line)
             return []
-        row: Row
-        if " - " in line and step[0].startswith("step:"):
-            row = _verl_pairs(line[step.start() :])
-        else:
-            row = dict(_PAIR.findall(line))
-        if step[2] and _is_metrics(tuple(row)):
-            self._metadata.plan(int(step[2]))
-        row["step"] = step[1]
-        if not _is_metrics(tuple(row)):
-            return []
+        if row.get(LINE_KEY) is Line.CONTINUES:
+            return [row]
         # A last line with no end was cut short, unless earlier lines had the same names.
         names = tuple(row)
         if not line.endswith("\n") and len(row) < self._pairs_before and names not in self._pair_names:
@@ -206,18 +239,25 @@ def _verl_pairs(line: str) -> Row:
 def _names(row: Row) -> tuple[str, ...]:
     """Those of a row, and of the dictionaries in it."""
     names = list(row)
-    for value in row.values():
+    for name, value in row.items():
         if isinstance(value, dict):
-            names.extend(value)
+            names.extend(f"{name}/{inner}" for inner in _names(value))
     return tuple(names)
 
 
-@lru_cache(maxsize=256)
-def _is_metrics(names: tuple[str, ...]) -> bool:
-    """A console also holds settings, debug prints and completions, and any of them may mention a reward."""
-    fields = {field for field, _ in known_columns(names)}
+def _with_braces(line: str) -> str:
+    """A fragment of a printed dictionary as a whole one. Any other line stays as it is."""
+    fragment = _WITHOUT_OPENING.fullmatch(line)
+    if fragment:
+        return "{" + fragment[1]
+    if _WITHOUT_BRACES.fullmatch(line):
+        return "{" + line.strip().rstrip(",") + "}"
+    return line
+
+
+def _are_metrics(fields: set[str]) -> bool:
     if fields & {"end_mark", "eval_mark"} or {"step", "held_out"} <= fields:
         return True
-    if fields & {"loss", "step", "grad_norm"} and fields & {"reward", "rewards", "kl", "grad_norm"}:
+    if fields & {"loss", "step", "grad_norm"} and fields & {"reward", "rewards", "accuracy", "kl", "grad_norm"}:
         return True
-    return "reward" in fields and len(fields) > 3
+    return "reward" in fields and (len(fields) > 3 or bool(fields & {"kl", "entropy", "epoch"}))

@@ -7,9 +7,21 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from grpo_guard.ingest import console
-from grpo_guard.ingest.aliases import has_reward, is_dispensable, known_columns, meaning
+from grpo_guard.ingest.aliases import SCORES, fields_of, has_reward, meaning
+from grpo_guard.ingest.choice import no_reward
 from grpo_guard.ingest.log_file import LogFile
-from grpo_guard.ingest.metadata import MAX_PIECE_CHARACTERS, RUN_KEY, LogError, LogMetadata, Row
+from grpo_guard.ingest.mapping import NameMap
+from grpo_guard.ingest.meanings import LAST_RESORT, LIKELY, PLAIN, names_a_statistic
+from grpo_guard.ingest.metadata import (
+    LINE_KEY,
+    MAX_PIECE_CHARACTERS,
+    RUN_KEY,
+    SPLIT_KEYS,
+    Line,
+    LogError,
+    LogMetadata,
+    Row,
+)
 from grpo_guard.ingest.numbers import decimal_marks, parse_number
 
 _DELIMITERS = ",;\t| "  # a space stands for any number of them
@@ -19,6 +31,9 @@ _CHART_COLUMN = re.compile(r"(.+) - (.+)")  # W&B's export of a chart: "<run> - 
 _RUN_COLUMNS = ("run", "run_name", "run_id", "run name")
 _NAME_COLUMNS = ("tag", "metric", "key", "name")
 _ANY_SEPARATOR = re.compile("[,;|\t:=]")
+_NAME_AND_NUMBER = re.compile(r"[:=]\s*[-+.]?\d|\s[-+]?\d*\.\d|^\W*(?:step|iter\w*|epoch)\s+\d", re.IGNORECASE)
+_STARTS_A_NUMBER = re.compile(r"\s*[-+(\[\u2212]?[.,]?\d")
+_LINES_UNDER_HEADINGS = 5  # of which some must have numbers
 _WORD = re.compile(r"[\s=*_-]*[^\W\d]{3}")
 
 Numbered = Iterable[tuple[int, Sequence[str]]]  # line number, cells
@@ -41,18 +56,38 @@ class _LongColumns:
     value: int
 
 
+@dataclass(frozen=True)
+class _Cells:
+    """Reads the numbers in one table's cells."""
+
+    metadata: LogMetadata
+    mark: str | None  # the decimal mark, if the table shows it
+
+    def number(self, cell: str, line: int, column: str, is_whole: bool = False) -> float | None:
+        """None for a blank, and for what cannot be read. A comma in a whole number can only separate thousands."""
+        try:
+            return parse_number(cell, self.mark or ("." if is_whole else None))
+        except ValueError as error:
+            self.metadata.note_bad_value(column, f"line {line}, column {column}: {cell[:40]!r} {error}.")
+            return None
+
+
 def recognises(log: LogFile) -> bool:
     """Whether it has a line of headings, and is no console that printed one among the trainer's rows."""
     lines = log.text_head.split("\n")
     if _find_header(lines) is None:
         return False
-    return not any(map(has_reward, console.rows_of(lines, LogMetadata())))
+    rows = console.rows_of(lines, LogMetadata())
+    return not any(row.get(LINE_KEY, Line.WHOLE) is Line.WHOLE and has_reward(row) for row in rows)
 
 
 def read(log: LogFile, metadata: LogMetadata) -> Iterator[Row]:
     """The rows under the headings."""
-    header = _find_header(log.text_head.split("\n"))
-    assert header is not None, "only a file that is recognised is read"
+    # A later piece of a growing table has the same headings, whatever lies under them.
+    header = metadata.places.get("headings") or _find_header(log.text_head.split("\n"))
+    assert isinstance(header, _Header), "only a file that is recognised is read"
+    metadata.places["headings"] = header
+    metadata.heading_lines = header.index + 1
     metadata.format = "table"
     csv.field_size_limit(MAX_PIECE_CHARACTERS)
     lines: Iterable[str] = islice(log.lines(), header.index, None)
@@ -72,47 +107,72 @@ def rows_of(headings: Sequence[str], body: Numbered, metadata: LogMetadata) -> I
     headings = [heading.strip() for heading in headings]
     body = iter(body)
     sample = list(islice(body, _SAMPLE_ROWS))
-    mark = _decimal_mark(sample)
+    mark = str(metadata.places.get("decimal mark") or _decimal_mark(sample) or "") or None
+    metadata.places["decimal mark"] = mark
+    cells = _Cells(metadata, mark)
     rows = _whole_rows(headings, chain(sample, body), metadata)
     long_columns = _long_columns(headings)
     if long_columns:
-        return _long_rows(headings, rows, long_columns, mark)
+        return _long_rows(headings, rows, long_columns, cells)
 
-    runs, names = zip(*map(_run_and_metric, headings), strict=True)
+    runs, names = zip(*(_run_and_metric(heading, metadata.names) for heading in headings), strict=True)
     if any(runs) and not any("global_step" in heading for heading in headings):
         metadata.steps_are_updates = False
     if list(map(str.lower, headings)) == ["wall time", "step", "value"]:
         raise LogError(
             'it is one curve from TensorBoard, which does not say which. If the reward, rename "Value" to that.'
         )
-    if not has_reward(names):
-        more = ", ..." if len(headings) > 12 else ""
-        raise LogError(f"no column is a reward. It has: {', '.join(headings[:12])}{more}.")
-    return _wide_rows(headings, rows, mark)
+    for name in filter(None, names):
+        metadata.note_name(name)
+    if SCORES.isdisjoint(fields_of(names, metadata.names)):
+        raise LogError(no_reward("no column is a reward", list(filter(None, names))))
+    return _wide_rows(headings, rows, cells)
 
 
 def _find_header(lines: Sequence[str]) -> _Header | None:
-    """The first of the lines that name the most metrics. Titles may stand above it."""
+    """The first of the lines that name the most metrics, with numbers under it. Titles may stand above it."""
     candidates = []
     for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
         if "{" in line:
             continue
         for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line.strip("\n\0 ")[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
-            known = len(known_columns(_run_and_metric(cell)[1] for cell in cells))
+            cells = _split(line, delimiter)
+            names = [_run_and_metric(cell)[1] for cell in cells]
+            if any(map(_NAME_AND_NUMBER.search, names)):
+                continue
+            known = sum(meaning(name) is not None for name in set(names))
             # Any sentence has spaces, so they delimit only a line that is mostly metrics.
             if delimiter == " " and (known < max(len(cells) / 2, 2) or _ANY_SEPARATOR.search(line)):
                 continue
             if _long_columns(cells):
                 known += 2
-            if known:
-                candidates.append((known, -index, len(cells), delimiter))
+            if len(cells) > 1 or (known and index == 0):
+                below = [_split(later, delimiter) for later in lines[index + 1 : index + 1 + _LINES_UNDER_HEADINGS]]
+                if _are_headings(cells, known, [later for later in below if not _is_filler(later)]):
+                    candidates.append((known, -index, len(cells), delimiter))
     if not candidates:
         return None
-    known, negated_index, _, delimiter = max(candidates)
-    if known == 1 and negated_index != 0:
-        return None
+    _, negated_index, _, delimiter = max(candidates)
     return _Header(-negated_index, delimiter)
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line.strip("\n\0 ")[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _are_headings(cells: Sequence[str], known: int, below: Sequence[Sequence[str]]) -> bool:
+    """With fewer than two known names, the lines below must be as wide, and mostly numbers."""
+    numbers = [sum(bool(_STARTS_A_NUMBER.match(cell)) for cell in later) for later in below]
+    if 2 * sum(bool(_STARTS_A_NUMBER.match(cell)) for cell in cells) >= len(cells):
+        return False
+    if known > 1:
+        return not below or any(numbers)
+    is_as_wide = all(len(later) == len(cells) for later in below)
+    if not is_as_wide or any(
+        _NAME_AND_NUMBER.search(cell) and not _STARTS_A_NUMBER.match(cell) for later in below for cell in later
+    ):
+        return False
+    return bool(below) and 2 * min(numbers) >= min(len(cells), 2 if known else len(cells))
 
 
 def _decimal_mark(sample: Numbered) -> str | None:
@@ -158,35 +218,38 @@ def _is_filler(cells: Sequence[str]) -> bool:
     return not cells[0].strip("-: ") and not "".join(cells).strip("-: \x1a")
 
 
-def _wide_rows(headings: Sequence[str], body: Numbered, mark: str | None) -> Iterator[Row]:
+def _wide_rows(headings: Sequence[str], body: Numbered, reader: _Cells) -> Iterator[Row]:
     """Of a table with a column for each metric."""
-    runs = _columns_by_run(headings)
+    runs = _columns_by_run(headings, reader.metadata.names)
     run_column = _run_column(headings)
+    labels = {heading: index for index, heading in enumerate(headings) if heading.lower() in SPLIT_KEYS}
     for number, cells in body:
         for run, columns in runs.items():
             row = None
-            if mark != ",":
+            if reader.mark != ",":
                 row = _plain_row(columns, cells)
             if row is None:
-                row = _careful_row(columns, number, cells, mark)
+                row = _careful_row(columns, headings, number, cells, reader)
+            for heading, index in labels.items():
+                row.setdefault(heading, cells[index])
             if run_column is not None:
                 row[RUN_KEY] = cells[run_column].strip()
-            elif len(runs) > 1:
+            elif run:
                 row[RUN_KEY] = run
             yield row
 
 
-def _columns_by_run(headings: Sequence[str]) -> dict[str, dict[str, int]]:
+def _columns_by_run(headings: Sequence[str], mapped: NameMap) -> dict[str, dict[str, int]]:
     """The index of each metric's column. A column that names no run belongs to all of them."""
     runs: dict[str, dict[str, int]] = {}
     for index, heading in enumerate(headings):
-        run, name = _run_and_metric(heading)
-        if not meaning(name):
+        run, name = _run_and_metric(heading, mapped)
+        if not meaning(name, mapped):
             continue
         columns = runs.setdefault(run, {})
         if name not in columns:
             columns[name] = index
-        elif has_reward([name]):
+        elif has_reward([name], mapped):
             raise LogError(f"two columns are named {heading!r}. Remove one.")
     shared = runs.pop("", {})
     if not runs:
@@ -202,34 +265,39 @@ def _plain_row(columns: dict[str, int], cells: Sequence[str]) -> Row | None:
         return None
 
 
-def _careful_row(columns: dict[str, int], number: int, cells: Sequence[str], mark: str | None) -> Row:
+def _careful_row(
+    columns: dict[str, int], headings: Sequence[str], number: int, cells: Sequence[str], reader: _Cells
+) -> Row:
     """Empty for a line that is no step, such as the headings again or a total."""
-    step = known_columns(columns).get(("step", ""))
-    if step and _WORD.match(cells[columns[step]]):
-        return {}
-    if any(meaning(cells[index]) for index in columns.values()):
-        return {}
-    row = {}
-    for name, index in columns.items():
-        if name != step:
-            row[name] = _number(cells[index], number, name, mark)
-    if step:  # a whole number, so a comma in it can only separate thousands
-        row[step] = _number(cells[columns[step]], number, step, mark or ".")
+    row: Row = {}
+    for position, (name, index) in enumerate(columns.items()):
+        cell = cells[index].strip()
+        sense = meaning(name, reader.metadata.names)
+        assert sense is not None, "only such columns are read"
+        is_counter = sense.field in ("step", "epoch")
+        is_the_step = is_counter and (sense.rank < LIKELY or position == 0) and sense.rank < LAST_RESORT
+        if cell == headings[index] or (is_the_step and _WORD.match(cell)):
+            return {}
+        if is_counter and "/" in cell:  # such as "7/400"
+            row[name] = cell
+        else:
+            row[name] = reader.number(cell, number, name, is_whole=sense.field == "step")
     return {name: value for name, value in row.items() if value is not None}
 
 
-def _long_rows(headings: Sequence[str], body: Numbered, columns: _LongColumns, mark: str | None) -> Iterator[Row]:
+def _long_rows(headings: Sequence[str], body: Numbered, columns: _LongColumns, reader: _Cells) -> Iterator[Row]:
     """Of a table with a line for each value."""
     run_column = _run_column(headings)
     rows: dict[tuple[str, float | None], Row] = {}
     for number, cells in body:
         name = cells[columns.name]
-        if not meaning(name):
+        reader.metadata.note_name(name)
+        if not meaning(name, reader.metadata.names):
             continue
         run = "" if run_column is None else cells[run_column]
-        step = _number(cells[columns.step], number, headings[columns.step], mark or ".")
+        step = reader.number(cells[columns.step], number, headings[columns.step], is_whole=True)
         row = rows.setdefault((run, step), {"step": step, RUN_KEY: run})
-        row.setdefault(name, _number(cells[columns.value], number, name, mark))
+        row.setdefault(name, reader.number(cells[columns.value], number, name))
     return iter(rows.values())
 
 
@@ -250,20 +318,14 @@ def _run_column(headings: Sequence[str]) -> int | None:
     return None
 
 
-def _run_and_metric(heading: str) -> tuple[str, str]:
+def _run_and_metric(heading: str, mapped: NameMap | None = None) -> tuple[str, str]:
     """What a heading names. Either may be empty."""
     if heading.endswith(("__MIN", "__MAX")) or len(heading) > 1000:
         return "", ""
     match = _CHART_COLUMN.fullmatch(heading)
-    if match and not meaning(heading):
-        return match[1], match[2]
-    return "", heading
-
-
-def _number(cell: str, line: int, column: str, mark: str | None) -> float | None:
-    try:
-        return parse_number(cell, mark)
-    except ValueError as error:
-        if is_dispensable(column):
-            return None
-        raise LogError(f"line {line}, column {column}: {cell[:40]!r} {error}.") from None
+    if not match or names_a_statistic(match[2]):
+        return "", heading
+    whole = meaning(heading, mapped)
+    if whole and whole.rank < PLAIN:
+        return "", heading
+    return match[1], match[2]

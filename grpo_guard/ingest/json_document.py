@@ -3,12 +3,16 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, pairwise
 from typing import TextIO
 
+from grpo_guard._core.text import one_line
 from grpo_guard.ingest import notebook
-from grpo_guard.ingest.aliases import has_reward, is_dispensable, known_columns
+from grpo_guard.ingest.aliases import HINTS, has_reward, meaning
 from grpo_guard.ingest.log_file import LogFile
+from grpo_guard.ingest.meanings import is_evaluation
 from grpo_guard.ingest.metadata import MAX_PIECE_CHARACTERS, RUN_KEY, LogError, LogMetadata, Row
+from grpo_guard.ingest.row_store import as_evaluation
 
 _CHUNK = 2**20
 # A larger document is read a piece at a time if it can be, so that its size costs no memory.
@@ -42,7 +46,7 @@ def read(log: LogFile, metadata: LogMetadata) -> Iterator[Row]:
     first_row = _first_row(content)
     is_kaggle = notebook.starts_kaggle_log(content)
     if first_row is not None and not is_kaggle and len(content) == _WHOLE_CHARACTERS:
-        return _streamed(content, first_row, text, metadata)
+        return streamed(content, first_row, text, metadata)
 
     content += text.read(MAX_PIECE_CHARACTERS - len(content))
     if text.read(1):
@@ -55,7 +59,7 @@ def read(log: LogFile, metadata: LogMetadata) -> Iterator[Row]:
         # Extra data is one indented object after another.
         if first_row is None and error.msg != "Extra data":
             raise LogError(f"it is not valid JSON: {error}.") from None
-    rows = _streamed(content, first_row or 0, text, metadata)
+    rows = streamed(content, first_row or 0, text, metadata)
     return notebook.read(list(rows), metadata) if is_kaggle else rows
 
 
@@ -74,13 +78,40 @@ def _rows_of(document: object, metadata: LogMetadata) -> Iterator[Row]:
         if "log_history" in document:
             metadata.format = "trainer state"
         _note_settings(document, metadata)
-    tables = dict(_tables(document, "", _SEARCH_DEPTH))
-    rewarded = {name: rows for name, rows in tables.items() if any(map(has_reward, rows))}
+    tables = dict(_tables(document, "", _SEARCH_DEPTH, metadata))
+    training = {name: rows for name, rows in tables.items() if not is_evaluation(name)} or tables
+    rewarded = {name: rows for name, rows in training.items() if any(_is_scored(row, metadata) for row in rows)}
     if len(rewarded) > 1:
         return _named_runs(rewarded)
-    for rows in (rewarded or tables).values():
-        return iter(rows)
+    evaluations = []
+    for name in tables.keys() - training.keys():
+        evaluations += [as_evaluation(row, metadata) for row in tables[name] if _step_of(row, metadata) is not None]
+    for rows in (rewarded or training).values():
+        return chain(rows, evaluations)
     return iter([document] if isinstance(document, dict) else [])
+
+
+def _is_scored(row: Row, metadata: LogMetadata) -> bool:
+    return has_reward(_flattened(row), metadata.names)
+
+
+def _step_of(row: Row, metadata: LogMetadata) -> object:
+    for name, value in row.items():
+        sense = meaning(name, metadata.names)
+        if sense and sense.field == "step":
+            return value
+    return None
+
+
+def _flattened(table: Row, prefix: str = "", depth: int = _SEARCH_DEPTH) -> Row:
+    """With the names in nested objects joined by slashes. An object whose keys are numbers is a column."""
+    flat = {}
+    for name, value in table.items():
+        if isinstance(value, dict) and depth and not all(map(str.isdecimal, value)):
+            flat.update(_flattened(value, f"{prefix}{name}/", depth - 1))
+        else:
+            flat[prefix + name] = value
+    return flat
 
 
 def _named_runs(tables: dict[str, list[Row]]) -> Iterator[Row]:
@@ -101,17 +132,17 @@ def _note_settings(document: Row, metadata: LogMetadata) -> None:
     metadata.plan(metadata.settings.get("max_steps"))
 
 
-def _tables(value: object, name: str, depth: int) -> Iterator[tuple[str, list[Row]]]:
+def _tables(value: object, name: str, depth: int, metadata: LogMetadata) -> Iterator[tuple[str, list[Row]]]:
     """Every table in a value, under the path that leads to it."""
-    rows = _from_columns(value) if isinstance(value, dict) else notebook.objects_in(value)
+    rows = _from_columns(value, metadata) if isinstance(value, dict) else notebook.objects_in(value)
     if rows:
         yield name, rows
     elif isinstance(value, dict) and depth:
         for key, item in value.items():
-            yield from _tables(item, f"{name}/{key}".lstrip("/"), depth - 1)
+            yield from _tables(item, f"{name}/{key}".lstrip("/"), depth - 1, metadata)
 
 
-def _from_columns(table: dict[str, object]) -> list[Row]:
+def _from_columns(table: Row, metadata: LogMetadata) -> list[Row]:
     """A list for each metric, a row for each step, or one of the layouts that pandas and W&B write."""
     names = table.get("columns")
     data = table.get("data")
@@ -119,26 +150,52 @@ def _from_columns(table: dict[str, object]) -> list[Row]:
         return [dict(zip(map(str, names), row, strict=False)) for row in data if isinstance(row, list)]
     by_index = notebook.objects_in(list(table.values()))
     if len(by_index) == len(table) and all(map(str.isdecimal, table)):
-        return by_index
+        # pandas numbers its rows from 0, and other keys are steps.
+        if "0" in table or any(_step_of(row, metadata) is not None for row in by_index):
+            return by_index
+        return [{"step": step} | row for step, row in zip(table, by_index, strict=True)]
 
     columns = {}
-    for name in known_columns(table).values():
-        cells = _cells(table[name])
-        if cells:
+    for name, column in table.items():
+        cells = _cells(column)
+        if cells and meaning(name, metadata.names):
             columns[name] = cells
-    if not has_reward(columns):
+        elif cells:
+            metadata.note_name(name, cells[0])
+    if not has_reward(columns, metadata.names) and len(columns) < 2:
         return []
-    lengths = {}
+    for name, column in _flattened(table).items():  # such as the functions' scores, under "rewards"
+        if name not in table and meaning(name, metadata.names) and _cells(column):
+            columns[name] = _cells(column)
+
+    with_steps = []
+    for name, cells in list(columns.items()):
+        points = _points(cells)
+        if points:
+            with_steps += [{"step": step, name: value} for step, value in points]
+            del columns[name]
+    return _side_by_side(columns, metadata) + with_steps
+
+
+def _side_by_side(columns: dict[str, list[object]], metadata: LogMetadata) -> list[Row]:
+    """The rows of lists that are as long as the reward's. Nothing tells the steps of a shorter or longer one."""
+    lengths = {name: len(cells) for name, cells in columns.items()}
+    scored = [lengths[name] for name in columns if has_reward([name], metadata.names)]
+    rows: list[Row] = [{} for _ in range(max(scored or lengths.values(), default=0))]
+    unmatched = []
     for name, cells in columns.items():
-        if not name.startswith("eval") and not is_dispensable(name):
-            lengths[name] = len(cells)
-    if len(set(lengths.values())) > 1:
-        raise LogError(f"its lists differ in length, so their steps cannot be matched: {lengths}.")
-    rows: list[Row] = [{} for _ in range(max(lengths.values()))]
-    for name, cells in columns.items():
+        sense = meaning(name, metadata.names)
         if len(cells) == len(rows):
             for row, cell in zip(rows, cells, strict=True):
                 row[name] = cell
+        elif sense and sense.field not in HINTS:
+            unmatched.append(name)
+    if rows and _step_of(rows[0], metadata) is None and _step_of(dict.fromkeys(unmatched, 0), metadata) is not None:
+        raise LogError(f"its lists differ in length, so their steps cannot be matched: {lengths}.")
+    if unmatched and scored:
+        metadata.notes.append(
+            f"Left out, as their lists are not as long as the reward's: {one_line(', '.join(unmatched))}."
+        )
     return rows
 
 
@@ -146,12 +203,28 @@ def _cells(column: object) -> list[object]:
     """The values of one metric. Empty for anything else."""
     if isinstance(column, dict) and all(map(str.isdecimal, column)):
         column = list(column.values())
-    if not isinstance(column, list) or any(isinstance(cell, dict | list) for cell in column):
+    if not isinstance(column, list):
+        return []
+    if any(isinstance(cell, dict) for cell in column) and not _points(column):
         return []
     return column
 
 
-def _streamed(buffer: str, position: int, text: TextIO, metadata: LogMetadata) -> Iterator[Row]:
+def _points(cells: list[object]) -> list[tuple[object, object]]:
+    """Of a list of `[step, value]` or of `{"step": ..., "value": ...}`. Empty for any other."""
+    points = []
+    for cell in cells:
+        if isinstance(cell, dict) and "step" in cell and "value" in cell:
+            cell = [cell["step"], cell["value"]]
+        if not isinstance(cell, list) or len(cell) != 2 or not isinstance(cell[0], int):
+            return []
+        points.append((cell[0], cell[1]))
+    # The rewards of a group of two do not go up like that.
+    goes_up = all(earlier < later for (earlier, _), (later, _) in pairwise(points))
+    return list(points) if goes_up else []
+
+
+def streamed(buffer: str, position: int, text: TextIO, metadata: LogMetadata) -> Iterator[Row]:
     """The objects from `position` to the end of their list, or to where the file was cut off."""
     before = buffer[:position]
     while True:

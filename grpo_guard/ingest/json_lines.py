@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pydantic_core import from_json
 
-from grpo_guard.ingest.console import ConsoleParser, json_object
+from grpo_guard.ingest.console import json_object, parser_of
 from grpo_guard.ingest.json_document import json_start
 from grpo_guard.ingest.log_file import LogFile
 from grpo_guard.ingest.metadata import LogMetadata, Row
@@ -28,7 +28,7 @@ def recognises(log: LogFile) -> bool:
 def read(log: LogFile, metadata: LogMetadata) -> Iterator[Row]:
     """A line that is no JSON object is read as console output, since the two often go to one file."""
     metadata.among_other_output = False
-    console = ConsoleParser(metadata)
+    console = parser_of(metadata)
     for line in log.lines(skip=json_start(log) or 0):
         row = _row_of(line)
         if row is None:

@@ -1,6 +1,7 @@
 """What a reader learns about a log beside its rows, and the limits that every reader keeps."""
 
 from dataclasses import dataclass, field
+from enum import Enum
 
 from grpo_guard._core.errors import InputError
 from grpo_guard.ingest.mapping import NameMap
@@ -10,12 +11,27 @@ MAX_ROWS = 5_000_000
 # Of one line, or of a JSON value that has to be read whole.
 MAX_PIECE_CHARACTERS = 64 * 2**20
 MAX_REWARD_FUNCTIONS = 200
+# Past so many names that may be metrics, only those that leave no doubt are kept.
+MAX_METRIC_NAMES = 1000
 
 Row = dict[str, object]  # as a reader gives it: under the file's own names, and with values as they were written
 # A reader sets this key in a row that belongs to one of several named runs.
 RUN_KEY = "run_name"
 # And this one, to the text of an error, in the first row after it. That row may be of a new run.
 ERROR_KEY = "error before this row"
+# And this one, to a Line, in a row that is a printed line of names and numbers.
+LINE_KEY = "kind of line"
+# Under these a row may say that it is an evaluation's, as in {"split": "val", "reward": 0.5}.
+SPLIT_KEYS = frozenset(("split", "phase", "mode", "stage", "type", "kind", "event", "set", "tag"))
+
+
+class Line(Enum):
+    """What a printed line of names and numbers is to its step."""
+
+    WHOLE = "whole"  # it has both the step and a reward
+    OPENS = "opens"
+    CONTINUES = "continues"  # its numbers belong to the row before
+    BAR = "bar"  # a progress bar with numbers beside it
 
 
 class LogError(InputError):
@@ -30,6 +46,9 @@ class LogMetadata:
     format: str = ""  # its name, for a person
     run_name: str = ""  # that the file gives its run
     framework: str = ""  # the trainer, where more than the names of its metrics shows it
+    number_names: dict[str, None] = field(default_factory=dict)  # the first of them, whether they are read or not
+    bad_values: dict[str, str] = field(default_factory=dict)  # by name: where its first unreadable value is, and why
+    counts_up_to: dict[str, int] = field(default_factory=dict)  # by the name of a counter that is written as "7/400"
     versions: dict[str, str] = field(default_factory=dict)  # that it states, by trainer
     planned_steps: int | None = None
     settings: dict[str, object] = field(default_factory=dict)
@@ -40,10 +59,20 @@ class LogMetadata:
     among_other_output: bool = False  # so a row may be a stray print, or part of a completion
     steps_are_updates: bool = True  # W&B's own counter counts calls
     bars: dict[int, int] = field(default_factory=dict)  # the furthest that a progress bar got, by its total
-    completions: int | None = None  # where a row of the file is a completion, and not a step
+    heading_lines: int = 0  # of a table: how many lines there are up to its first row
     # How far a reader that follows a growing source has got, under a key of its own.
     places: dict[str, object] = field(default_factory=dict)
     runs: dict[str, "LogMetadata"] = field(default_factory=dict)  # the settings and plan of each run that it names
+
+    def note_name(self, name: str, value: object = 0) -> None:
+        """Keep the name of a number, so that a refusal can list it."""
+        if isinstance(value, int | float) and len(self.number_names) < MAX_METRIC_NAMES:
+            self.number_names[name] = None
+
+    def note_bad_value(self, name: str, problem: str) -> None:
+        """A value cannot be read. That refuses the log only if its name turns out to be needed."""
+        if len(self.bad_values) < MAX_METRIC_NAMES:
+            self.bad_values.setdefault(name, problem)
 
     def plan(self, steps: object) -> None:
         """Take this for the planned number of steps, if it can be one."""

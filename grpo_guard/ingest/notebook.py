@@ -8,7 +8,8 @@ from html.parser import HTMLParser
 
 from grpo_guard.ingest import console, delimited
 from grpo_guard.ingest.aliases import has_reward
-from grpo_guard.ingest.metadata import LogMetadata, Row
+from grpo_guard.ingest.mapping import NameMap
+from grpo_guard.ingest.metadata import LINE_KEY, LogMetadata, Row
 
 _HEAD_CHARACTERS = 4096
 # The trainer's progress in a notebook, such as "[250/250 1:02:03, Epoch 1/1]", once it is at its end.
@@ -45,10 +46,10 @@ def read(document: object, metadata: LogMetadata) -> Iterator[Row]:
     cells = _jupyter_cells(document) if isinstance(document, dict) else [_Cell(_kaggle_output(document))]
     rows = _printed_rows("".join(cell.printed for cell in cells), metadata)
     # Unsloth shows the metrics as a table, and the trainer then prints none.
-    if not any(map(has_reward, rows)):
-        rows = list(_table_rows([page for cell in cells for page in cell.pages], metadata))
+    if not any(LINE_KEY not in row and has_reward(row, metadata.names) for row in rows):
+        rows = list(_table_rows([page for cell in cells for page in cell.pages], metadata)) or rows
     if isinstance(document, dict):
-        ending = _ending_of_training(cells)
+        ending = _ending_of_training(cells, metadata.names)
         metadata.error, metadata.was_signalled = ending.error, ending.was_signalled
     metadata.format = "notebook output"
     return iter(rows)
@@ -96,12 +97,12 @@ def _printed_rows(printed: str, metadata: LogMetadata) -> list[Row]:
     return list(console.rows_of(io.StringIO(printed + "\n", newline=None), metadata))
 
 
-def _ending_of_training(cells: list[_Cell]) -> LogMetadata:
+def _ending_of_training(cells: list[_Cell], names: NameMap) -> LogMetadata:
     """How the last cell that trained ended. The errors of the other cells are not the run's."""
     for cell in reversed(cells):
-        ending = LogMetadata()
+        ending = LogMetadata(names)
         rows = _printed_rows(f"{cell.printed}\n{cell.error}", ending)
-        if any(map(has_reward, rows)) or any(_table_rows(cell.pages, LogMetadata())):
+        if any(has_reward(row, names) for row in rows) or any(_table_rows(cell.pages, LogMetadata(names))):
             is_complete = any(map(_ALL_STEPS_DONE.search, cell.pages))
             return LogMetadata() if is_complete else ending
     return LogMetadata()
@@ -110,7 +111,7 @@ def _ending_of_training(cells: list[_Cell]) -> LogMetadata:
 def _table_rows(pages: list[str], metadata: LogMetadata) -> Iterator[Row]:
     for page in pages:
         for table in _Tables(page).tables:
-            if table and has_reward(table[0]):
+            if table and has_reward(table[0], metadata.names):
                 yield from delimited.rows_of(table[0], enumerate(table[1:], 2), metadata)
 
 

@@ -28,9 +28,13 @@ def decimal_marks(cells: Iterable[str]) -> set[str]:
 
 def parse_number(text: str, mark: str | None = None) -> float | None:
     """None for a blank. `mark` is the file's decimal mark, if known. A ValueError says what is wrong."""
-    bare = unicodedata.normalize("NFKC", text).strip().strip("'\"").replace("\u2212", "-")
+    bare = unicodedata.normalize("NFKC", text).strip().strip("'\"").replace("\u2212", "-").partition("±")[0].strip()
     if bare.lower() in _BLANKS:
         return None
+    if bare.startswith("[") and bare.endswith("]"):  # one for each rollout
+        items = [parse_number(item, ".") for item in bare[1:-1].replace(",", " ").replace("[", " ").split()]
+        numbers = [item for item in items if item is not None]
+        return sum(numbers) / len(numbers) if numbers else None
     wrapped = _WRAPPED.fullmatch(bare)
     if wrapped:
         return parse_number(wrapped[1], ".")

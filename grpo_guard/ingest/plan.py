@@ -1,9 +1,36 @@
 """How long a log's run was meant to be."""
 
+import numpy as np
+
+from grpo_guard.ingest.choice import Choice
 from grpo_guard.ingest.metadata import LogMetadata
 from grpo_guard.ingest.row_store import RowStore
 from grpo_guard.ingest.runs import Run
 from grpo_guard.ingest.steps import batches_of
+
+_ROWS_OF_A_STEP = 50  # at most, as a rule
+
+
+def stated_plan(store: RowStore, run: Run, choice: Choice, metadata: LogMetadata) -> int | None:
+    """The planned steps as the rows give them: "7/400", a column such as `total_steps`, or the share that is done."""
+    counter = choice.name_of("step")
+    if counter is None:
+        return None
+    last = store.table(run.indices[-_ROWS_OF_A_STEP:])
+    last_step = np.nanmax(last.values("step"), initial=0)
+    plan: float | None = metadata.counts_up_to.get(counter)
+    epochs = metadata.counts_up_to.get(choice.name_of("epoch") or "")
+    if choice.numbering.steps is not None:  # its counter is that of one epoch
+        plan = plan * epochs if plan and epochs else None
+    elif plan and epochs and epochs > 1 and np.nanmax(last.values("epoch"), initial=0) <= 1:
+        plan = None  # it is too soon to tell whether the counter starts again
+    stated = last.values("plan")[last.has_number("plan")]
+    if len(stated) > 1 and (stated == stated[0]).all():
+        plan = plan or stated[0]
+    done = np.flatnonzero(last.has_number("step") & (last.values("share_done") > 1e-9))
+    if len(done):  # such a log counts its steps from 0
+        plan = plan or (last.values("step")[done[-1]] + 1) / last.values("share_done")[done[-1]]
+    return round(plan) if plan and last_step <= plan < 1e12 else None
 
 
 def stride_of(store: RowStore, run: Run, metadata: LogMetadata) -> int | None:
@@ -49,6 +76,8 @@ def share_logged(store: RowStore, run: Run) -> float:
         if epoch is not None:
             epochs.append(epoch)
     if len(epochs) < 2 or not 0 <= epochs[0] < epochs[-1] < 1e9:
+        return 1.0
+    if epochs[0] <= 1 and all(epoch.is_integer() for epoch in epochs):  # the number of the epoch that is under way
         return 1.0
     share = (epochs[-1] - epochs[0]) / epochs[-1] * len(epochs) / (len(epochs) - 1)
     if share > 0.9:

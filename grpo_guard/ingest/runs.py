@@ -2,17 +2,20 @@
 
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from grpo_guard.ingest.metadata import LogError
-from grpo_guard.ingest.row_store import RowStore
+from grpo_guard.ingest.counters import is_cycle
+from grpo_guard.ingest.metadata import Line, LogError
+from grpo_guard.ingest.row_store import Layout, RowStore
 
 _LARGEST_STEP = 1e15
-_SAMPLE_ROWS = 1000  # that show whether a log's rows carry steps
 _TRAINER_FIELDS = frozenset(("loss", "grad_norm", "learning_rate", "kl", "epoch"))
 _MARKS = frozenset(("eval_mark", "end_mark", "held_out"))
+# Fewer lines of one kind may be a run's opening and closing summaries.
+_FEWEST_LINES = 3
 
 
 @dataclass
@@ -25,37 +28,85 @@ class Run:
     replaced: int = 0  # rows that a resume trained again
     repeats: int = 0  # rows that give another reward for a step that has one
     stride: int = 1  # steps a row, where the rows carry none
+    averages: bool = False  # whether a step is the mean of its rows. If not, its first row holds.
 
 
-def without_strays(store: RowStore, indices: Sequence[int]) -> Sequence[int]:
-    """Where a trainer's rows are among them, anything else with a reward is a user's print or a completion."""
-    kept = array("q")
-    trainer_logs_rewards = False
-    for index in indices:
-        layout = store.layout(index)
-        is_from_trainer = len(_TRAINER_FIELDS.intersection(layout.positions)) > 1
-        if is_from_trainer and layout.is_scored:
-            trainer_logs_rewards = True
-        if is_from_trainer or not _MARKS.isdisjoint(layout.positions):
-            kept.append(index)
-    return kept if trainer_logs_rewards else indices
+def without_strays(store: RowStore, indices: Sequence[int]) -> tuple[Sequence[int], int]:
+    """The rows of a console without a user's prints and completions, and how many of those had a reward.
+
+    Where there are rewards in a surer kind of row, those in the others are strays. The surest is a trainer's own row,
+    then a line with a step, and then a progress bar.
+    """
+    rewards_before = _count_rewards(store, indices, lambda layout: True)[True]
+    if _count_rewards(store, indices, _is_trainers_own)[True]:
+        indices = _keep(store, indices, _is_trainers_own, also_without_reward=False)
+    whole = _count_rewards(store, indices, _is_whole)
+    if whole[True] >= min(_FEWEST_LINES, whole[False]) > 0:
+        indices = _keep(store, indices, _is_whole)
+    bars = _count_rewards(store, indices, _is_bar)
+    if bars[True] > bars[False]:
+        indices = _keep(store, indices, _is_bar)
+    else:
+        indices = _keep(store, indices, lambda layout: not _is_bar(layout), also_without_reward=False)
+    full = _count_rewards(store, indices, _is_full)
+    if full[True] >= min(_FEWEST_LINES, full[False]) > 0:
+        indices = _keep(store, indices, _is_full)
+    return indices, rewards_before - _count_rewards(store, indices, lambda layout: True)[True]
+
+
+def _has_reward(layout: Layout) -> bool:
+    return "reward" in layout.fields or "rewards" in layout.fields
+
+
+def _is_full(layout: Layout) -> bool:
+    return len(_TRAINER_FIELDS & layout.fields) > 1
+
+
+def _is_trainers_own(layout: Layout) -> bool:
+    return layout.line is None and (_is_full(layout) or ("step" in layout.fields and len(layout.fields) > 2))
+
+
+def _is_whole(layout: Layout) -> bool:
+    return layout.line is Line.WHOLE or (layout.line is None and "step" in layout.fields)
+
+
+def _is_bar(layout: Layout) -> bool:
+    return layout.line is Line.BAR
+
+
+def _count_rewards(store: RowStore, indices: Sequence[int], is_of_kind: Callable[[Layout], bool]) -> Counter[bool]:
+    """How many rows with a reward are of the kind, and how many are not."""
+    counts: Counter[bool] = Counter()
+    for layout, count in Counter(map(store.layout, indices)).items():
+        if _has_reward(layout):
+            counts[is_of_kind(layout)] += count
+    return counts
+
+
+def _keep(
+    store: RowStore, indices: Sequence[int], is_of_kind: Callable[[Layout], bool], also_without_reward: bool = True
+) -> Sequence[int]:
+    """The rows of the kind, and those of evaluations and of the run's end."""
+    kept = set()
+    for layout in set(map(store.layout, indices)):
+        is_marked = not _MARKS.isdisjoint(layout.fields) and not (layout.line and _has_reward(layout))
+        if is_of_kind(layout) or is_marked or (also_without_reward and not _has_reward(layout)):
+            kept.add(layout)
+    return array("q", (index for index in indices if store.layout(index) in kept))
 
 
 def find_runs(store: RowStore, indices: Sequence[int]) -> list[Run]:
     """The runs that follow each other in these rows. One without any reward is left out."""
-    runs = _by_step(store, indices) if _carry_steps(store, indices) else _by_epoch(store, indices)
-    return [run for run in runs if _any_scored(store, run.indices)]
+    if store.has("step"):
+        return _with_rewards(store, _by_step(store, indices))
+    runs = _with_rewards(store, _by_epoch(store, indices))
+    if is_cycle([len(run.indices) for run in runs]) and not runs[0].finished:  # the epochs of an inner loop
+        return [Run(numbered=False, indices=array("q", indices), finished=runs[-1].finished)]
+    return runs
 
 
-def _any_scored(store: RowStore, indices: Iterable[int]) -> bool:
-    return any(store.layout(index).is_scored for index in indices)
-
-
-def _carry_steps(store: RowStore, indices: Sequence[int]) -> bool:
-    scored = [index for index in indices[:_SAMPLE_ROWS] if store.layout(index).is_scored]
-    sample = scored or indices
-    with_step = sum("step" in store.layout(index).positions for index in sample)
-    return 2 * with_step > len(sample)
+def _with_rewards(store: RowStore, runs: Iterable[Run]) -> list[Run]:
+    return [run for run in runs if any(store.layout(index).is_scored for index in run.indices)]
 
 
 def _by_step(store: RowStore, indices: Sequence[int]) -> list[Run]:
@@ -91,7 +142,7 @@ def _in_step_order(store: RowStore, indices: Sequence[int]) -> Iterable[tuple[in
     training_steps = array("d")
     step = 0.0
     for index in indices:
-        logged = store.value(index, "step")
+        logged = store.step(index)
         if logged is not None and not math.isnan(logged):
             step = logged
         if not (0 <= step < _LARGEST_STEP and step.is_integer()):
@@ -99,9 +150,10 @@ def _in_step_order(store: RowStore, indices: Sequence[int]) -> Iterable[tuple[in
         steps.append(step)
         if logged is not None and store.layout(index).is_scored:
             training_steps.append(step)
-    goes_back = any(later < earlier for earlier, later in pairwise(training_steps))
-    if goes_back and len(set(training_steps)) == len(training_steps):
-        # No step repeats, so this is one run that was sorted otherwise.
+    goes_back = any(later < earlier for earlier, later in pairwise(steps))
+    repeats = len(set(training_steps)) < len(training_steps) if goes_back else False
+    if goes_back and not (repeats and any(later < earlier for earlier, later in pairwise(training_steps))):
+        # No step is trained again, so this is one run whose rows, or whose metrics, came in another order.
         order = sorted(range(len(steps)), key=steps.__getitem__)
         return ((indices[position], steps[position]) for position in order)
     return zip(indices, steps, strict=True)

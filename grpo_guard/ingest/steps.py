@@ -29,10 +29,9 @@ def batches_of(store: RowStore, run: Run) -> Iterator[Columns]:
     while start < len(run.indices):
         table = store.table(run.indices[start : start + size])
         _drop_blanks(table)
-        if not store.has("held_out"):  # two scores in one curve would look like a rise or a fall
-            _take_gold_as_held_out(table)
         _apply_hints(table)
-        _sum_missing_totals(table)
+        if not store.has("reward"):
+            _sum_functions(table)
         steps = _number_rows(table, run, step_before)
         taken = len(table)
         if start + taken < len(run.indices):  # the last step may have more rows, so it waits for the next batch
@@ -40,6 +39,8 @@ def batches_of(store: RowStore, run: Run) -> Iterator[Columns]:
         if not taken:
             size *= 2
             continue
+        if run.averages:
+            _average(table, steps)
         columns = _merged(table, steps[:taken])
         if columns.steps:
             yield columns
@@ -73,11 +74,6 @@ def _drop_blanks(table: Table) -> None:
             table.drop(name, blank)
 
 
-def _take_gold_as_held_out(table: Table) -> None:
-    scored = table.has_number("gold_score")
-    table.put("held_out", scored, table.values("gold_score")[scored])
-
-
 def _apply_hints(table: Table) -> None:
     """Use the columns that only help to read the others."""
     no_advantage = table.values("top_advantage") == 0
@@ -94,14 +90,14 @@ def _apply_hints(table: Table) -> None:
             table.drop(name, evaluation_or_summary)
 
 
-def _sum_missing_totals(table: Table) -> None:
+def _sum_functions(table: Table) -> None:
     functions = table.names("rewards/")
-    missing = table.has(*functions) & ~table.has("reward")
+    scored = table.has(*functions)
     total = np.zeros(len(table))
     with np.errstate(all="ignore"):  # a sum that is not finite is for the detectors to report
         for name in functions:
             total += np.where(table.has_number(name), table.values(name), 0.0)
-    table.put("reward", missing, total[missing])
+    table.put("reward", scored, total[scored])
 
 
 def _number_rows(table: Table, run: Run, step_before: int) -> _Steps:
@@ -114,6 +110,16 @@ def _number_rows(table: Table, run: Run, step_before: int) -> _Steps:
     for name in table.names():
         table.drop(name, passed)
     return steps.astype(np.int64)
+
+
+def _average(table: Table, steps: _Steps) -> None:
+    """Give each row its step's mean."""
+    _, places = np.unique(steps, return_inverse=True)
+    for name in table.names():
+        rows = table.has(name)
+        with np.errstate(all="ignore"):  # a mean that is not finite is for the detectors to report
+            means = np.bincount(places[rows], table.values(name)[rows]) / np.bincount(places[rows])
+        table.put(name, rows, means[places[rows]])
 
 
 def _merged(table: Table, steps: _Steps) -> Columns:

@@ -39,7 +39,9 @@ def read(log: LogFile, metadata: LogMetadata) -> Iterator[Row]:
             tag = value.get(_TAG, b"").decode(errors="replace")
             if tag == "args/text_summary":
                 _note_settings(value, metadata)
-            elif meaning(tag):
+            elif not meaning(tag, metadata.names):
+                metadata.note_name(tag)
+            else:
                 if row and (row["step"] != step or tag in row):
                     yield row
                     row = {}

@@ -1,11 +1,8 @@
 import gzip
 import json
 import math
-from dataclasses import replace
 from pprint import pformat
 
-import pyarrow
-import pyarrow.parquet
 import pytest
 from tensorboard.summary import Writer
 
@@ -166,18 +163,8 @@ def test_tensorboard_events_are_read_and_a_flipped_byte_is_noticed(tmp_path):
     (path,) = tmp_path.glob("runs/*/*")
     path.write_bytes(path.read_bytes().replace(b"\x00\x00\x80\xbe", b"\x00\x00\x80\x3e"))  # the sign of -0.25
     log = read_log(tmp_path)
-    assert (next(log.steps()).reward, log.notes) == (0.5, ("Left out: 1 torn or damaged record.",))
-
-
-def test_a_folder_of_completions_gives_ties_and_degenerate_text(tmp_path):
-    for step in (1, 2):
-        columns = {"step": [step] * 4, "prompt": list("aabb"), "completion": ["!!!!", "!!!!", "x", "y"]}
-        columns |= {"tag": [0.0, 0.0, 1.0, 0.0], "advantage": [0.0, 0.0, 1.0, -1.0]}
-        pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / f"completions_{step:05}.parquet")
-    expected = StepMetrics(1, 0.25, {"tag": 0.25}, tied_share=0.5, degenerate_share=0.5)
-    assert list(read_log(tmp_path).steps()) == [expected, replace(expected, step=2)]
-    diagnosis = diagnose(tmp_path)
-    assert (diagnosis.rows, diagnosis.reward_last, diagnosis.findings[0].kind) == (8, None, "degenerate_text")
+    assert [row.reward for row in log.steps()] == [None, 0.5, 1234.5]
+    assert log.notes == ("Left out: 1 torn or damaged record.",)
 
 
 def test_an_output_folder_gives_its_newest_checkpoint(tmp_path):

@@ -106,8 +106,8 @@ def test_an_evaluation_is_never_a_training_row(read):
 
 
 def test_the_first_row_of_a_step_holds_and_later_ones_fill_it_in(read):
-    rows = [{"step": 1, "rewards/a": 1, "rewards/b": 2}, {"step": 1, "reward": 9, "rewards/c": 5, "kl": 0.5}]
-    assert list(read(rows).steps()) == [StepMetrics(1, 3.0, {"a": 1.0, "b": 2.0}, kl=0.5)]
+    rows = [{"step": 1, "rewards/a": 1, "rewards/b": 2}, {"step": 1, "reward": 9, "rewards/a": 5, "kl": 0.5}]
+    assert list(read(rows).steps()) == [StepMetrics(1, 9.0, {"a": 1.0, "b": 2.0}, kl=0.5)]
 
 
 def test_a_nan_is_a_blank_only_where_the_row_has_no_rollouts(read):

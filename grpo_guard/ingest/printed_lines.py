@@ -1,0 +1,242 @@
+"""The lines of names and numbers that a training loop of one's own prints, such as `step 3 | avg reward: 0.5`."""
+
+import re
+from dataclasses import dataclass
+
+from grpo_guard.ingest.aliases import meaning
+from grpo_guard.ingest.meanings import LAST_RESORT, is_evaluation, names_a_reward, names_a_statistic
+from grpo_guard.ingest.metadata import LINE_KEY, Line, LogMetadata, Row
+
+# A line may be very long, so no pattern here repeats two things without a bound.
+_LONGEST_LINE = 20_000
+_HAS_A_NUMBER = re.compile(r"\d|nan|inf", re.IGNORECASE)
+# What loggers, Ray and torchrun put before a message: the date, the time, the level, the source and the process.
+_MARGIN = re.compile(
+    r"(?<![\w.])(?:\d{4}[-/]\d\d[-/]\d\dT?|\d\d/\d\d/\d{4}|\d{1,2}:\d\d:\d\d(?:[.,]\d{1,9})?|INFO\b|DEBUG\b|WARNING\b"
+    r"|[\w.]{1,80}\.py:\d+|[\w.]{1,80}:[\w<>]{1,80}:\d+(?= - ))|\(\w{1,80} pid=\d+[^)]{0,80}\)"
+)
+_BAR = re.compile(r"\d{1,3}%\|[^|]{0,500}\| *(\d{1,12})/(\d{1,12}) \[([^\]]{0,2000})\]")
+_CELLS = re.compile(r"\s{0,20}[│|]([^│|]{1,200})[│|]([^│|]{1,100})[│|]\s*")  # of a table with a line for each metric
+_NUMBER = r"[-+\u2212]?(?:(?:\d{1,30}(?:,\d{1,30}){0,4}(?:\.\d{0,30})?|\.\d{1,30})(?:e[-+]?\d{1,3})?|nan\b|inf\b)"
+_WORD = r"[^\W\d][\w/@.-]{0,200}+"
+_PAIR = re.compile(
+    rf"(?<![\w/@.-])(?P<name>{_WORD}(?: (?!nan\b|inf\b){_WORD}){{0,4}}?(?:(?<=[lp]ast) \d{{1,6}})?"
+    rf"(?: ?\((?:(?!\d{{1,12}}/\d)[^():=]){{1,30}}\))?)"
+    rf"(?:\s{{0,40}}(?P<sign>[:=])\s{{0,40}}|\s{{1,40}})[#\[(]?? {{0,12}}(?:np\.\w{{1,20}}\(|tensor\()?"
+    rf"(?P<value>\[{_NUMBER}(?:,? {{0,9}}{_NUMBER}){{0,500}}+\]|(?>{_NUMBER})(?: ?%| ?(?:/|of) {{0,9}}\d{{1,12}}\b)?)"
+    rf"(?:\s?(?:±|\+/?-)\s?(?P<spread>{_NUMBER}))?",
+    re.IGNORECASE,
+)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")
+_OUT_OF = re.compile(r"([\d.]+) ?(?:/|of) *(\d+)")
+_BARE_COUNTER = re.compile(r"(?:^|[\[(|]|\bstep)\s{0,9}(\d{1,12}) {0,9}/ {0,9}(\d{1,12})\b")
+_TEXT = re.compile(r"[^\W\d]{2,}")
+_OF_A_SENTENCE = re.compile(r"\b(?:is|are|was|were|be|to|a|an|by|in|on|at|for|with|and|than|has|have|of)$")
+_ONE_ROLLOUT = re.compile(r"(?:sample|completion|response|rollout|candidate|example|output)$", re.IGNORECASE)
+_COUNTERS = ("step", "epoch")
+# So many words beside the names and numbers make a line a sentence, such as one of a printed completion.
+_WORDS_OF_A_SENTENCE = 4
+_MAX_NAMES = 500
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """A name and its number."""
+
+    name: str
+    value: str
+    field: str  # that it may stand for, or "" for none
+    is_stated: bool  # whether a colon or an equals sign joins them
+    before: str = ""  # the text between it and the pair before
+
+
+class PrintedLines:
+    """Makes a row of each line of metrics, and says of it whether it goes on with the step of the line before."""
+
+    def __init__(self, metadata: LogMetadata) -> None:
+        self._metadata = metadata
+        self._heading = ""  # the last line without a number, such as "Evaluation:"
+        self._heading_indent = 0
+        self._open: dict[str, _Pair] = {}  # what the lines of the current step have said, in their order
+        self._open_is_whole = False
+        self._order: dict[str, int] = {}  # where each name stood in the last step that had a reward
+        self._drawn = ("", "")  # the progress bar's last count, and its text
+        self._count_with_row = ""
+
+    def row_of(self, line: str) -> Row | None:
+        """None for a line that holds no metrics."""
+        if len(line) > _LONGEST_LINE or line.startswith("wandb:"):  # its closing summary repeats the last step
+            return None
+        line = line.rstrip()
+        bar = _BAR.search(line)
+        if bar and bar.end() == len(line):
+            return self._bar_row(line[: bar.start()], bar)
+        if bar:
+            line = line[bar.end() :]
+        cells = _CELLS.fullmatch(line)
+        is_cell = bool(cells and not _PAIR.search(cells[1]))
+        if cells and is_cell:
+            line = f"{cells[1].strip()}: {cells[2]}"
+        indent = len(line) - len(line.lstrip())
+        if line and indent <= self._heading_indent:
+            self._heading = ""
+        if not _HAS_A_NUMBER.search(line):
+            if not self._heading and 0 < len(_TEXT.findall(line)) < _WORDS_OF_A_SENTENCE:
+                self._heading, self._heading_indent = " ".join(_TEXT.findall(line)), indent
+            return None
+
+        pairs, loose_words = self._pairs(_MARGIN.sub("|", line))
+        if not _is_of_metrics(pairs, loose_words):
+            return None
+        if not self._heading and all(pair.field in _COUNTERS for pair in pairs) and _says_evaluation(line):
+            self._heading, self._heading_indent = "eval", indent
+        pairs = [pair for pair in pairs if pair.field]
+        kind = self._kind_of(pairs, may_be_a_heading=not is_cell)
+        return {pair.name: pair.value for pair in reversed(pairs)} | {LINE_KEY: kind}
+
+    def label_of(self, text: str) -> tuple[Row, bool]:
+        """Of the text before a printed dictionary: the step that it gives, and whether it names an evaluation."""
+        text = _MARGIN.sub("|", text[-200:].rpartition("%|")[2])
+        steps: Row = {pair.name: pair.value for pair in self._pairs(text)[0] if pair.field == "step"}
+        return steps, _says_evaluation(text)
+
+    def close(self) -> None:
+        """No later line goes on with the current step."""
+        if any(pair.field in ("reward", "rewards") for pair in self._open.values()):
+            self._order = {name: position for position, name in enumerate(self._open)}
+        self._open = {}
+
+    def _bar_row(self, description: str, bar: re.Match[str]) -> Row | None:
+        """tqdm draws the numbers of a step when they are set, and again when its count moves on."""
+        count, total, postfix = bar[1], bar[2], bar[3].partition(", ")[2].partition(", ")[2]
+        text = f"{description} | {postfix}"
+        count_before, text_before = self._drawn
+        self._drawn = (count, text)
+        is_set_again = count == count_before and count not in (total, self._count_with_row)
+        if text == text_before and not is_set_again:
+            return None
+        pairs = [pair for pair in self._pairs(text)[0] if pair.field]
+        if all(pair.field in _COUNTERS for pair in pairs):
+            return None
+        self._count_with_row = count
+        self.close()
+        row: Row = {pair.name: pair.value for pair in pairs}
+        if not any(pair.field == "step" for pair in pairs):
+            row["step"] = f"{count}/{total}"
+        return row | {LINE_KEY: Line.BAR}
+
+    def _pairs(self, line: str) -> tuple[list[_Pair], int]:
+        """A line's names with their numbers, and how many other words it has."""
+        pairs: list[_Pair] = []
+        end = 0
+        subject = self._heading
+        is_evaluated = is_evaluation(self._heading)
+        for match in _PAIR.finditer(line):
+            before, end = line[end : match.start()], match.end()
+            name = match["name"]
+            if all(pair.field in ("", *_COUNTERS) for pair in pairs):
+                is_evaluated = is_evaluated or _says_evaluation(f"{before} {name.rpartition(' ')[0]}")
+            if names_a_statistic(name):  # as in "reward: mean=0.5 std=0.1"
+                subject = " ".join(_TEXT.findall(before)[-2:]) or subject
+                name = f"{subject} {name}".strip()
+            else:
+                subject = " ".join(word for word in name.split() if not names_a_statistic(word))
+                if names_a_reward(self._heading) and not self._field_of(name):
+                    name = f"{self._heading}/{name}"
+            pair = self._pair(name, match["value"], bool(match["sign"]), before, is_evaluated)
+            pairs.append(pair)
+            if match["spread"]:
+                pairs.append(self._pair(f"{subject} std", match["spread"], True, "", is_evaluated))
+
+        loose_words = len(_TEXT.findall(" ".join([*(pair.before for pair in pairs), line[end:]])))
+        return _with_bare_counter(pairs), loose_words
+
+    def _pair(self, name: str, value: str, is_stated: bool, before: str, is_evaluated: bool) -> _Pair:
+        field = self._field_of(name)
+        last_word = name.rpartition(" ")[2]
+        if field in ("", "step") and self._is_counter(last_word) and not self._metadata.names.field_of(name):
+            name, field = last_word, self._field_of(last_word)  # as in "Finished step 3"
+        if field not in _COUNTERS and is_evaluated and "train" not in name.lower() and not is_evaluation(name):
+            if not self._metadata.names.field_of(name):
+                name = f"eval/{name}"
+            field = self._field_of(name)
+        if field == "eval_mark" or (not is_stated and _OF_A_SENTENCE.search(name)):
+            field = ""
+
+        if _THOUSANDS.fullmatch(value):
+            value = value.replace(",", "")
+        out_of = _OUT_OF.fullmatch(value)
+        if out_of and field in _COUNTERS:
+            value = f"{out_of[1]}/{out_of[2]}"
+        elif out_of and field in ("reward", "rewards", "length"):  # the second number is the most that it can be
+            value = out_of[1]
+        return _Pair(name, value, field, is_stated, before)
+
+    def _field_of(self, name: str) -> str:
+        sense = meaning(name, self._metadata.names)
+        return sense.field if sense else ""
+
+    def _is_counter(self, name: str) -> bool:
+        sense = meaning(name, self._metadata.names)
+        return sense is not None and sense.field in _COUNTERS and sense.rank < LAST_RESORT
+
+    def _kind_of(self, pairs: list[_Pair], may_be_a_heading: bool) -> Line:
+        fields = {pair.field for pair in pairs}
+        is_whole = "step" in fields and not fields.isdisjoint(("reward", "rewards"))
+        is_heading = may_be_a_heading and fields.issubset(_COUNTERS)
+        continues = not is_whole and self._continues(pairs, is_heading)
+        if not continues:
+            self.close()
+            self._open_is_whole = is_whole
+        for pair in pairs:
+            self._open.setdefault(pair.name, pair)
+        if continues:
+            return Line.CONTINUES
+        return Line.WHOLE if is_whole else Line.OPENS
+
+    def _continues(self, pairs: list[_Pair], is_heading: bool) -> bool:
+        """A step's lines end where a name comes again, or one that stood earlier in the step before."""
+        open_fields = {pair.field for pair in self._open.values()}
+        if not self._open or len(self._open) > _MAX_NAMES or (is_heading and not open_fields.issubset(_COUNTERS)):
+            return False
+        reached = max(self._order.get(name, -1) for name, pair in self._open.items())
+        for pair in pairs:
+            known = self._open.get(pair.name)
+            if known and (pair.field not in _COUNTERS or known.value != pair.value):
+                return False
+            if self._open_is_whole and pair.field == "reward" and "reward" in open_fields:
+                return False
+        first = pairs[0]
+        return first.field in _COUNTERS or self._order.get(first.name, reached) >= reached
+
+
+def _says_evaluation(text: str) -> bool:
+    return any(map(is_evaluation, _TEXT.findall(text)))
+
+
+def _with_bare_counter(pairs: list[_Pair]) -> list[_Pair]:
+    """A count without a name, such as "(3/400)", is the step if it stands before the metrics."""
+    for pair in pairs:
+        counter = _BARE_COUNTER.search(pair.before)
+        if counter:
+            name = "batch" if any(other.field == "step" for other in pairs) else "step"
+            return [_Pair(name, f"{counter[1]}/{counter[2]}", "step", is_stated=True), *pairs]
+        if pair.field not in _COUNTERS:
+            break
+    return pairs
+
+
+def _is_of_metrics(pairs: list[_Pair], loose_words: int) -> bool:
+    """A console also holds settings, debug prints and completions, and any of them may have a name and a number."""
+    metrics = [pair for pair in pairs if pair.field not in ("", "plan", *_COUNTERS)]
+    has_step = any(pair.field == "step" for pair in pairs)
+    for pair in pairs:
+        if not pair.field and not pair.is_stated:
+            loose_words += len(pair.name.split())
+    if not metrics:
+        return any(pair.field in _COUNTERS for pair in pairs) and loose_words < 2
+    if not has_step and _ONE_ROLLOUT.search(pairs[0].name) and not pairs[0].field:
+        return False
+    if has_step and (len(metrics) > 1 or metrics[0].is_stated):
+        return True
+    return loose_words < _WORDS_OF_A_SENTENCE
