@@ -2,7 +2,7 @@
 
 import re
 
-from grpo_guard.detect import setting_names
+from grpo_guard.detect.setting_names import has_whole_config, vocabulary_of
 from grpo_guard.records import Setup
 
 # A setting in braces, and the value that a clause gives it, if any: {loss_type}="dr_grpo", or {temperature} to 1.0.
@@ -12,8 +12,6 @@ _CHANGE = re.compile(
     rf"(?:^|(?<=[,:] )|(?<=otherwise ))(?P<verb>raise|lower|set|use|try|turn(?: on| off)?) {_SETTING.pattern}"
 )
 _RUN_LENGTHS = ("max_steps", "num_train_epochs")
-_NAMES_BY_FRAMEWORK = {"verl": setting_names.VERL, "ms-swift": setting_names.MS_SWIFT, "loop": setting_names.LOOP}
-_VERL_KL_SWITCH = "actor_rollout_ref.actor.use_kl_loss"
 _LOSSES_WITHOUT_CLIPPING = ("sapo", "vespo")
 
 
@@ -21,15 +19,9 @@ def setting_name(setup: Setup, name: str) -> str | None:
     """What this trainer calls the setting that TRL calls `name`. None if it has none, or that has no effect here."""
     if not _has_effect(setup, name):
         return None
-    if name in _RUN_LENGTHS and _has_whole_config(setup):  # whichever of the two is in force
+    if name in _RUN_LENGTHS and has_whole_config(setup):  # whichever of the two is in force
         return "max_steps" if _whole_number(setup, "max_steps") > 0 else "num_train_epochs"
-    if setup.framework == "trl":
-        return name if _is_in_trl(setup, name) else None
-    if setup.framework == "verl" and name == "beta" and setup.settings.get("algorithm.use_kl_in_reward"):
-        return "algorithm.kl_ctrl.kl_coef"
-    if setup.framework == "verl" and name == "beta" and not setup.settings.get(_VERL_KL_SWITCH):
-        return f"{setting_names.VERL[name]} (with use_kl_loss=True)"
-    return _NAMES_BY_FRAMEWORK.get(setup.framework, setting_names.PLAIN_WORDS).get(name)
+    return vocabulary_of(setup).names.get(name)
 
 
 def either(setup: Setup, *options: str) -> str:
@@ -64,11 +56,12 @@ def _from_where_it_stands(setup: Setup, option: str) -> str | None:
     verb, name, value = change["verb"], change["name"], change["value"]
     present = setup.settings.get(name)
 
-    if name == "beta" and _kl_is_off(setup):
+    kl_switch = vocabulary_of(setup).kl_switch
+    if name == "beta" and (kl_switch or present == 0):
         if verb == "lower":
             return None
-        if setup.framework == "verl":
-            return option.replace(change[0], f"set {_VERL_KL_SWITCH}=True")
+        if kl_switch:
+            return option.replace(change[0], f"set {kl_switch}=True")
         if verb == "raise":
             return option.replace(change[0], "set {beta} above 0")
     if verb == "lower" and name == "max_grad_norm" and name in setup.settings and not present:
@@ -87,10 +80,11 @@ def _from_where_it_stands(setup: Setup, option: str) -> str | None:
 
 def _in_trainers_words(setup: Setup, clause: str) -> str | None:
     """None if the clause names a setting that this trainer does not offer."""
+    choices = vocabulary_of(setup).choices
     for setting in _SETTING.finditer(clause):
         name, value, assignment = setting["name"], setting["value"], setting["assignment"] or ""
-        if setup.framework == "verl" and (name, value) in setting_names.VERL_CHOICES:
-            words = setting_names.VERL_CHOICES[name, value]
+        if (name, value) in choices:
+            words = choices[name, value]
         else:
             own_name = setting_name(setup, name)
             if own_name is None:
@@ -102,22 +96,6 @@ def _in_trainers_words(setup: Setup, clause: str) -> str | None:
     return clause
 
 
-def _has_whole_config(setup: Setup) -> bool:
-    """Whether the settings are all of a GRPOConfig, as a guarded run and TensorBoard's events have them."""
-    return "remove_unused_columns" in setup.settings and "num_generations" in setup.settings
-
-
-def _is_in_trl(setup: Setup, name: str) -> bool:
-    if name in setting_names.TRL_TRAINER_ARGUMENTS:
-        return True
-    if _has_whole_config(setup):
-        return name in setup.settings
-    version = re.match(r"(\d+)\.(\d+)", setup.version or "")
-    if version is None:
-        return name != "entropy_coef"  # most logs are older than that
-    return (int(version[1]), int(version[2])) >= setting_names.TRL_SINCE.get(name, (0, 0))
-
-
 def _has_effect(setup: Setup, name: str) -> bool:
     settings = setup.settings
     if name.startswith("vllm_") and settings.get("use_vllm") is False:
@@ -126,7 +104,7 @@ def _has_effect(setup: Setup, name: str) -> bool:
         case "epsilon_high":
             # By default TRL makes one update from each round, and then nothing is ever clipped.
             is_reused = _reuses_rounds(setup)
-            clips = setup.framework == "verl" if is_reused is None else is_reused
+            clips = vocabulary_of(setup).splits_rounds if is_reused is None else is_reused
             return clips and settings.get("loss_type") not in _LOSSES_WITHOUT_CLIPPING
         case "vllm_importance_sampling_mode":
             return settings.get("vllm_importance_sampling_correction") is not False
@@ -136,12 +114,6 @@ def _has_effect(setup: Setup, name: str) -> bool:
             functions = settings.get("reward_functions")
             return not isinstance(functions, list) or len(functions) != 1
     return True
-
-
-def _kl_is_off(setup: Setup) -> bool:
-    if setup.framework == "verl":
-        return setup.settings.get(_VERL_KL_SWITCH) is False
-    return setup.settings.get("beta") == 0
 
 
 def _reuses_rounds(setup: Setup) -> bool | None:

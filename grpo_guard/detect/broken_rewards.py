@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from grpo_guard.detect.detector import RolloutDetector
 from grpo_guard.records import Finding, Round, Setup, finite_numbers
 
+_BUILT_ON_TRL = ("trl", "ms-swift")
 _ADVICE = "Make it return a finite number, or None where it does not apply."
 
 
@@ -41,14 +42,16 @@ class BrokenRewards(RolloutDetector):
 
     def findings(self, step: int, setup: Setup) -> list[Finding]:
         """A warning for each such function, raised at `step`."""
-        return [_finding(name, function, step) for name, function in self.by_function.items()]
+        return [_finding(name, function, step, setup) for name, function in self.by_function.items()]
 
 
-def _finding(name: str, function: _BrokenFunction, step: int) -> Finding:
+def _finding(name: str, function: _BrokenFunction, step: int, setup: Setup) -> Finding:
     evidence = f"Reward function {name} returned {function.first}"
     if function.count > 1:
         evidence += f", and an unusable number for {function.count - 1} more"
-    if function.nan:
+    if function.nan and setup.framework not in _BUILT_ON_TRL:
+        evidence += "."
+    elif function.nan:
         evidence += ". TRL reads a NaN as no score, which counts as 0 beside another function's."
     else:
         evidence += ". One such reward wipes out the advantages of its whole group."

@@ -1,4 +1,6 @@
+import importlib
 import inspect
+import re
 from dataclasses import fields
 
 import pytest
@@ -6,8 +8,10 @@ import pytest
 from grpo_guard.detect import setting_names
 from grpo_guard.detect.advice import either, setting_name
 from grpo_guard.records import Setup
+from tests.detect.support import FAULTS, follow, run
 
-NAMED = sorted({*setting_names.VERL, *setting_names.MS_SWIFT, *setting_names.PLAIN_WORDS, "disable_dropout", "bf16"})
+NAMED = sorted(setting_names.TRL)
+FOREIGN = ("verl", "easyr1", "openrlhf", "prime-rl", "slime", "nemo-rl", "skyrl")
 VERL = Setup("verl")
 
 
@@ -83,6 +87,15 @@ def test_the_length_of_a_run_is_named_as_the_run_sets_it(configured):
         (trl("0.24.0", use_vllm=True), 'set {vllm_importance_sampling_mode}="token_truncate"'),
         (trl(reward_functions=["only"]), "change {reward_weights}"),
         (VERL, "set {mask_truncated_completions}=True"),
+        (Setup("verl", "0.3.0.post1"), "raise {epsilon_high}"),
+        (Setup("verl", None, {"predates_dapo": True}), 'set {loss_type}="dr_grpo"'),
+        (Setup("verl", "0.6.0"), "set {vllm_importance_sampling_correction}=True"),
+        (trl(trainer="AsyncGRPOTrainer"), "raise {beta}"),
+        (trl(trainer="SDPOTrainer"), "set {vllm_importance_sampling_correction}=True"),
+        (trl(), "lower {max_staleness}"),
+        (Setup("prime-rl"), "raise {beta}"),
+        (Setup("tinker"), "lower {max_grad_norm}"),
+        (Setup("openrlhf", None, {"beta": 0.0}), "lower {beta}"),
         (Setup("loop"), 'set {loss_type}="dr_grpo"'),
         (Setup(), "raise {no_such_setting}"),
     ],
@@ -115,6 +128,15 @@ def test_an_option_that_would_change_nothing_is_left_out(setup, option):
             "Set actor_rollout_ref.actor.use_kl_loss=True.",
         ),
         (Setup("ms-swift"), "turn on {mask_truncated_completions}", "Turn on overlong_filter."),
+        (Setup("verl", "0.7.1"), "lower {max_grad_norm}", "Lower actor_rollout_ref.actor.grad_clip."),
+        (Setup("verl", "0.9.1"), "lower {max_grad_norm}", "Lower actor_rollout_ref.actor.optim.clip_grad."),
+        (Setup("openrlhf", "0.8.10"), "raise {max_completion_length}", "Raise --generate_max_len."),
+        (Setup("openrlhf", "0.10.1"), "raise {max_completion_length}", "Raise --max_new_tokens."),
+        (Setup("openrlhf", "0.11.2"), "raise {max_completion_length}", "Raise --rollout.max_new_tokens."),
+        (Setup("openrlhf"), "lower {learning_rate}", "Lower --actor.adam.lr (formerly --actor_learning_rate)."),
+        (Setup("tinker", None, {"beta": 0.0}), "raise {beta}", "Set kl_penalty_coef above 0."),
+        (Setup("slime"), "set {vllm_importance_sampling_correction}=True", "Set --use-tis."),
+        (trl(trainer="AsyncGRPOTrainer"), "lower {max_staleness}", "Lower max_staleness."),
         (Setup("loop"), "lower {learning_rate}", "Lower learning_rate."),
         (Setup(), "set {temperature}=1.0", "Set the sampling temperature to 1.0."),
         (trl(), "look for a stray { in \\boxed{}", "Look for a stray { in \\boxed{}."),
@@ -122,6 +144,31 @@ def test_an_option_that_would_change_nothing_is_left_out(setup, option):
 )
 def test_an_option_is_worded_for_the_trainer_and_its_settings(setup, option, advice):
     assert either(setup, option) == advice
+
+
+@pytest.mark.parametrize(("module", "trainer"), [("trl", "AsyncGRPOTrainer"), ("trl.experimental.sdpo", "SDPOTrainer")])
+@pytest.mark.filterwarnings("ignore")
+def test_every_name_given_for_trls_other_trainers_is_one_of_their_arguments(module, trainer):
+    pytest.importorskip("trl", minversion="1.20")
+    library = importlib.import_module(module)
+    config = getattr(library, trainer.replace("Trainer", "Config"))
+    known = {field.name for field in fields(config)} | set(inspect.signature(getattr(library, trainer)).parameters)
+    assert set(setting_names.vocabulary_of(trl(trainer=trainer)).names.values()) <= known
+
+
+@pytest.mark.parametrize("framework", FOREIGN)
+def test_no_advice_for_another_framework_names_what_only_trl_has(framework):
+    setup = Setup(framework)
+    only_trls = {name for name in NAMED if "_" in name} | {"is_trainable", "processed_logprobs", "GRPOConfig"}
+    own_words = set(re.findall(r"\w+", " ".join(setting_names.vocabulary_of(setup).names.values())))
+    broken = {"reward": 0.3, "grad_norm": 0.0, "tied_share": 0.3, "sampler_gap": 0.4, "truncated_share": 0.6}
+    advice = []
+    for steps in (run(60, **broken), run(230, **FAULTS["kl_blowup"][0])[170:]):
+        _, changes = follow(steps, setup=setup, error="torch.OutOfMemoryError: CUDA out of memory.")
+        advice += [finding.advice for finding in changes]
+    words = set(re.findall(r"\w+", " ".join(advice)))
+    assert setting_name(setup, "learning_rate") in " ".join(advice)
+    assert words & (only_trls - own_words) == set()
 
 
 def test_several_options_make_one_sentence():

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from grpo_guard._core.masking import mask_users_text
 from grpo_guard._core.quotes import MAX_QUOTED_CHARACTERS, quoted
 from grpo_guard._core.text import cut
-from grpo_guard.detect.advice import either
+from grpo_guard.detect.advice import either, setting_name
 from grpo_guard.detect.detector import Detector
 from grpo_guard.detect.run_stats import RunStats
+from grpo_guard.detect.setting_names import vocabulary_of
 from grpo_guard.records import Finding, Setup, finite_numbers
 
 # A NaN in the weights breaks the next generation, which is a few steps away at most. One from before these rows
@@ -106,9 +107,9 @@ def _advice(setup: Setup, error: str) -> str:
     memory = exhausted_memory(error)
     if memory == "accelerator":
         options = ["lower {per_device_train_batch_size}", "lower {max_completion_length}"]
-        if setup.framework == "trl":
+        if setting_name(setup, "gradient_accumulation_steps"):
             options[0] += " and raise {gradient_accumulation_steps} to match"
-        if setup.framework == "verl" or setup.settings.get("use_vllm"):
+        if vocabulary_of(setup).has_engine or setup.settings.get("use_vllm"):
             options.append("lower {vllm_gpu_memory_utilization}")
         return f"The accelerator ran out of memory. {either(setup, *options)} Then resume from the last checkpoint."
     if memory == "host":
