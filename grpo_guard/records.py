@@ -16,6 +16,8 @@ GroupKey = tuple[int | None, int | None]  # a training round's index, and a grou
 
 # Rewards this close give advantages of zero.
 TIE_TOLERANCE = 1e-9
+# Normalised advantages are about 1 apart. Rounding in float32 can leave those of equal rewards a few hundredths apart.
+_ADVANTAGE_TOLERANCE = 0.1
 # Its square overflows float32, which makes a group's standard deviation infinite.
 LARGEST_REWARD = 1e19
 
@@ -70,9 +72,17 @@ class Group:
 
     @property
     def tied(self) -> bool:
-        """Whether this is a zero-variance group: two or more rollouts were scored, and all got the same reward."""
+        """Whether this is a zero-variance group: two or more rollouts were scored, and none is preferred.
+
+        All got the same reward, and no known advantage is above another. Equal totals do get different advantages
+        where the trainer normalises each reward function before it sums them.
+        """
         scored = [rollout.reward for rollout in self.rollouts if rollout.reward is not None]
-        return len(scored) > 1 and all(map(math.isfinite, scored)) and max(scored) - min(scored) <= TIE_TOLERANCE
+        if len(scored) < 2 or not all(map(math.isfinite, scored)) or max(scored) - min(scored) > TIE_TOLERANCE:
+            return False
+        advantages = [one.advantage for one in self.rollouts if one.advantage is not None and one.reward is not None]
+        are_told_apart = bool(advantages) and max(advantages) - min(advantages) > _ADVANTAGE_TOLERANCE
+        return not are_told_apart
 
     def without_histories(self) -> "Group":
         return replace(self, rollouts=tuple(replace(rollout, history=None) for rollout in self.rollouts))

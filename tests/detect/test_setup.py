@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -167,6 +169,59 @@ def test_a_zero_gradient_names_masking_only_where_it_was_measured():
     assert ("mask" in unknown.advice, "guess" in unknown.advice) == (False, True)
 
 
+@pytest.mark.parametrize(
+    ("setup", "stride", "logged"),
+    [
+        (Setup("trl"), 1, {"tied_share": 0.0}),
+        (Setup("trl"), 1, {"tied_share": lambda step: float(step % 5 == 0)}),
+        (Setup("trl"), 3, {"tied_share": 0.3333}),
+        (Setup("trl", None, {"scale_rewards": "batch"}), 1, {"tied_share": 0.0}),
+        (
+            Setup("trl", None, {"scale_rewards": "group", "multi_objective_aggregation": "normalize_then_sum"}),
+            1,
+            {"tied_share": 0.0},
+        ),
+        (Setup("prime-rl"), 1, {"reward_std": 0.5}),
+    ],
+)
+def test_a_share_of_ties_that_may_be_of_whole_batches_does_not_show_that_groups_differ(setup, stride, logged):
+    steps = [replace(row, step=row.step * stride) for row in flat(40, grad_norm=0.0, **logged)]
+    finding = raised("zero_gradient", steps, setup)[-1]
+    assert ("although rewards differ" in finding.evidence, "rows_with_signal" in finding.numbers) == (False, False)
+    assert "guesses. See whether every group ties" in finding.advice
+
+
+@pytest.mark.parametrize(
+    ("setup", "logged"),
+    [
+        (Setup("trl"), {"tied_share": 0.25}),
+        (Setup("trl"), {"reward_std": 0.5}),
+        (Setup("trl", None, {"scale_rewards": "group"}), {"tied_share": 0.0}),
+        (Setup("ms-swift"), {"tied_share": 0.0}),
+        (live(scale_rewards="batch"), {"tied_share": 0.0}),
+    ],
+)
+def test_a_share_of_ties_that_is_of_groups_shows_that_groups_differ(setup, logged):
+    finding = raised("zero_gradient", flat(40, grad_norm=0.0, **logged), setup)[-1]
+    assert (finding.numbers["rows_with_signal"] > 0, "every group ties" in finding.advice) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("scores", "is_tied"),
+    [
+        ([(1.0, 0.94), (1.0, -0.94)], False),
+        ([(1.0, 0.0), (1.0, 0.0)], True),
+        ([(0.3, 0.0003), (0.3, -0.0003)], True),
+        ([(1.0, -0.2), (1.0, -0.2), (None, 0.0)], True),
+        ([(1.0, None), (1.0, None)], True),
+        ([(0.01, 0.005), (0.0, -0.005)], False),
+    ],
+    ids=["normalised by function", "plain", "rounding", "one unscored", "unknown", "small and unscaled"],
+)
+def test_a_group_with_equal_totals_is_tied_unless_its_advantages_differ(scores, is_tied):
+    assert Group(tuple(Rollout(reward, advantage=advantage) for reward, advantage in scores)).tied == is_tied
+
+
 def test_a_gradient_that_stops_midway_is_named():
     (first, *_) = raised("zero_gradient", flat(100, grad_norm=switch(60, 0.5, 0.0), tied_share=0.3))
     assert first.onset_step == 60
@@ -220,6 +275,61 @@ def test_a_stale_sampler_is_named_early_and_silences_the_advice_on_the_learning_
 )
 def test_a_sampler_that_follows_the_weights_is_not_called_stale(curves):
     assert raised("sampler_mismatch", run(kl=None, **curves)) == []
+
+
+OTHER_UNITS = pytest.mark.parametrize("metric", ["sampler_probability_gap", "sampler_kl"])
+
+
+def shaken(level, share, seed):
+    """A curve around `level`, a function of the step, with noise of this share of it."""
+    noise = np.random.default_rng(seed).normal(1, share, 1000)
+    return lambda step: level(step) * noise[step]
+
+
+@OTHER_UNITS
+@pytest.mark.parametrize("noise", [0.0, 0.3])
+@pytest.mark.parametrize(
+    ("level", "by_step"),
+    [(lambda step: 0.02, 10), (switch(50, 0.003, 0.02), 60), (lambda step: 0.003 + step / 10_000, 100)],
+    ids=["from the start", "at once", "slowly"],
+)
+def test_a_lasting_gap_above_a_hundredth_in_another_unit_is_a_mismatch(metric, noise, level, by_step):
+    (first, *_) = raised("sampler_mismatch", run(120, **{metric: shaken(level, noise, 0)}))
+    assert first.raised_step <= by_step
+    assert (first.numbers[f"{metric}_now"] > 0.01, "log-probabilities" in first.evidence) == (True, False)
+
+
+@OTHER_UNITS
+@pytest.mark.parametrize(
+    "curve",
+    [
+        shaken(lambda step: 0.005, 0.3, 1),
+        lambda step: 0.5 if step % 40 in (0, 1) else 0.003,
+        lambda step: round(0.0002 + step / 70_000, 3),
+    ],
+    ids=["normal and noisy", "spikes", "printed as 0.000 at first"],
+)
+def test_a_normal_gap_in_another_unit_is_no_mismatch(metric, curve):
+    assert raised("sampler_mismatch", run(kl=None, **{metric: curve})) == []
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_signed_estimate_of_a_small_kl_to_the_sampler_is_no_mismatch(seed):
+    assert raised("sampler_mismatch", run(kl=None, sampler_kl=shaken(lambda step: 0.001, 2.0, seed))) == []
+
+
+@OTHER_UNITS
+def test_a_gap_that_grows_from_nothing_in_another_unit_is_a_stale_sampler(metric):
+    findings, _ = follow(flat(200, **{metric: lambda step: 0.0001 + (step - 1) / 2000}), 200, setup=Setup("slime"))
+    stale = named(findings, "sampler_mismatch")
+    assert (stale.raised_step <= 20, "SGLang is not getting the new weights" in stale.evidence) == (True, True)
+    assert named(findings, "no_learning").explained_by == stale.kind
+
+
+def test_each_unit_has_a_bar_of_its_own():
+    steps = run(30, sampler_probability_gap=0.02, sampler_kl=0.02)
+    findings, _ = follow(steps, detectors={"sampler_mismatch": {"probability": 0.05}})
+    assert set(named(findings, "sampler_mismatch").numbers) == {"sampler_kl_before", "sampler_kl_now"}
 
 
 @pytest.mark.parametrize("folder", ["public-runs", "more-runs"])

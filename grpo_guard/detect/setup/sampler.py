@@ -1,13 +1,14 @@
 """A sampler that does not give the trainer's own policy."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import median
 
 from grpo_guard.detect.advice import either
 from grpo_guard.detect.detector import Detector, Input
 from grpo_guard.detect.run_stats import RunStats
+from grpo_guard.detect.setting_names import vocabulary_of
 from grpo_guard.records import Finding, Severity, finite_numbers
 from grpo_guard.stats.series import Series
 
@@ -18,8 +19,36 @@ _FIRST_ROWS = 3
 _RATIO_ROWS = 8
 # Rounding varies with the prompts, and grows with their length. It does not grow by this factor.
 _STALE_GROWTH = 5.0
-# Of `nats`. A gap under this is harmless, however it has grown.
-_STALE_FLOOR = 0.2
+
+
+@dataclass(frozen=True)
+class _Measure:
+    """One of the units in which trainers log the gap between sampler and trainer."""
+
+    metric: str
+    bar: str  # the detector's setting that is in this unit
+    sentence: str  # with a place for the value
+    stale_floor: float  # as a share of the bar. A gap under it is harmless, however it has grown.
+    power: int = 1  # it grows as this power of the difference in log-probability
+
+    def has_grown(self, numbers: Mapping[str, float]) -> bool:
+        """Whether a finding's numbers show more growth in this measure than rounding has."""
+        before, now = numbers.get(f"{self.metric}_before", 0.0), numbers.get(f"{self.metric}_now", 0.0)
+        return now > _STALE_GROWTH**self.power * max(before, 0.0)
+
+
+# The floor of the last two is 0.005, which verl's FAQ still calls normal. A KL may be a signed estimate, and a console
+# may round a probability to 0.000, so their start says too little for a lower floor.
+_MEASURES = (
+    _Measure("sampler_gap", "nats", "The sampler's and the trainer's log-probabilities differ by {:.2g} a token", 0.2),
+    _Measure(
+        "sampler_probability_gap",
+        "probability",
+        "The sampler's and the trainer's probabilities of a token differ by {:.2g} on average",
+        0.5,
+    ),
+    _Measure("sampler_kl", "kl", "The KL between the sampler and the trainer is {:.2g} a token", 0.5, power=2),
+)
 
 
 @dataclass(frozen=True)
@@ -77,50 +106,65 @@ class SamplerMismatch(Detector):
     """
 
     kind = "sampler_mismatch"
-    needs = (Input(("sampler_gap",), "vLLM's log-probabilities"),)
+    needs = (Input(tuple(measure.metric for measure in _MEASURES), "vLLM's log-probabilities"),)
     symptoms = ("no_learning",)
 
     nats: float = 0.1  # rounding in bf16 explains a few hundredths
+    probability: float = 0.01  # above this, verl's FAQ suspects the engine's precision
+    kl: float = 0.01  # about what a gap of 0.1 nats comes to, and ten times what NeMo-RL's guide accepts
 
     @classmethod
     def explains(cls, cause: Finding, other: Finding) -> bool:
         if other.kind == ImportanceRatioCollapse.kind:  # unless the gap has grown, its own advice is the cure
-            return _has_grown(cause.numbers.get("sampler_gap_before", 0.0), cause.numbers.get("sampler_gap_now", 0.0))
+            return any(measure.has_grown(cause.numbers) for measure in _MEASURES)
         return super().explains(cause, other)
 
     def findings(self, stats: RunStats) -> Iterator[Finding]:
-        gap = stats.series("sampler_gap", _ROWS)
+        for measure in _MEASURES:
+            finding = self._judge(stats, measure)
+            if finding:
+                yield finding
+                return
+
+    def _judge(self, stats: RunStats, measure: _Measure) -> Finding | None:
+        gap = stats.series(measure.metric, _ROWS)
         if not gap:
-            return
+            return None
+        bar: float = getattr(self, measure.bar)
         now = gap.typical(_ROWS)
         start = median(gap.head[:_FIRST_ROWS])
         if gap.first_step <= 1 and gap.head[0] > 0:  # before any update, so it is rounding alone
             start = min(start, gap.head[0])
-        stale_level = max(_STALE_GROWTH * _entropy_growth(stats) * start, _STALE_FLOOR * self.nats)
+        stale_level = max((_STALE_GROWTH * _entropy_growth(stats)) ** measure.power * start, measure.stale_floor * bar)
         is_stale = _stays_above(gap, stale_level) and _keeps_up_with_kl(stats, now)
-        if now <= self.nats and not is_stale:
-            return
-        evidence = (
-            f"The sampler's and the trainer's log-probabilities differ by {now:.2g} a token "
-            f"({start:.2g} at the start), so training is off-policy."
-        )
+        if now <= bar and not is_stale:
+            return None
+        evidence = f"{measure.sentence.format(now)} ({start:.2g} at the start), so training is off-policy."
         if is_stale:
-            evidence += " The gap grows with the updates: most likely vLLM is not getting the new weights."
-        if start > self.nats:
-            advice = (
-                "It was there from the start: check that vLLM has the trainer's model, precision and quantization, "
-                "and runs with --logprobs-mode processed_logprobs."
-            )
-        else:
-            advice = "Check that vLLM still gets the new weights, also after it wakes from sleep mode."
-        advice = f"{advice} {either(stats.setup, 'keep {vllm_importance_sampling_correction} on')}".strip()
-        numbers = finite_numbers(sampler_gap_before=start, sampler_gap_now=now)
-        onset = gap.since(min(stale_level, self.nats) if is_stale else self.nats, above=True)
-        yield self.finding(stats, "warning", onset, evidence, advice, numbers)
+            sampler = vocabulary_of(stats.setup).sampler
+            evidence += f" The gap grows with the updates: most likely {sampler} is not getting the new weights."
+        advice = _mismatch_advice(stats, is_from_the_start=start > bar, has_grown=is_stale)
+        numbers = finite_numbers(**{f"{measure.metric}_before": start, f"{measure.metric}_now": now})
+        onset = gap.since(min(stale_level, bar) if is_stale else bar, above=True)
+        return self.finding(stats, "warning", onset, evidence, advice, numbers)
 
 
-def _has_grown(start: float, now: float) -> bool:
-    return now > _STALE_GROWTH * start
+def _mismatch_advice(stats: RunStats, *, is_from_the_start: bool, has_grown: bool) -> str:
+    sampler = vocabulary_of(stats.setup).sampler
+    same_model = "has the trainer's model, precision and quantization"
+    if stats.setup.framework == "trl":  # the others start their engine themselves
+        same_model += ", and runs with --logprobs-mode processed_logprobs"
+    if is_from_the_start:
+        advice = f"It was there from the start: check that {sampler} {same_model}."
+    else:
+        advice = f"Check that {sampler} still gets the new weights, also after it wakes from sleep mode."
+        if not has_grown:
+            advice += " Rounding also grows, with the completions' length and entropy."
+
+    correction = "to correct for it, set {vllm_importance_sampling_correction}=True"
+    if stats.series("importance_ratio", 1):
+        correction = "keep {vllm_importance_sampling_correction} on"
+    return f"{advice} {either(stats.setup, correction, 'lower {max_staleness}')}".strip()
 
 
 def _entropy_growth(stats: RunStats) -> float:

@@ -8,6 +8,7 @@ from itertools import pairwise
 from grpo_guard.detect.advice import either
 from grpo_guard.detect.detector import Detector, Input
 from grpo_guard.detect.run_stats import RunStats
+from grpo_guard.detect.setting_names import vocabulary_of
 from grpo_guard.detect.setup.reference import ROUNDING_KL
 from grpo_guard.records import Finding, Severity, finite_numbers
 from grpo_guard.stats.series import Series
@@ -104,6 +105,8 @@ _FEWEST_ZEROS = 3
 # Some trainers log a norm of 0 and train well. Their KL leaves its start soon, and their reward may take far longer.
 _STEPS_TO_MOVE_KL = 40
 _STEPS_TO_MOVE_REWARD = 150
+# A console gives a share to four digits.
+_ROUNDING_OF_SHARE = 1e-4
 _ROWS_OF_KL = 9
 _LOG_KL_GROWTH = 1.0  # in logarithms: more than noise gives a median of several rows
 
@@ -138,15 +141,23 @@ class ZeroGradient(Detector):
         if from_the_start and _trains_anyway(stats):
             return
 
-        evidence = (
-            f"The gradient is 0 although rewards differ: its norm has been exactly 0 for {still.streak:,} "
-            f"logged steps, of which at least {rounds:,} had groups that did not tie."
-        )
-        cause, advice = _why_no_gradient(stats, still, is_live=is_live)
+        numbers = finite_numbers(zero_rows=still.streak)
+        may_all_tie = not is_live and _may_hide_ties(stats)
+        if may_all_tie:
+            evidence = (
+                f"The gradient's norm has been exactly 0 for {still.streak:,} logged steps. Rewards differ within "
+                "a batch, but the log does not show whether they differ within a group."
+            )
+        else:
+            evidence = (
+                f"The gradient is 0 although rewards differ: its norm has been exactly 0 for {still.streak:,} "
+                f"logged steps, of which at least {rounds:,} had groups that did not tie."
+            )
+            numbers |= finite_numbers(rows_with_signal=rounds)
+        cause, advice = _why_no_gradient(stats, still, is_live=is_live, may_all_tie=may_all_tie)
         is_norm_trusted = is_live or not from_the_start or _loss_agrees(stats) or _has_had_its_time(stats, still)
         is_certain = chance <= _CRITICAL_CHANCE and is_norm_trusted and not stats.may_have_gained
         severity: Severity = "critical" if is_certain else "warning"
-        numbers = finite_numbers(zero_rows=still.streak, rows_with_signal=rounds)
         yield self.finding(stats, severity, still.streak_step, f"{evidence} {cause}", advice, numbers)
 
 
@@ -170,6 +181,28 @@ def _chance_of_zeros(stats: RunStats, still: Series, *, is_live: bool) -> tuple[
         else:
             chance *= _CHANCE_OF_ZERO if has_every_step else _CHANCE_OF_HIDDEN_TIE
     return chance, rounds
+
+
+def _may_hide_ties(stats: RunStats) -> bool:
+    """Whether what a log says of ties may be about whole batches, so that every group could tie unseen."""
+    framework, settings = stats.setup.framework, stats.setup.settings
+    tied = stats.series("tied", 1)
+    if not tied or not stats.curves.tied_is_logged:
+        # Then ties were read from the spread of rewards. The releases of these two that log no share take it by group.
+        return framework not in ("trl", "ms-swift")
+    if framework != "trl":
+        return False
+    # Under these settings, TRL's share is 1 for a round whose rewards are all equal, and 0 for any other.
+    if "scale_rewards" in settings:
+        return (
+            settings["scale_rewards"] == "batch" or settings.get("multi_objective_aggregation") == "normalize_then_sum"
+        )
+    steps_a_row = max((b - a for a, b in pairwise(tied.steps)), default=1)
+    for share in tied.values:
+        tied_rounds = share * steps_a_row
+        if abs(tied_rounds - round(tied_rounds)) > _ROUNDING_OF_SHARE * steps_a_row:
+            return False
+    return True
 
 
 def _trains_anyway(stats: RunStats) -> bool:
@@ -201,7 +234,7 @@ def _loss_agrees(stats: RunStats) -> bool:
     return loss is not None and loss.low == loss.high == 0 and not is_warming_up
 
 
-def _why_no_gradient(stats: RunStats, still: Series, *, is_live: bool) -> tuple[str, str]:
+def _why_no_gradient(stats: RunStats, still: Series, *, is_live: bool, may_all_tie: bool) -> tuple[str, str]:
     """A sentence on the cause, measured or guessed, and the advice for it."""
     setup = stats.setup
     masks = setup.settings.get("mask_truncated_completions")
@@ -212,12 +245,17 @@ def _why_no_gradient(stats: RunStats, still: Series, *, is_live: bool) -> tuple[
         if masks:
             return "Nearly all completions are cut off, and so masked from the loss.", advice
         return "Nearly all completions are cut off, so the likely cause is that they are masked from the loss.", advice
+    words = vocabulary_of(setup)
     checks = []
-    if not is_live:
+    if may_all_tie:
+        checks.append("see whether every group ties, as its prompt is always solved or never")
+    if not is_live and words.user_loads_model:
         checks.append("count the weights that have requires_grad, as a loaded adapter needs is_trainable=True")
+    elif not is_live:
+        checks.append("see whether any weight is trainable")
     if cut_off is None and masks is not False:
         checks.append("see whether {mask_truncated_completions} masks every completion")
     if setup.settings.get("use_vllm") is not False and not stats.series("importance_ratio", 1):
-        checks.append("see whether vLLM's importance ratio is 0")
+        checks.append(f"see whether {words.sampler}'s importance ratio is 0")
     checks.append("look for a detached tensor in a loss of your own")
     return "The cause was not measured.", f"These are guesses. {either(setup, *checks)}"
