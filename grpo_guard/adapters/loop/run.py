@@ -135,6 +135,7 @@ def guard_loop(
     output_dir: str | os.PathLike[str] = "checkpoints",
     save_every: int = 0,
     resume_from: str | os.PathLike[str] | None = None,
+    run_name: str | None = None,
     **settings: Any,
 ) -> Iterator[LoopRun]:
     """Guard a training loop of your own, for as long as the `with` block lasts. Wrong settings raise at its start.
@@ -147,6 +148,7 @@ def guard_loop(
         save_every: The steps between checkpoints, or 0 for none. The newest two are kept, and those that a rollback
             may need.
         resume_from: A checkpoint. The guard loads it, and goes on in the run folder that it names.
+        run_name: What `grpo-guard compare` calls the run.
         **settings: Those of `guard()`, except `checks`, `group_by`, `evaluate`, `keep_best`, `early_stopping` and
             `rollback="memory"`.
 
@@ -175,6 +177,8 @@ def guard_loop(
         "run": {"trainer": type(trainer).__name__},
         "config": {"beta": beta, "learning_rate": learning_rate, "max_steps": max_steps},
     }
+    if run_name is not None:
+        sections["config"]["run_name"] = str(run_name)
     supervisor = Supervisor(adapter, guard_settings)
     start = RunStart(trainer.step, max_steps, beta, learning_rate, output, checkpoint, sections)
     supervisor.begin(replace(start, restored_learning_rate=trainer.learning_rate))
