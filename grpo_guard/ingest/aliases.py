@@ -12,7 +12,10 @@ from grpo_guard.records import StepMetrics
 
 # These are no fields of StepMetrics. They only help to read the others.
 HINTS = frozenset(
-    ("epoch", "plan", "share_done", "accuracy", "gold", "top_advantage", "groups", "eval_mark", "end_mark", "unused")
+    (
+        *("epoch", "plan", "share_done", "accuracy", "gold", "top_advantage", "eval_mark", "end_mark", "unused"),
+        *("groups", "groups_all_wrong", "groups_all_right", "groups_mixed"),
+    )
 )
 # A row with one of these has a reward, or something that may stand in for it.
 SCORES = frozenset(("reward", "rewards", "accuracy", "gold"))
@@ -25,11 +28,13 @@ _VALIDATION = re.compile(r"val_core_.+_mean@\d+|val_test_score(?:_.+)?")  # verl
 _DECISION = re.compile(r"(?:decision_distribution|decisions)/(.+)")
 # TRL's, whatever words the function's own name has.
 _FUNCTION = re.compile(
-    r"(?:(?:train|metrics|logs?|data)\s*[/_.]\s*)?rewards\s*([/_.])\s*(.+)", re.IGNORECASE | re.DOTALL
+    r"(?:(?:train|metrics|logs?|data)\s*[/_.]\s*)?(?:self_distillation/)?rewards\s*([/_.])\s*(.+)",
+    re.IGNORECASE | re.DOTALL,
 )
 _NO_FUNCTIONS = re.compile(
     r"chosen|rejected|accuracies|margins"  # DPO's
-    r"|(?:group_)?std|mean|avg|average|min|max|median|var|variance|total|total_reward|overall|sum"  # of the total
+    r"|(?:(?:group|rewards?|total|raw)_)?(?:std|mean|avg|average|min|max|median|var|variance|total|overall|sum)"
+    r"(?:_rewards?)?"  # of the total
 )
 # What may follow a function's name, as in `rewards/format/group_std`.
 _STATISTIC = r"(?:(?:group|batch)_)?(?:mean|std|min|max)|median|var|variance|(?<=/)(?:\w+_std|\w*count|p\d\d)"
@@ -80,7 +85,7 @@ def _meaning(name: str) -> Meaning | None:
     if key in _STANDARD_NAMES:
         return _STANDARD_NAMES[key]
     if _VALIDATION.fullmatch(key):
-        return Meaning("held_out", rank=PLAIN + 1)
+        return Meaning("held_out", rank=STANDARD + 9)
     decision = _DECISION.fullmatch(name)
     if decision:
         return Meaning("decisions", decision[1])
@@ -88,7 +93,7 @@ def _meaning(name: str) -> Meaning | None:
     if function and not _NO_FUNCTIONS.fullmatch(function[2]):
         return _function(*function.groups())
     sense = meaning_of_words(name)
-    if sense is None and any(framework.own_meaning(key) not in (None, UNUSED) for framework in FRAMEWORKS):
+    if sense is None and any(framework.needs(key) for framework in FRAMEWORKS):
         return UNUSED
     return sense
 

@@ -18,10 +18,12 @@ from grpo_guard.ingest.words import words_of
 from grpo_guard.stats.metrics import METRICS
 
 # A value of these that cannot be read refuses the log. A run can be judged without the others.
-_ESSENTIAL = frozenset(METRICS) - {"importance_ratio", "step_seconds", "memory_gb", "host_memory_gb"} | {
-    "step",
-    "rewards",
-}
+_ESSENTIAL = frozenset(
+    (
+        *("step", "reward", "rewards", "reward_std", "held_out", "kl", "beta", "entropy", "length", "tied_share"),
+        *("truncated_share", "degenerate_share", "clip_ratio", "grad_norm", "learning_rate", "loss"),
+    )
+)
 _CHOSEN_APART = frozenset(("step", "held_out", "unused", *SCORES))
 _MAX_NAMES_SHOWN = 30
 
@@ -60,10 +62,8 @@ def choose(rows: Rows, metadata: LogMetadata) -> Choice:
     scores = [name for name, sense in choice.sources.items() if sense.field == ("reward" if total else "rewards")]
     rewarded = rows.has(*scores)
     if not metadata.names.is_off("step"):
-        counters = senses
-        if choice.framework.name:  # a trainer's epoch is no step, even where it goes up by one
-            counters = {name: sense for name, sense in senses.items() if sense.field == "step"}
-        choice.numbering = number_steps(rows, counters, rewarded, rows.values(scores[0])[rewarded])
+        reward = rows.values(scores[0])[rewarded]
+        choice.numbering = number_steps(rows, senses, rewarded, reward, is_known=bool(choice.framework.name))
     for name in choice.numbering.names:
         choice.sources[name] = Meaning("step", rank=senses[name].rank if senses[name].field == "step" else LIKELY)
 
@@ -100,6 +100,8 @@ def _senses(rows: Rows, metadata: LogMetadata, framework: Framework) -> dict[str
             sense = framework.own_meaning(plain_name(name)) or sense
             if metadata.names.is_off(sense.field):
                 continue
+        if sense.field == "rewards" and sense.rank >= LIKELY and not framework.lists_functions:
+            continue
         if is_preference_log and sense.field in SCORES and sense.rank >= LIKELY:
             continue
         # Settings and closing summaries have names like those of the curves.
@@ -132,10 +134,17 @@ def _choose_lesser(rows: Rows, senses: Mapping[str, Meaning], choice: Choice) ->
         if sense.field in _CHOSEN_APART or (sense.field == "reward_stds" and sense.part not in functions):
             continue
         checked = _borne_out(rows, name, sense)
-        if checked:
+        # A line that is printed with a few decimals shows a learning rate as 0.
+        may_be_unknown = sense.field in choice.framework.unknown_if_zero or (
+            sense.field == "learning_rate" and name in rows.printed
+        )
+        if checked and not (may_be_unknown and _is_zero(rows, name)):
             by_key.setdefault(sense.key, {})[name] = checked
 
     for key, candidates in by_key.items():
+        if key == "kl" and len(candidates) > 1 and MAPPED not in (sense.rank for sense in candidates.values()):
+            # A trainer logs 0 for the kind of KL that it does not use.
+            candidates = {name: sense for name, sense in candidates.items() if not _is_zero(rows, name)} or candidates
         best, sense = next(iter(candidates.items()))
         rivals = [name for name, other in candidates.items() if other.rank == sense.rank >= PLAIN]
         if key in METRICS and not all(is_same(rows, best, rival) for rival in rivals):
@@ -143,6 +152,10 @@ def _choose_lesser(rows: Rows, senses: Mapping[str, Meaning], choice: Choice) ->
             choice.notes.append(f"Left out: {label}, as several names may be it. Choose: {flags_for(key, rivals)}.")
         else:
             choice.sources[best] = sense
+
+
+def _is_zero(rows: Rows, name: str) -> bool:
+    return not rows.values(name)[rows.has(name)].any()
 
 
 def _borne_out(rows: Rows, name: str, sense: Meaning) -> Meaning | None:

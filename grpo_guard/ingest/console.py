@@ -13,6 +13,7 @@ from grpo_guard.ingest.step_clock import StepClock, seconds_in
 
 # A line may be very long, so no pattern here repeats two things without a bound.
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_RAYS_PREFIX = re.compile(r"\(\w{1,80} pid=\d+[^)]{0,80}\) ?")
 _OPENING = re.compile(r"""\{\s*(?:['"]|$)""")
 # A row that was pasted without its first brace, or without both.
 _WITHOUT_OPENING = re.compile(r"""[^{}]{0,200}?(['"][^'"]{1,200}['"]: [^{}]*\})\s*""")
@@ -30,7 +31,9 @@ _PLAN = re.compile(
     r"Total (?:training |optimization )?steps ?[=:] ?([\d,]{1,15})|Training Progress:.{0,200}?\d/(\d{1,12}) \["
 )
 # As pip and a printed environment give it.
-_VERSION = re.compile(r"(?<![\w/-])(trl|verl)(?:-|==|: | version:? )(\d{1,4}\.\d{1,4}\.\d{1,4})", re.IGNORECASE)
+_VERSION = re.compile(
+    r"(?<![\w/-])(trl|verl|openrlhf)(?:-|==|: | version:? )(\d{1,4}\.\d{1,4}\.\d{1,4})", re.IGNORECASE
+)
 # A terminal or pprint may have spread one dictionary over many lines.
 _MAX_WRAPPED_LINES = 200
 
@@ -86,9 +89,11 @@ class ConsoleParser:
         was_in_traceback = self._ending.in_traceback
         if was_in_traceback and self._ending.feed(line):
             return []  # an error's message may read like a row
-        rows = self._dictionary_rows(line)
+        prefix = _RAYS_PREFIX.match(line)
+        printed = line[prefix.end() :] if prefix else line
+        rows = self._dictionary_rows(printed)
         if not rows and not self._unfinished:
-            rows = self._pair_rows(line)
+            rows = self._pair_rows(printed)
         # What is printed after a crash may have a name and a number too.
         steps = [row for row in rows if LINE_KEY not in row or has_reward(row, self._metadata.names)]
         for row in steps:
@@ -183,7 +188,7 @@ class ConsoleParser:
         if names not in self._metrics_by_names:
             if len(self._metrics_by_names) == _MAX_KINDS_OF_LINE:
                 self._metrics_by_names.clear()
-            self._metrics_by_names[names] = _are_metrics(fields_of(names, self._metadata.names))
+            self._metrics_by_names[names] = _are_metrics(names, fields_of(names, self._metadata.names))
         return self._metrics_by_names[names]
 
     def _dictionaries(self, text: str) -> list[Row]:
@@ -255,7 +260,9 @@ def _with_braces(line: str) -> str:
     return line
 
 
-def _are_metrics(fields: set[str]) -> bool:
+def _are_metrics(names: tuple[str, ...], fields: set[str]) -> bool:
+    if fields and all("/" in name for name in names):  # as a logger files them
+        return True
     if fields & {"end_mark", "eval_mark"} or {"step", "held_out"} <= fields:
         return True
     if fields & {"loss", "step", "grad_norm"} and fields & {"reward", "rewards", "accuracy", "kl", "grad_norm"}:

@@ -38,7 +38,9 @@ class _Counter:
     moves: Values  # from each of those to the next
 
 
-def number_steps(rows: Rows, senses: Mapping[str, Meaning], rewarded: Mask, reward: Values) -> Numbering:
+def number_steps(
+    rows: Rows, senses: Mapping[str, Meaning], rewarded: Mask, reward: Values, is_known: bool
+) -> Numbering:
     """Choose the counter of the steps.
 
     Args:
@@ -46,6 +48,7 @@ def number_steps(rows: Rows, senses: Mapping[str, Meaning], rewarded: Mask, rewa
         senses: What each of their names may stand for.
         rewarded: The rows that have a reward.
         reward: Its values in those rows.
+        is_known: Whether a known trainer wrote it. Its epoch is no step, even where that goes up by one.
     """
     counters = _counters(rows, senses, "step", rewarded)
     epochs = _counters(rows, senses, "epoch", rewarded)
@@ -68,7 +71,7 @@ def number_steps(rows: Rows, senses: Mapping[str, Meaning], rewarded: Mask, rewa
         if counter not in fine and counter.rank < LIKELY and np.count_nonzero(counter.moves) + 1 >= FEWEST_STEPS:
             note = "Several rows have rewards of their own for one step, so each step is the mean of its rows."
             return Numbering((counter.name,), is_shared=True, note=note)
-    for counter in (*unsure, *epochs, *counters):
+    for counter in counters if is_known else (*unsure, *epochs, *counters):
         if len(counter.moves) and (counter.moves > 0).all() and _is_whole(counter.values):
             return Numbering((counter.name,))
     for counter in (*unsure, *counters):

@@ -15,6 +15,7 @@ from grpo_guard.ingest.meanings import LAST_RESORT, LIKELY, PLAIN, names_a_stati
 from grpo_guard.ingest.metadata import (
     LINE_KEY,
     MAX_PIECE_CHARACTERS,
+    NAME_KEYS,
     RUN_KEY,
     SPLIT_KEYS,
     Line,
@@ -29,7 +30,6 @@ _MAX_TITLE_LINES = 200
 _SAMPLE_ROWS = 2_000  # that show which decimal mark the file uses
 _CHART_COLUMN = re.compile(r"(.+) - (.+)")  # W&B's export of a chart: "<run> - <metric>"
 _RUN_COLUMNS = ("run", "run_name", "run_id", "run name")
-_NAME_COLUMNS = ("tag", "metric", "key", "name")
 _ANY_SEPARATOR = re.compile("[,;|\t:=]")
 _NAME_AND_NUMBER = re.compile(r"[:=]\s*[-+.]?\d|\s[-+]?\d*\.\d|^\W*(?:step|iter\w*|epoch)\s+\d", re.IGNORECASE)
 _STARTS_A_NUMBER = re.compile(r"\s*[-+(\[\u2212]?[.,]?\d")
@@ -162,17 +162,16 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 def _are_headings(cells: Sequence[str], known: int, below: Sequence[Sequence[str]]) -> bool:
     """With fewer than two known names, the lines below must be as wide, and mostly numbers."""
-    numbers = [sum(bool(_STARTS_A_NUMBER.match(cell)) for cell in later) for later in below]
-    if 2 * sum(bool(_STARTS_A_NUMBER.match(cell)) for cell in cells) >= len(cells):
+    if 2 * _count_numbers(cells) >= sum(map(bool, cells)):
         return False
     if known > 1:
-        return not below or any(numbers)
-    is_as_wide = all(len(later) == len(cells) for later in below)
-    if not is_as_wide or any(
-        _NAME_AND_NUMBER.search(cell) and not _STARTS_A_NUMBER.match(cell) for later in below for cell in later
-    ):
-        return False
-    return bool(below) and 2 * min(numbers) >= min(len(cells), 2 if known else len(cells))
+        return not below or any(map(_count_numbers, below))
+    fewest_numbers = min(len(cells), 2 if known else len(cells)) / 2
+    for later in below:
+        has_names = any(_NAME_AND_NUMBER.search(cell) and not _STARTS_A_NUMBER.match(cell) for cell in later)
+        if len(later) != len(cells) or has_names or _count_numbers(later) < fewest_numbers:
+            return False
+    return bool(below)
 
 
 def _decimal_mark(sample: Numbered) -> str | None:
@@ -190,7 +189,7 @@ def _whole_rows(headings: Sequence[str], body: Numbered, metadata: LogMetadata) 
     held_back: tuple[int, Sequence[str]] | None = None  # the first short row, until another shows it is not the last
     is_ragged = False
     for number, cells in body:
-        if _is_filler(cells):
+        if _is_filler(cells) or (len(cells) != len(headings) and _is_a_message(cells, headings)):
             continue
         if held_back:
             yield held_back
@@ -216,6 +215,15 @@ def _is_filler(cells: Sequence[str]) -> bool:
     if not cells or cells[0].startswith("#"):
         return True
     return not cells[0].strip("-: ") and not "".join(cells).strip("-: \x1a")
+
+
+def _is_a_message(cells: Sequence[str], headings: Sequence[str]) -> bool:
+    """Whether a line of another width is a sentence, which a program printed between the rows of its table."""
+    return bool(_WORD.match(cells[0])) and 2 * _count_numbers(cells) < min(len(cells), len(headings))
+
+
+def _count_numbers(cells: Sequence[str]) -> int:
+    return sum(bool(_STARTS_A_NUMBER.match(cell)) for cell in cells)
 
 
 def _wide_rows(headings: Sequence[str], body: Numbered, reader: _Cells) -> Iterator[Row]:
@@ -305,7 +313,7 @@ def _long_columns(headings: Sequence[str]) -> _LongColumns | None:
     names = [heading.strip().lower() for heading in headings]
     if "step" not in names or "value" not in names:
         return None
-    for label in _NAME_COLUMNS:
+    for label in NAME_KEYS:
         if label in names:
             return _LongColumns(names.index("step"), names.index(label), names.index("value"))
     return None

@@ -21,6 +21,7 @@ _SEARCH_DEPTH = 4
 # It may have been pasted, under a code fence or a comment.
 _JSON_START = re.compile(r'\s*(?:(?:```|//|#)[^\n]*\n\s*){0,20}(\{\s*["}]|\[\s*(?:[\[\]]|\{(?!\s*\')))')
 _LIST_OF_ROWS = re.compile(r'\A\s*\[(?=\s*\{)|"(?:log_history|history|logs|rows|metrics)"\s*:\s*\[(?=\s*\{)')
+_DIGIT_FIRST = re.compile(r"[-+.]*\d")
 _NEXT_VALUE = re.compile(r"[^\s,]")
 _BETWEEN_OBJECTS = re.compile(r"\}\s*,\s*\{")
 _SETTINGS = ("max_steps", "logging_steps", "num_train_epochs", "train_batch_size")
@@ -81,10 +82,12 @@ def _rows_of(document: object, metadata: LogMetadata) -> Iterator[Row]:
     tables = dict(_tables(document, "", _SEARCH_DEPTH, metadata))
     training = {name: rows for name, rows in tables.items() if not is_evaluation(name)} or tables
     rewarded = {name: rows for name, rows in training.items() if any(_is_scored(row, metadata) for row in rows)}
+    # Such as the steps, beside a list of samples.
+    rewarded = {name: rows for name, rows in rewarded.items() if _step_of(rows[0], metadata) is not None} or rewarded
     if len(rewarded) > 1:
         return _named_runs(rewarded)
     evaluations = []
-    for name in tables.keys() - training.keys():
+    for name in sorted(tables.keys() - training.keys()):
         evaluations += [as_evaluation(row, metadata) for row in tables[name] if _step_of(row, metadata) is not None]
     for rows in (rewarded or training).values():
         return chain(rows, evaluations)
@@ -137,7 +140,7 @@ def _tables(value: object, name: str, depth: int, metadata: LogMetadata) -> Iter
     rows = _from_columns(value, metadata) if isinstance(value, dict) else notebook.objects_in(value)
     if rows:
         yield name, rows
-    elif isinstance(value, dict) and depth:
+    if isinstance(value, dict) and depth and not any(_is_scored(row, metadata) for row in rows):
         for key, item in value.items():
             yield from _tables(item, f"{name}/{key}".lstrip("/"), depth - 1, metadata)
 
@@ -203,7 +206,7 @@ def _cells(column: object) -> list[object]:
     """The values of one metric. Empty for anything else."""
     if isinstance(column, dict) and all(map(str.isdecimal, column)):
         column = list(column.values())
-    if not isinstance(column, list):
+    if not isinstance(column, list) or all(isinstance(cell, str) and not _DIGIT_FIRST.match(cell) for cell in column):
         return []
     if any(isinstance(cell, dict) for cell in column) and not _points(column):
         return []

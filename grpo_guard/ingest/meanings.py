@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from grpo_guard.ingest.words import words_of
 
@@ -34,13 +35,13 @@ def _set(words: str) -> frozenset[str]:
 
 
 # Where a number was filed, which says nothing of what it is.
-_FOLDERS = _set("train training trainer metrics metric log logs data stats stat charts scalars grpo rl the of")
+_FOLDERS = _set("train training trainer metrics metric log logs data stats stat charts scalars history grpo rl the of")
 # What it was measured over.
 _SCOPES = _FOLDERS | _set(
     "batch step episode episodes episodic ep group groups rollout rollouts sample samples traj trajectory iter "
-    "iteration epoch update env all global policy actor agent objective per current cur this value"
+    "iteration epoch update env all global policy actor agent objective per current cur now this value values sampled"
 )
-_MEANS = _set("mean avg average ave averaged μ")
+_MEANS = _set("mean avg average ave averaged mu μ")
 _SPREADS = _set("std stdev stddev sd sigma deviation standard dev σ")  # noqa: RUF001
 _LOWS = _set("min minimum")
 _HIGHS = _set("max maximum")
@@ -52,6 +53,7 @@ _OTHER_STATISTICS = _set(
     "change gain improvement trend slope hist histogram sem se stderr ci iqr skew corr correlation cumulative cum "
     "initial init baseline prev previous before start"
 )
+_RUN_TOGETHER = re.compile(r"\b(avg|mean|total)(?=reward|return|score|len|kl)")
 _PERCENTILE = re.compile(r"[pq]\d\d?")
 _SETTINGS = _set("coef coeff coefficient weight weights target threshold limit scale lambda config args budget cap")
 _TIMES = _set("time times timing timer sec secs second seconds ms duration elapsed latency speed throughput perf eta")
@@ -66,20 +68,23 @@ _RETURNS = _set("return returns ret")
 _SCORES = _set("score scores")
 _TOTALS = _set("total overall combined composite aggregate tot")
 # A form of the total that is logged beside it, or in its place.
-_FORMS = _set("raw final sum weighted net shaped")
+_FORMS = _set("raw final sum weighted net shaped rm ppo")
 _RESCALED = _set("normalized normalised norm centered centred whitened scaled clipped discounted")
 _LISTS = _set("components component breakdown parts terms funcs func functions fn")
 _PREFERENCES = _set("chosen rejected margin margins accuracies")  # DPO's and a reward model's
-_ABOUT_REWARDS = _set("zero nonzero positive negative unique loss advantage adv kl calls errors nan")
-_ACCURACIES = _set("acc accuracy correct correctness success solved solve pass passed win em exact f1")
+_ABOUT_REWARDS = _set("zero non nonzero positive negative unique loss advantage adv kl calls errors nan")
+_ACCURACIES = _set("acc accuracy correct correctness success solved solve pass pass1 passed win em exact f1")
 _SIDE_GOALS = _set("format fmt formatting length len tag tags xml xmlcount style structure penalty bonus repetition")
 
-_KLS = _set("kl kld kldiv dkl")
-_OF_KL = _set("div divergence d to from vs ref reference base model est estimate estimator token tok k1 k2 k3")
-# These measure the distance to the policy of a moment ago, or to the sampler, and not to the reference model.
-_OTHER_KLS = _set("approx approximate ppo old sample sampler sampling rollout mismatch vllm infer inference behavior")
+_KLS = _set("kl kls kld kldiv dkl")
+_OF_KL = _set(
+    "div divs divergence divergences d to from vs ref reference base model est estimate estimator token tok k1 k2 k3"
+)
+# These measure the distance to the policy of a moment ago, or to a teacher, and not to the reference model.
+_OTHER_KLS = _set("approx approximate ppo old behavior teacher student post sample sampling corr correction")
+_SAMPLERS = _set("sampler mismatch vllm sglang infer inference")
 _LENGTHS = _set("len lens length lengths")
-_TOKENS = _set("tokens token toks tok ntokens")
+_TOKENS = _set("tokens token toks tok ntokens words chars characters")
 _COMPLETIONS = _set("completion completions response responses resp gen generated generation output outputs out comp")
 _OTHER_TEXTS = _set("prompt prompts input inputs context ctx question query ob obs observation total sum pad padding s")
 _CUT_OFF = _set("truncated truncation trunc truncate overlong cutoff")
@@ -88,8 +93,10 @@ _TIED = _set("tied degenerate uniform dead constant homogeneous flat")
 
 _COUNTERS = _set("step steps iteration iterations iter iters itr it update updates batch round")
 _EPOCHS = _set("epoch ep")
-_OF_COUNTERS = _FOLDERS | _set("global optim optimizer opt policy ppo idx index id no number current progress outer")
-_WEAK_COUNTERS = _set("episode episodes timestep timesteps generation gen cycle i t idx index")
+_OF_COUNTERS = _FOLDERS | _set(
+    "global optim optimizer opt grad gradient policy ppo idx index id no number current progress outer"
+)
+_WEAK_COUNTERS = _set("episode episodes rollout gstep timestep timesteps generation gen cycle i t idx index")
 
 # Only a log of reinforcement learning has these.
 _OF_RL = _KLS | _set(
@@ -99,7 +106,7 @@ _OF_RL = _KLS | _set(
 
 def meaning_of_words(name: str) -> Meaning | None:
     """None if the words name nothing that the guard has a use for."""
-    words = words_of(name)
+    words = words_of(_RUN_TOGETHER.sub(r"\1_", name))
     present = frozenset(words)
     if not words:
         return None
@@ -114,6 +121,7 @@ def meaning_of_words(name: str) -> Meaning | None:
     return _share(present, name) or _curve(present) or _other_reward(words) or _counter(words)
 
 
+@lru_cache(maxsize=4096)
 def is_evaluation(name: str) -> bool:
     """Whether a name, or a label such as a row's `split`, says that the number is of prompts not trained on."""
     words = frozenset(words_of(name))
@@ -146,6 +154,7 @@ def names_a_reward(name: str) -> bool:
     return not _REWARDS.isdisjoint(words_of(name))
 
 
+@lru_cache(maxsize=4096)
 def names_a_statistic(name: str) -> bool:
     """Whether it is only such a word as `mean` or `std`, which leaves open of what."""
     return frozenset(words_of(name)) <= _MEANS | _SPREADS | _LOWS | _HIGHS
@@ -184,8 +193,9 @@ def _held_out(words: frozenset[str]) -> Meaning | None:
     if not words & measures or words & unwanted or _is_no_mean(words):
         return None
     others = words - measures - _EVALUATIONS - _MAYBE_EVALUATIONS - _SCOPES - _MEANS - _TOTALS - _SHARES - {"out"}
+    is_of_several_tries = "pass" in words and any(word.isdecimal() and word != "1" for word in others)
     if others:
-        return Meaning("held_out", rank=LIKELY + 20 + (not words & _REWARDS))
+        return Meaning("held_out", rank=LIKELY + 20 + (not words & _REWARDS) + is_of_several_tries)
     if not words & _REWARDS:
         return Meaning("held_out", rank=LIKELY + 10)
     return Meaning("held_out", rank=PLAIN if words & _EVALUATIONS else LIKELY)
@@ -219,16 +229,12 @@ def _reward(words: tuple[str, ...], name: str) -> Meaning | None:
         return None
     known = _REWARDS | _SCORES | _SCOPES | _MEANS | _TOTALS | _FORMS | _RESCALED | _SPREADS | _LOWS | _HIGHS
     others = [word for word in words if word not in known | _LISTS | _smoothing(present)]
+    is_a_quotient = "per" in words and not present & _LISTS  # such as the reward per token
     if not others and present & _LISTS:
         return None
     if not others:
         return _statistic(present) or _total(present, PLAIN)
-    if (
-        len(others) > 3
-        or present & (_LOWS | _HIGHS)
-        or _smoothing(present)
-        or ("per" in words and others != words[-1:])
-    ):
+    if len(others) > 3 or present & (_LOWS | _HIGHS) or _smoothing(present) or is_a_quotient:
         return None
     if present & _SPREADS:
         return Meaning("reward_stds", "_".join(others), LIKELY)
@@ -305,6 +311,8 @@ def _kl(words: frozenset[str], core: frozenset[str]) -> Meaning | None:
     to_reference = bool(words & {"ref", "reference", "base"})
     if "beta" in core:
         return Meaning("beta", rank=LIKELY) if core - _KLS == {"beta"} else None
+    if words & _SAMPLERS:
+        return Meaning("sampler_kl", rank=LIKELY + len(core))
     if (words & _OTHER_KLS and not to_reference) or words & (_SHARES | {"clip", "ctl", "controller"}):
         return None
     if words <= _KLS | _FOLDERS | _MEANS | {"div", "divergence"}:
@@ -318,7 +326,8 @@ def _kl(words: frozenset[str], core: frozenset[str]) -> Meaning | None:
 
 def _optimizer_curve(words: frozenset[str], core: frozenset[str]) -> Meaning | None:
     rank = PLAIN if words - core <= _FOLDERS | _MEANS else LIKELY
-    core -= {"optim", "optimizer", "opt", "losses"}
+    core -= {"optim", "optimizer", "opt"}
+    core = frozenset({"loss"}) if core == {"losses"} else core - {"losses"}
     if core == {"entropy"}:
         return Meaning("entropy", rank=PLAIN + 1 if words & {"policy", "actor"} else rank)
     if core & {"entropy", "ent"} and core - {"entropy", "ent"} <= _TOKENS | _COMPLETIONS:
@@ -327,7 +336,7 @@ def _optimizer_curve(words: frozenset[str], core: frozenset[str]) -> Meaning | N
         return Meaning("entropy", rank=LAST_RESORT)
     if core in ({"lr"}, {"learning", "rate"}):
         return Meaning("learning_rate", rank=rank)
-    if core - {"total", "l2"} in ({"grad", "norm"}, {"gradient", "norm"}, {"gradnorm"}, {"gnorm"}, {"gn"}, {"grad"}):
+    if core - {"total", "l2"} in ({"grad", "norm"}, {"gradient", "norm"}, {"gradnorm"}, {"gnorm"}, {"gn"}):
         return Meaning("grad_norm", rank=rank if "norm" in core else LIKELY + 1)
     if "loss" in core and core <= {"loss", "total", "pg", "ppo"} and "value" not in words:
         is_a_term = bool(words & {"pg", "policy", "actor"})
@@ -360,6 +369,8 @@ def _length(words: frozenset[str]) -> Meaning | None:
 
 def _counter(words: tuple[str, ...]) -> Meaning | None:
     """What counts steps or epochs, or states how many steps there will be."""
+    if words[-1] == "num":  # `step_num` is a step's number, and `num_steps` may be anything
+        words = (*words[:-1], "number")
     core = frozenset(words) - _OF_COUNTERS
     if core and core <= _EPOCHS:
         return Meaning("epoch", rank=LIKELY)

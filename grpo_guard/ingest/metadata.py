@@ -21,6 +21,8 @@ RUN_KEY = "run_name"
 ERROR_KEY = "error before this row"
 # And this one, to a Line, in a row that is a printed line of names and numbers.
 LINE_KEY = "kind of line"
+# Under one of these stands the name of the metric, in a log with a row for each value.
+NAME_KEYS = ("tag", "metric", "key", "name")
 # Under these a row may say that it is an evaluation's, as in {"split": "val", "reward": 0.5}.
 SPLIT_KEYS = frozenset(("split", "phase", "mode", "stage", "type", "kind", "event", "set", "tag"))
 

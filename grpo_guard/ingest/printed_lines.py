@@ -1,32 +1,35 @@
 """The lines of names and numbers that a training loop of one's own prints, such as `step 3 | avg reward: 0.5`."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from grpo_guard.ingest.aliases import meaning
+from grpo_guard.ingest.frameworks import INNER_BAR
 from grpo_guard.ingest.meanings import LAST_RESORT, is_evaluation, names_a_reward, names_a_statistic
 from grpo_guard.ingest.metadata import LINE_KEY, Line, LogMetadata, Row
 
 # A line may be very long, so no pattern here repeats two things without a bound.
 _LONGEST_LINE = 20_000
-_HAS_A_NUMBER = re.compile(r"\d|nan|inf", re.IGNORECASE)
-# What loggers, Ray and torchrun put before a message: the date, the time, the level, the source and the process.
+_HAS_A_NUMBER = re.compile(r"\d|\bnan\b|\binf\b", re.IGNORECASE)
+# What loggers put before a message: the date, the time, the level and the source.
 _MARGIN = re.compile(
-    r"(?<![\w.])(?:\d{4}[-/]\d\d[-/]\d\dT?|\d\d/\d\d/\d{4}|\d{1,2}:\d\d:\d\d(?:[.,]\d{1,9})?|INFO\b|DEBUG\b|WARNING\b"
-    r"|[\w.]{1,80}\.py:\d+|[\w.]{1,80}:[\w<>]{1,80}:\d+(?= - ))|\(\w{1,80} pid=\d+[^)]{0,80}\)"
+    r"(?<![\w.])(?:\d{4}[-/]\d\d[-/]\d\dT?|\d\d/\d\d/\d{4}|\d{1,2}:\d\d:\d\d(?:[.,]\d{1,9})?|(?:INFO|DEBUG|WARNING|SUCCESS)\b"
+    r"|[\w.]{1,80}\.py:\d+|[\w.]{1,80}:[\w<>]{1,80}:\d+(?= - ))"
 )
 _BAR = re.compile(r"\d{1,3}%\|[^|]{0,500}\| *(\d{1,12})/(\d{1,12}) \[([^\]]{0,2000})\]")
 _CELLS = re.compile(r"\s{0,20}[│|]([^│|]{1,200})[│|]([^│|]{1,100})[│|]\s*")  # of a table with a line for each metric
 _NUMBER = r"[-+\u2212]?(?:(?:\d{1,30}(?:,\d{1,30}){0,4}(?:\.\d{0,30})?|\.\d{1,30})(?:e[-+]?\d{1,3})?|nan\b|inf\b)"
-_WORD = r"[^\W\d][\w/@.-]{0,200}+"
+_WORD = r"[^\W\d][\w/@.\u0304-]{0,200}+"  # the accent is the bar over a mean
 _PAIR = re.compile(
     rf"(?<![\w/@.-])(?P<name>{_WORD}(?: (?!nan\b|inf\b){_WORD}){{0,4}}?(?:(?<=[lp]ast) \d{{1,6}})?"
     rf"(?: ?\((?:(?!\d{{1,12}}/\d)[^():=]){{1,30}}\))?)"
     rf"(?:\s{{0,40}}(?P<sign>[:=])\s{{0,40}}|\s{{1,40}})[#\[(]?? {{0,12}}(?:np\.\w{{1,20}}\(|tensor\()?"
     rf"(?P<value>\[{_NUMBER}(?:,? {{0,9}}{_NUMBER}){{0,500}}+\]|(?>{_NUMBER})(?: ?%| ?(?:/|of) {{0,9}}\d{{1,12}}\b)?)"
-    rf"(?:\s?(?:±|\+/?-)\s?(?P<spread>{_NUMBER}))?",
+    rf"(?P<seconds> ?(?:s|ms|secs?|seconds)\b(?!\s*[:=]))?(?:\s?(?:±|\+/?-)\s?(?P<spread>{_NUMBER}))?",
     re.IGNORECASE,
 )
+_KEY = re.compile(r"\s{0,40}([a-z][\w@/.-]{0,80}):")  # of YAML, with more keys under it
+_ROUND = re.compile(r"\brollout (\d{1,12}): ?$")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")
 _OUT_OF = re.compile(r"([\d.]+) ?(?:/|of) *(\d+)")
 _BARE_COUNTER = re.compile(r"(?:^|[\[(|]|\bstep)\s{0,9}(\d{1,12}) {0,9}/ {0,9}(\d{1,12})\b")
@@ -57,6 +60,7 @@ class PrintedLines:
         self._metadata = metadata
         self._heading = ""  # the last line without a number, such as "Evaluation:"
         self._heading_indent = 0
+        self._keys: list[tuple[int, str]] = []  # those of YAML that the line stands under, each after its indent
         self._open: dict[str, _Pair] = {}  # what the lines of the current step have said, in their order
         self._open_is_whole = False
         self._order: dict[str, int] = {}  # where each name stood in the last step that had a reward
@@ -70,7 +74,7 @@ class PrintedLines:
         line = line.rstrip()
         bar = _BAR.search(line)
         if bar and bar.end() == len(line):
-            return self._bar_row(line[: bar.start()], bar)
+            return None if INNER_BAR in line else self._bar_row(line[: bar.start()], bar)
         if bar:
             line = line[bar.end() :]
         cells = _CELLS.fullmatch(line)
@@ -80,6 +84,12 @@ class PrintedLines:
         indent = len(line) - len(line.lstrip())
         if line and indent <= self._heading_indent:
             self._heading = ""
+        while line and self._keys and indent <= self._keys[-1][0]:
+            self._keys.pop()
+        key = _KEY.fullmatch(line)
+        if key:
+            self._keys.append((indent, key[1]))
+            return None
         if not _HAS_A_NUMBER.search(line):
             if not self._heading and 0 < len(_TEXT.findall(line)) < _WORDS_OF_A_SENTENCE:
                 self._heading, self._heading_indent = " ".join(_TEXT.findall(line)), indent
@@ -91,13 +101,16 @@ class PrintedLines:
         if not self._heading and all(pair.field in _COUNTERS for pair in pairs) and _says_evaluation(line):
             self._heading, self._heading_indent = "eval", indent
         pairs = [pair for pair in pairs if pair.field]
-        kind = self._kind_of(pairs, may_be_a_heading=not is_cell)
+        kind = self._kind_of(pairs, may_be_a_heading=not (is_cell or self._keys))
         return {pair.name: pair.value for pair in reversed(pairs)} | {LINE_KEY: kind}
 
     def label_of(self, text: str) -> tuple[Row, bool]:
         """Of the text before a printed dictionary: the step that it gives, and whether it names an evaluation."""
         text = _MARGIN.sub("|", text[-200:].rpartition("%|")[2])
         steps: Row = {pair.name: pair.value for pair in self._pairs(text)[0] if pair.field == "step"}
+        numbered_round = _ROUND.search(text)
+        if numbered_round:
+            steps["rollout/step"] = numbered_round[1]
         return steps, _says_evaluation(text)
 
     def close(self) -> None:
@@ -121,7 +134,7 @@ class PrintedLines:
         self._count_with_row = count
         self.close()
         row: Row = {pair.name: pair.value for pair in pairs}
-        if not any(pair.field == "step" for pair in pairs):
+        if not any(pair.field == "step" and self._is_counter(pair.name) for pair in pairs):
             row["step"] = f"{count}/{total}"
         return row | {LINE_KEY: Line.BAR}
 
@@ -136,7 +149,9 @@ class PrintedLines:
             name = match["name"]
             if all(pair.field in ("", *_COUNTERS) for pair in pairs):
                 is_evaluated = is_evaluated or _says_evaluation(f"{before} {name.rpartition(' ')[0]}")
-            if names_a_statistic(name):  # as in "reward: mean=0.5 std=0.1"
+            if self._keys:
+                name = "/".join([*(key for _, key in self._keys), name])
+            elif names_a_statistic(name):  # as in "reward: mean=0.5 std=0.1"
                 subject = " ".join(_TEXT.findall(before)[-2:]) or subject
                 name = f"{subject} {name}".strip()
             else:
@@ -144,6 +159,8 @@ class PrintedLines:
                 if names_a_reward(self._heading) and not self._field_of(name):
                     name = f"{self._heading}/{name}"
             pair = self._pair(name, match["value"], bool(match["sign"]), before, is_evaluated)
+            if match["seconds"] and pair.field not in ("step_seconds", "unused", *_COUNTERS):
+                pair = replace(pair, field="")
             pairs.append(pair)
             if match["spread"]:
                 pairs.append(self._pair(f"{subject} std", match["spread"], True, "", is_evaluated))
@@ -154,7 +171,8 @@ class PrintedLines:
     def _pair(self, name: str, value: str, is_stated: bool, before: str, is_evaluated: bool) -> _Pair:
         field = self._field_of(name)
         last_word = name.rpartition(" ")[2]
-        if field in ("", "step") and self._is_counter(last_word) and not self._metadata.names.field_of(name):
+        ends_in_a_counter = self._is_counter(last_word) and not last_word.endswith("s") and " per " not in name
+        if ends_in_a_counter and field != "step_seconds" and not self._metadata.names.field_of(name):
             name, field = last_word, self._field_of(last_word)  # as in "Finished step 3"
         if field not in _COUNTERS and is_evaluated and "train" not in name.lower() and not is_evaluation(name):
             if not self._metadata.names.field_of(name):

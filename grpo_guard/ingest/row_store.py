@@ -5,12 +5,11 @@ import re
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from grpo_guard.ingest.aliases import fields_of, meaning
+from grpo_guard.ingest.aliases import fields_of, has_reward, meaning
 from grpo_guard.ingest.meanings import LIKELY, MAPPED, Meaning, is_evaluation
 from grpo_guard.ingest.metadata import (
     ERROR_KEY,
@@ -18,6 +17,7 @@ from grpo_guard.ingest.metadata import (
     MAX_METRIC_NAMES,
     MAX_REWARD_FUNCTIONS,
     MAX_ROWS,
+    NAME_KEYS,
     RUN_KEY,
     SPLIT_KEYS,
     Line,
@@ -57,6 +57,7 @@ class _Shape:
     layout: int  # its number, for a row that is no printed line
     is_flat: bool  # whether their values can be taken as they are
     split_keys: tuple[str, ...]  # those whose text may say that the row is an evaluation's
+    name_key: str  # whose text names the row's one metric, as in {"step": 1, "tag": "reward", "value": 0.5}
 
 
 class Rows:
@@ -134,8 +135,12 @@ class RowStore:
         if ERROR_KEY in row and len(self.errors) < _MAX_ERRORS:
             self.errors[len(self)] = str(row.pop(ERROR_KEY))
         shape = self._shape(row)
+        if shape.name_key:
+            row = {str(row[shape.name_key]): row["value"]} | {k: v for k, v in row.items() if k not in NAME_KEYS}
+            del row["value"]
+            shape = self._shape(row)
         for key in shape.split_keys:
-            if _names_an_evaluation(str(row[key])[:100]):
+            if is_evaluation(str(row[key])[:100]):
                 row = as_evaluation(row, self._metadata)
                 shape = self._shape(row)
                 break
@@ -274,7 +279,8 @@ class RowStore:
         is_nested = dict in map(type, row.values())
         is_flat = not is_nested and _SWIFTS_STEP not in row and "non_finite" not in row
         split_keys = tuple(name for name in row if name.lower() in SPLIT_KEYS)
-        return _Shape(names, self._layout_number(names, None), is_flat, split_keys)
+        name_key = next((key for key in NAME_KEYS if key in row and "value" in row and not has_reward(row)), "")
+        return _Shape(names, self._layout_number(names, None), is_flat, split_keys, name_key)
 
     def _keeps(self, name: str) -> bool:
         """Whether the numbers under this name may be needed."""
@@ -349,9 +355,6 @@ def as_evaluation(row: Row, metadata: LogMetadata) -> Row:
             name = f"eval/{name}"
         renamed[name] = value
     return renamed
-
-
-_names_an_evaluation = lru_cache(maxsize=256)(is_evaluation)
 
 
 def _places(indices: Sequence[int]) -> NDArray[np.intp]:

@@ -90,6 +90,7 @@ def _keep(
     kept = set()
     for layout in set(map(store.layout, indices)):
         is_marked = not _MARKS.isdisjoint(layout.fields) and not (layout.line and _has_reward(layout))
+        is_marked |= layout.line is None and layout.fields == {"unused"}  # which a trainer's table may give a meaning
         if is_of_kind(layout) or is_marked or (also_without_reward and not _has_reward(layout)):
             kept.add(layout)
     return array("q", (index for index in indices if store.layout(index) in kept))

@@ -79,6 +79,10 @@ def _apply_hints(table: Table) -> None:
     no_advantage = table.values("top_advantage") == 0
     table.put("reward_std", no_advantage & ~table.has("reward_std"), 0.0)
     table.drop("tied_share", table.values("groups") == 0)  # such a file gives a share of no groups as 0
+    tied = table.values("groups_all_wrong") + table.values("groups_all_right")
+    groups = tied + table.values("groups_mixed")
+    counted = np.isfinite(groups) & (groups > 0) & ~table.has("tied_share")
+    table.put("tied_share", counted, tied[counted] / groups[counted])
 
     no_loss = ~table.has("loss")
     # Older TRL logs an evaluation's reward under the training name.

@@ -165,8 +165,6 @@ def _sum_among(rows: Rows, totals: Senses, functions: Senses) -> str | None:
         return None
     best, most_terms = None, 1
     for name in totals or functions:
-        if name in functions and functions[name].rank < PLAIN:
-            continue
         parts = [other for other in functions if other != name]
         others = [other for other in totals if not is_same(rows, other, name)]
         for terms in (parts, *([*parts, other] for other in others), [*parts, *others]):

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from grpo_guard.ingest.aliases import plain_name
 from grpo_guard.ingest.choice import Choice
 from grpo_guard.ingest.metadata import LogMetadata
@@ -23,7 +25,9 @@ def setup_of(store: RowStore, run: Run, choice: Choice, metadata: LogMetadata) -
     names = set(map(plain_name, choice.sources))
     implied: dict[str, Any] = {}
     if framework == "verl":
-        implied = _verl_settings(store, names, metadata)
+        kl = store.table(run.indices[:_SAMPLE_ROWS]).values("kl")
+        if not store.has("kl") or np.nan_to_num(kl).any():  # some releases log 0 for a KL loss that they do not have
+            implied = _verl_settings(store, names, metadata)
     elif framework in ("trl", "ms-swift"):
         implied = _trl_settings(store, names, metadata)
     if store.has("clip_ratio"):
@@ -31,7 +35,9 @@ def setup_of(store: RowStore, run: Run, choice: Choice, metadata: LogMetadata) -
         implied["clips_updates"] = bool((clip_ratios > 0).any())
     if not run.numbered and share_logged(store, run) < 1:
         implied["begins_midway"] = True
-    return Setup(framework, metadata.versions.get(framework), implied | metadata.settings)
+    return Setup(
+        framework, metadata.versions.get(framework), implied | {**choice.framework.settings, **metadata.settings}
+    )
 
 
 def _verl_settings(store: RowStore, names: set[str], metadata: LogMetadata) -> dict[str, Any]:

@@ -58,7 +58,7 @@ CASES = [
     Case(logs.tinker_console, "tinker", "beta truncated_share clip_ratio grad_norm loss", "sampler_kl", 0),
     Case(logs.prime_rl_export, "prime-rl", "beta kl clip_ratio step_seconds", "sampler_kl", 0, False),
     Case(logs.prime_rl_file, "prime-rl", "beta kl clip_ratio step_seconds", "sampler_kl", 0, False),
-    Case(logs.prime_rl_console, "prime-rl", f"{BARE} length", "sampler_kl", 0, False),
+    Case(logs.prime_rl_console, "prime-rl", f"{BARE} length step_seconds", "sampler_kl", 0, False),
     Case(logs.slime_console, "slime", "tied_share beta step_seconds", "sampler_gap", 0, False),
     Case(logs.slime_console_with_two_updates, "slime", "tied_share beta step_seconds", "sampler_gap", 0, False),
     Case(logs.nemo_rl_events, "nemo-rl", "tied_share beta clip_ratio", "sampler_kl", states_its_plan=False),
@@ -89,7 +89,7 @@ def test_each_metric_is_read_from_its_own_name_and_from_no_other(case, tmp_path)
     assert log.planned_steps == (PLANNED if case.states_its_plan else None)
     for name in sorted(case.holds):
         expected = [getattr(truth, name) for truth in run]
-        assert [getattr(row, name) for row in rows] == pytest.approx(expected, rel=1e-5), name
+        assert [getattr(row, name) for row in rows] == pytest.approx(expected), name
     # ms-swift's time a step is worked out from its clock.
     for name in sorted(FIELDS - case.holds - {"step_seconds"}):
         assert {getattr(row, name) for row in rows} == {None}, name
@@ -178,7 +178,7 @@ def test_advice_on_cut_off_completions_names_the_frameworks_limit(write, setting
     ],
 )
 def test_advice_on_tied_groups_names_the_frameworks_group_size(write, setting, tmp_path):
-    diagnosis = diagnose(BY_WRITER[write].file(tmp_path, sound_run(tied_share=62 / 64, reward=0.1)))
+    diagnosis = diagnose(BY_WRITER[write].file(tmp_path, sound_run(tied_share=62 / 64)))
     assert setting in problems(diagnosis)["no_signal"].advice
 
 
