@@ -17,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import psutil
 
@@ -33,7 +34,7 @@ REPEATS = 5
 _MEASURED = """
 import resource, subprocess, sys, time
 began = time.perf_counter()
-output = subprocess.run(sys.argv[1:], stdout=subprocess.PIPE, text=True, check=True).stdout
+output = subprocess.run(sys.argv[1:], stdout=subprocess.PIPE, text=True).stdout
 print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024, output[:20])
 """
 
@@ -135,6 +136,34 @@ def million(scratch: Path, text: RealText) -> Iterator[str]:
         yield f"Without Python's start and the imports, the search {name} takes {seconds:.2f} s."
 
 
+def imports(scratch: Path, text: RealText) -> Iterator[str]:
+    """A million rollouts in one file, with those of each step spread over it, as ranks may write them."""
+    dump = scratch / "dump" / "rollouts.jsonl"
+    dump.parent.mkdir()
+    with dump.open("w", encoding="utf-8") as file:
+        for rank in range(2):
+            for step in range(1, 501):
+                round_: dict[str, Any] = text.round(1_000, 2_000)
+                for prompt, texts, right in zip(
+                    round_["prompts"], round_["completions"], round_["rewards"]["right"], strict=True
+                ):
+                    for completion, reward in zip(texts, right, strict=True):
+                        row = {"step": step, "rank": rank, "prompt": prompt, "completion": completion, "reward": reward}
+                        file.write(json.dumps(row, ensure_ascii=False) + "\n")
+    ours = (sys.executable, "-m", "grpo_guard")
+    commands = {
+        "`import`": (*ours, "import", dump, "--reports", scratch / "reports"),
+        "`diagnose`": (*ours, "diagnose", dump),
+        "`rollouts`": (*ours, "rollouts", dump, "--match", PATTERN, "--count"),
+    }
+    rows = []
+    for name, command in commands.items():
+        seconds, megabytes, _ = _measure(command)
+        rows.append((name, f"{seconds:,.0f}", f"{megabytes:,.0f}"))
+    yield f"The dump has {dump.stat().st_size / 1e6:,.0f} MB, and {load_rollouts(scratch / 'reports', steps=(500, 500)).num_rows:,} rollouts a step."
+    yield table(("command", "seconds", "peak MB"), rows)
+
+
 def _train_a_million(reports: Path, dump: Path, text: RealText) -> None:
     with guard_loop(loop := IdleLoop(), max_steps=500, reports_dir=reports) as run:
         for _ in range(500):
@@ -157,7 +186,7 @@ def _measure(command: Sequence[object]) -> tuple[float, float, str]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (steps, hung, million)}
+    parts = {part.__name__: part for part in (steps, hung, million, imports)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dumps", type=Path, help="a folder of real rollouts, as *.jsonl.gz with a `completion`")
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))

@@ -24,11 +24,11 @@ if TYPE_CHECKING:
     from grpo_guard.callbacks.sinks import SinkCallback, StreamCallback
     from grpo_guard.callbacks.stability import GRPOStabilityCallback
     from grpo_guard.callbacks.stopping import EarlyStopping, OptunaPruning
+    from grpo_guard.ingest.rollout_folder import load_rollouts
     from grpo_guard.pipeline.diagnosis import diagnose
     from grpo_guard.rewards.histories import attach_histories
     from grpo_guard.standalone.audit_sampler import RolloutAuditSampler
     from grpo_guard.standalone.training_monitor import TrainingMonitor
-    from grpo_guard.store.search import load_rollouts
 
 __all__ = [
     "BestCheckpointKeeper",
@@ -66,7 +66,7 @@ _MODULES = {
     "diagnose": "pipeline.diagnosis",
     "guard": "attach",
     "guard_loop": "adapters.loop.run",
-    "load_rollouts": "store.search",
+    "load_rollouts": "ingest.rollout_folder",
     "prompt_filter": "audit.prompt_ledger",
 }
 _TRAIN_EXTRA = ("accelerate", "torch", "transformers", "trl")

@@ -16,6 +16,7 @@ ON_A_THREAD = (
     "adapters/trl/test_capture.py",
     "adapters/trl/test_causes.py",
     "adapters/trl/test_checks.py",
+    "adapters/trl/test_dumps.py",
     "adapters/trl/test_interventions.py",
     "adapters/trl/test_other_trainers.py",
     "adapters/trl/test_step_metrics.py",

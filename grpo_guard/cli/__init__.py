@@ -14,9 +14,11 @@ from grpo_guard._core.errors import InputError
 from grpo_guard._core.text import printable
 from grpo_guard.cli.audits import prompts, review
 from grpo_guard.cli.compare import compare
-from grpo_guard.cli.diagnose import diagnose, watch
+from grpo_guard.cli.diagnose import diagnose
+from grpo_guard.cli.importing import import_
 from grpo_guard.cli.packs import proof, verify
 from grpo_guard.cli.rollouts import rollouts
+from grpo_guard.cli.watch import watch
 from grpo_guard.demo.scenario_names import ScenarioName
 
 # Reading a long run makes millions of objects and no circles. By default, collecting would take a third of the time.
@@ -58,8 +60,8 @@ def _register(command: Callable[..., None]) -> None:
             typer.echo(f"Error: {printable(str(error))}", err=True)
             raise typer.Exit(2) from None
 
-    app.command()(guarded)
+    app.command(command.__name__.rstrip("_"))(guarded)
 
 
-for _command in (demo, diagnose, watch, compare, rollouts, review, prompts, proof, verify):
+for _command in (demo, diagnose, watch, compare, rollouts, import_, review, prompts, proof, verify):
     _register(_command)

@@ -8,6 +8,7 @@ import typer
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.json_values import as_text
 from grpo_guard._core.text import count_of, number, one_line
+from grpo_guard.cli.options import REPORTS, Map, Run, name_map, print_notes
 from grpo_guard.proof.contents import MANIFEST
 from grpo_guard.store.catalog import find_run
 from grpo_guard.store.files import json_line, write_atomic
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from grpo_guard.audit.prompt_ledger import PromptRow
 
 LISTED_PROMPTS = 10
-REPORTS = Path("reports")
 
 RunPath = Annotated[Path, typer.Argument(help="A run folder, or a reports folder for its newest run.")]
 SinceStep = Annotated[int, typer.Option(min=0, metavar="STEP", help="Leave out what came before this step.")]
@@ -62,19 +62,30 @@ def review(
 
 
 def prompts(
-    path: RunPath = REPORTS,
+    path: Annotated[
+        Path, typer.Argument(help="A run folder, a reports folder for its newest run, or a dump.")
+    ] = REPORTS,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every prompt's line here, as JSON.")] = None,
     since_step: SinceStep = 0,
     min_groups: Annotated[int, typer.Option(min=1, metavar="N", help="How often a prompt must have tied.")] = 2,
+    run: Run = None,
+    names: Map = None,
 ) -> None:
     """List the prompts that always tie because they are too easy or too hard, and what they cost."""
+    from grpo_guard.ingest.rollout_folder import rollout_folder
+
+    if out is not None:
+        _require_free(out)
+    with rollout_folder(path, name_map(names), run) as (folder, notes):
+        _list_prompts(_open_run(folder), out, since_step, min_groups)
+    print_notes(notes)
+
+
+def _list_prompts(run: RunReader, out: Path | None, since_step: int, min_groups: int) -> None:
     from grpo_guard.audit.prompt_ledger import WASTEFUL, read_ledger, with_prompts
     from grpo_guard.report.summary import PromptSummary
     from grpo_guard.report.wording import wasted_prompt_lines
 
-    run = _open_run(path)
-    if out is not None:
-        _require_free(out)
     ledger = read_ledger(run, since_step=since_step, min_groups=min_groups)
     rows = list(ledger.rows())
     if not rows:

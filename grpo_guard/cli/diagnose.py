@@ -1,16 +1,13 @@
-"""The `diagnose` and `watch` commands. Heavy imports stay inside them, so that `--help` is quick."""
+"""The `diagnose` command. Heavy imports stay inside it, so that `--help` is quick."""
 
 import json
-import sys
-from contextlib import suppress
-from functools import partial
+import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
 from grpo_guard._core.errors import InputError
-from grpo_guard._core.text import one_line
 from grpo_guard.cli.options import (
     AsJson,
     Html,
@@ -51,8 +48,17 @@ def diagnose(
 
     detectors = detector_choices(mute, tune)
     bounds = reward_bounds(reward_range)
-    result = replay(read_log(path, run, max_steps, name_map(names)), detectors, bounds)
-    _write_page(html, result)
+    log = read_log(path, run, max_steps, name_map(names))
+    if html and log.rollouts:  # the page shows rollouts and audit samples from a run folder
+        from grpo_guard.run.importer import Importer
+
+        with tempfile.TemporaryDirectory() as scratch:
+            with Importer(Path(scratch), detectors, bounds) as importer:
+                result = importer.advance(log)
+            write_page(html, result, importer.folder)
+    else:
+        result = replay(log, detectors, bounds)
+        write_page(html, result)
     if as_json:
         typer.echo(json.dumps(strict(result.diagnosis), indent=2))
     else:
@@ -60,53 +66,8 @@ def diagnose(
     exit_by_verdict([result])
 
 
-def watch(
-    path: LogPath,
-    html: Html = None,
-    mute: Mute = None,
-    tune: Tune = None,
-    run: Run = None,
-    max_steps: MaxSteps = None,
-    reward_range: RewardRange = None,
-    names: Map = None,
-    interval: Annotated[
-        float, typer.Option(min=0.05, max=86_400, help="Seconds between two checks for a change.")
-    ] = 2.0,
-) -> None:
-    """Follow a growing run or log until it ends, or until Ctrl-C."""
-    from rich.console import Console
-
-    from grpo_guard.cli.follow import Follower, changed_lines
-    from grpo_guard.ingest.log import read_log
-    from grpo_guard.report.terminal import diagnosis_text
-
-    if not path.exists():
-        raise InputError(f"Cannot read {path}: there is no such file or folder.")
-    read = partial(read_log, path, run, max_steps, name_map(names))
-    follower = Follower(path, read, detector_choices(mute, tune), reward_bounds(reward_range))
-    last: Replay | None = None
-    problem = InputError(f"{path} has not been read.")
-    with suppress(KeyboardInterrupt):
-        for update in follower.updates(interval):
-            if isinstance(update, InputError):
-                if str(update) != str(problem):
-                    typer.echo(f"Waiting. {one_line(str(update))}", err=True)
-                problem = update
-                continue
-            before, last = last, update
-            _write_page(html, last)
-            if sys.stdout.isatty():
-                Console().clear()
-                typer.echo(diagnosis_text(follower.summary(last)))
-            else:
-                for line in changed_lines(before, last):
-                    typer.echo(line)
-    if last is None:
-        raise problem
-    exit_by_verdict([last])
-
-
-def _write_page(path: Path | None, result: "Replay") -> None:
+def write_page(path: Path | None, result: "Replay", imported: Path | None = None) -> None:
+    """For `--html`."""
     if path is None:
         return
     from grpo_guard.report.html import SIGNATURE, page
@@ -116,4 +77,4 @@ def _write_page(path: Path | None, result: "Replay") -> None:
             head = file.read(1000)
         if head and SIGNATURE.encode() not in head:
             raise InputError(f"{path} exists and is not a page of ours, so it was left alone. Choose another name.")
-    write_atomic(prepare_folder(path.parent) / path.name, page(result))
+    write_atomic(prepare_folder(path.parent) / path.name, page(result, imported))

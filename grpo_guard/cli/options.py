@@ -1,12 +1,14 @@
 """The options that several commands share, and what turns them into arguments."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from grpo_guard._core.errors import InputError
+from grpo_guard._core.text import one_line
 from grpo_guard.detect.verdict import BAD_VERDICTS
 
 if TYPE_CHECKING:
@@ -15,12 +17,15 @@ if TYPE_CHECKING:
 
 REPORTS = Path("reports")
 
-LogPath = Annotated[Path, typer.Argument(help="A run folder, a reports or checkpoint folder, or a log of any kind.")]
+LogPath = Annotated[
+    Path, typer.Argument(help="A run folder, a reports or checkpoint folder, any log, or a dump of rollouts.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with charts and samples.")]
 Mute = Annotated[list[str] | None, typer.Option(metavar="KIND", help="Turn a detector off.")]
 Tune = Annotated[list[str] | None, typer.Option("--set", metavar="KIND.SETTING=NUMBER", help="Tune a detector.")]
 Run = Annotated[str | None, typer.Option(metavar="NAME", help="One of several runs in a file, by name or from 1.")]
+Reports = Annotated[Path, typer.Option(metavar="DIR", help="Where the run folder and latest.md go.")]
 MaxSteps = Annotated[int | None, typer.Option(min=1, help="The planned length, if the log does not state it.")]
 RewardRange = Annotated[
     str | None, typer.Option(metavar="LOW:HIGH", help="The lowest and highest total reward of a rollout, such as -1:2.")
@@ -44,6 +49,12 @@ def name_map(entries: list[str] | None) -> "NameMap":
             raise InputError(f"--map takes FIELD=NAME, such as reward=my_score, not {entry!r}.")
         pairs.append((field.strip().lower(), name.strip()))
     return NameMap.of(pairs)
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    """How a foreign file was read. It goes to stderr, so that a command's result can be piped."""
+    for note in notes:
+        typer.echo(one_line(note, 2000), err=True)
 
 
 def detector_choices(mute: list[str] | None, tune: list[str] | None) -> dict[str, Any]:

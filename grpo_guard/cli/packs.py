@@ -8,6 +8,7 @@ import typer
 
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.text import count_of, one_line
+from grpo_guard.cli.options import REPORTS
 from grpo_guard.proof.contents import MAX_MEBIBYTES, MEBIBYTE, open_pack
 
 if TYPE_CHECKING:
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
 PASSPHRASE = "GRPO_GUARD_KEY_PASSWORD"
 MAX_PROBLEMS = 200
-REPORTS = Path("reports")
 
 
 def proof(

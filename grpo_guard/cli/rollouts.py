@@ -12,6 +12,7 @@ import typer
 
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.text import count_of, number, one_line
+from grpo_guard.cli.options import REPORTS, Map, Run, name_map, print_notes
 from grpo_guard.store.files import json_line
 
 if TYPE_CHECKING:
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 
 LISTED_ROLLOUTS = 20
 SHOWN_CHARACTERS = 400
-REPORTS = Path("reports")
 
 # The weights of a fair sample add up to about the number of all the rollouts.
 _WEIGHT_TOLERANCE = 0.3
@@ -30,7 +30,7 @@ Row = Mapping[str, Any]
 
 def rollouts(
     path: Annotated[
-        Path, typer.Argument(help="A run folder, a reports folder for its newest run, or a pack.")
+        Path, typer.Argument(help="A run folder, a reports folder for its newest run, a pack, or a dump.")
     ] = REPORTS,
     match: Annotated[str | None, typer.Option(metavar="REGEX", help="What the completion must hold.")] = None,
     where: Annotated[
@@ -44,11 +44,22 @@ def rollouts(
     ] = None,
     count: Annotated[bool, typer.Option("--count", help="Only print how many there are.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print each one whole, as a line of JSON.")] = False,
+    run: Run = None,
+    names: Map = None,
 ) -> None:
     """Find rollouts by their text, scores, step, dataset columns or prompt, also while the run trains."""
-    from grpo_guard.store.search import Query, search
+    from grpo_guard.ingest.rollout_folder import rollout_folder
+    from grpo_guard.store.search import Query
 
     query = Query(match, where, _parse_steps(steps), prompt)
+    with rollout_folder(path, name_map(names), run) as (folder, notes):
+        _print_results(folder, query, limit, count=count, as_json=as_json)
+    print_notes(notes)
+
+
+def _print_results(path: Path, query: "Query", limit: int | None, *, count: bool, as_json: bool) -> None:
+    from grpo_guard.store.search import search
+
     if count:
         counts = search(path, query, lambda results: results.counts())
         typer.echo(counts.found)
@@ -56,7 +67,7 @@ def rollouts(
         counts = search(path, query, _json_printer())
     else:
         counts, rows = search(path, query, lambda results: results.spread(limit or LISTED_ROLLOUTS))
-        lines = map(_as_json, rows) if as_json else _listing(counts, rows, match)
+        lines = map(_as_json, rows) if as_json else _listing(counts, rows, query.match)
         for line in lines:
             typer.echo(line)
     for name in counts.passed_over:

@@ -4,18 +4,16 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from grpo_guard.ingest.assembly import log_of
-from grpo_guard.ingest.folders import find_logs
-from grpo_guard.ingest.formats import read_rows
+from grpo_guard.ingest.foreign import ForeignRun
 from grpo_guard.ingest.mapping import NameMap
-from grpo_guard.ingest.metadata import LogError, LogMetadata
-from grpo_guard.ingest.row_store import RowStore
+from grpo_guard.ingest.metadata import LogError
 from grpo_guard.ingest.run_log import Log as Log
 from grpo_guard.records import Setup
 from grpo_guard.stats.columns import in_batches
 from grpo_guard.store import streams
 from grpo_guard.store.catalog import find_guarded_run
 from grpo_guard.store.reader import RunReader
+from grpo_guard.store.run_info import Imported
 
 
 def read_log(path: Path, run: str | None = None, max_steps: int | None = None, names: NameMap | None = None) -> Log:
@@ -29,11 +27,16 @@ def read_log(path: Path, run: str | None = None, max_steps: int | None = None, n
     """
     folder = find_guarded_run(path)
     try:
-        log = _guarded(folder) if folder else _foreign(path, run, names or NameMap())
+        log = _guarded(folder) if folder else ForeignRun(path, run, names or NameMap()).read()
     except LogError as error:
         raise LogError(f"Cannot read {path}: {error}") from None
+    return with_plan(log, max_steps)
+
+
+def with_plan(log: Log, max_steps: int | None) -> Log:
+    """The run with the user's planned number of steps, if there is one, in place of what its log says."""
     if max_steps and not (log.numbered and log.steps_are_updates):
-        raise LogError(f"{path} has no optimizer steps, so a planned number of steps cannot be compared with it.")
+        raise LogError(f"{log.path} has no optimizer steps, so a planned number of steps cannot be compared with it.")
     return replace(log, planned_steps=max_steps or log.planned_steps)
 
 
@@ -41,9 +44,16 @@ def _guarded(folder: Path) -> Log:
     reader = RunReader(folder)
     info = reader.info()
     setup = Setup.of_guarded_run(info.settings, reader.versions())
+    imported = info.imported or Imported()
+    if info.imported:
+        version = reader.versions().get(imported.framework)
+        setup = Setup(imported.framework, str(version) if version else None, setup.settings)
     return Log(
         folder,
-        "run folder",
+        f"imported from {imported.format}" if info.imported else "run folder",
+        numbered=imported.numbered,
+        steps_are_updates=imported.steps_are_updates,
+        notes=info.notes if info.imported else (),
         steps=partial(reader.read, streams.STEPS),
         batches=lambda: in_batches(reader.read(streams.STEPS)),
         planned_steps=info.max_steps or None,
@@ -54,14 +64,3 @@ def _guarded(folder: Path) -> Log:
         info=info,
         name=str(setup.settings.get("run_name") or ""),
     )
-
-
-def _foreign(path: Path, wanted: str | None, names: NameMap) -> Log:
-    metadata = LogMetadata(names)
-    store = RowStore(metadata)
-    files = find_logs(path) if path.is_dir() else [path]
-    for file in files:
-        for row in read_rows(file, metadata):
-            store.add(row)
-
-    return log_of(path, store, metadata, wanted)

@@ -56,6 +56,9 @@ class NameMap:
         """Whether the user has asked that nothing be read for this field."""
         return self.names.get(field_name) == ("",)
 
+    def all_names(self) -> list[str]:
+        return [name for names in self.names.values() for name in names if name]
+
     def missing(self) -> list[str]:
         """The names that no reader has met."""
-        return [name for names in self.names.values() for name in names if name and name not in self.found]
+        return [name for name in self.all_names() if name not in self.found]

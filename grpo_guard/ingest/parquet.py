@@ -1,20 +1,17 @@
-"""Parquet files: the completions that TRL writes with `log_completions`, or a table of steps."""
+"""Parquet files: a table of steps, or the rows of a dump."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
-from grpo_guard.ingest.aliases import known_columns
 from grpo_guard.ingest.log_file import LogFile
 from grpo_guard.ingest.metadata import MAX_FILE_BYTES, MAX_ROWS, LogError, LogMetadata, Row
-from grpo_guard.stats.descriptive import finite_mean
-from grpo_guard.stats.repetition import degenerate_share
 
 if TYPE_CHECKING:
-    from pyarrow.parquet import FileMetaData, ParquetFile
+    import pyarrow
 
-_NO_REWARDS = ("step", "advantage", "advantages", "entropy")
-_BATCH_ROWS = 1024
+_BATCH_ROWS = 512
+# With a buffer, a column is read a page at a time. pandas puts a million rows into one row group.
+_BUFFER_BYTES = 2**20
 
 
 def recognises(log: LogFile) -> bool:
@@ -22,63 +19,47 @@ def recognises(log: LogFile) -> bool:
 
 
 def read(log: LogFile, metadata: LogMetadata) -> Iterator[Row]:
-    """A row for each step. Completions are reduced to their step's means."""
+    """A row for each step."""
+    metadata.format = "parquet table"
+    return rows_of(log)
+
+
+def rows_of(log: LogFile) -> Iterator[Row]:
+    """Every row, without the columns of images and other bytes."""
     import pyarrow
     import pyarrow.parquet
 
     try:
-        table = pyarrow.parquet.ParquetFile(log.binary())
-        _require_within_limits(table.metadata)
-        names = table.schema_arrow.names
-        if "completion" in names:
-            metadata.format = "completions parquet"
-            yield from _step_summaries(table, metadata)
-        else:
-            metadata.format = "parquet table"
-            yield from _rows(table, list(known_columns(names).values()))
+        table = pyarrow.parquet.ParquetFile(log.binary(), buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        sizes = table.metadata
+        size = sum(sizes.row_group(index).total_byte_size for index in range(sizes.num_row_groups))
+        if sizes.num_rows > MAX_ROWS or size > MAX_FILE_BYTES:
+            raise LogError(f"it unpacks to more than the limit of {MAX_ROWS:,} rows or {MAX_FILE_BYTES // 2**30} GiB.")
+        fields = [field for field in table.schema_arrow if "binary" not in str(field.type)]
+        decoders = {field.name: _decoder(field.type) for field in fields if "json" in str(field.type)}
+        for batch in table.iter_batches(_BATCH_ROWS, columns=[field.name for field in fields], use_threads=False):
+            for row in batch.to_pylist():
+                for name, decode in decoders.items():
+                    row[name] = decode(row[name])
+                yield row
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise LogError(f"it is not a whole parquet file: {error}") from None
 
 
-def _require_within_limits(sizes: "FileMetaData") -> None:
-    size = sum(sizes.row_group(index).total_byte_size for index in range(sizes.num_row_groups))
-    if sizes.num_rows > MAX_ROWS or size > MAX_FILE_BYTES:
-        raise LogError(f"it unpacks to more than the limit of {MAX_ROWS:,} rows or {MAX_FILE_BYTES // 2**30} GiB.")
+def _decoder(kind: "pyarrow.DataType") -> Callable[[object], object]:
+    """For a type with JSON in it. `datasets` stores chat messages so, where they differ in their keys."""
+    import json
 
+    import pyarrow
 
-def _rows(table: "ParquetFile", columns: list[str]) -> Iterator[dict[str, Any]]:
-    for batch in table.iter_batches(_BATCH_ROWS, columns=columns):
-        yield from batch.to_pylist()
-
-
-def _step_summaries(table: "ParquetFile", metadata: LogMetadata) -> Iterator[Row]:
-    from pyarrow.types import is_floating
-
-    functions = []
-    for field in table.schema_arrow:
-        if is_floating(field.type) and field.name not in _NO_REWARDS:
-            functions.append(field.name)
-    others = [name for name in ("step", "prompt", "completion", "advantage") if name in table.schema_arrow.names]
-    for step, rows in groupby(_rows(table, others + functions), key=lambda row: row.get("step")):
-        rollouts = list(rows)
-        metadata.completions = (metadata.completions or 0) + len(rollouts)
-        summary: Row = {}
-        for name in functions:
-            summary[f"rewards/{name}/mean"] = finite_mean(rollout[name] for rollout in rollouts)
-        summary["tied_share"] = _zero_variance_share(rollouts, functions)
-        summary["degenerate_share"] = degenerate_share([rollout["completion"] for rollout in rollouts])
-        summary["step"] = step
-        yield summary
-
-
-def _zero_variance_share(rollouts: Sequence[Row], functions: Sequence[str]) -> float | None:
-    """The file has no group id, so a group is a run of neighbours with the same prompt."""
-    scores = ["advantage"] if "advantage" in rollouts[0] else functions
-    tied = []
-    for _, group in groupby(rollouts, key=lambda rollout: rollout.get("prompt")):
-        outcomes = []
-        for rollout in group:
-            outcomes.append(repr([rollout[name] for name in scores]))  # as text, so that NaN equals NaN
-        if len(outcomes) > 1:
-            tied.append(len(set(outcomes)) == 1)
-    return finite_mean(tied)
+    if pyarrow.types.is_list(kind) or pyarrow.types.is_large_list(kind):
+        decode_item = _decoder(kind.value_type)
+        return lambda items: list(map(decode_item, items)) if isinstance(items, list) else items
+    if pyarrow.types.is_struct(kind):
+        by_name = {field.name: _decoder(field.type) for field in kind}
+        return lambda item: (
+            {name: by_name[name](part) for name, part in item.items()} if isinstance(item, dict) else item
+        )
+    if getattr(kind, "extension_name", "") == "arrow.json":
+        return lambda text: json.loads(text) if isinstance(text, str) else text
+    return lambda value: value

@@ -5,9 +5,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from grpo_guard.records import Setup, StepMetrics
+from grpo_guard.records import Round, Setup, StepMetrics
 from grpo_guard.stats.columns import Columns
 from grpo_guard.store.run_info import RunInfo
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """What a dump adds to a run."""
+
+    records: Callable[[], Iterator[Round | StepMetrics]]  # in order, each step after its rounds, which have no index
+    checks: tuple[str, ...]  # the names of its independent checks
+    is_alone: bool  # with no log beside it
+    has_text: bool
+    has_total: bool  # and not only the functions' scores
 
 
 @dataclass(frozen=True)
@@ -23,9 +34,10 @@ class Log:
     finished: bool = False
     settings: Mapping[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # what was left out or assumed
-    completions: int | None = None  # set for a file of completions
     steps_are_updates: bool = True  # False for W&B's own counter
     setup: Setup = field(default_factory=Setup)
     error: str | None = None  # what the run crashed with
     info: RunInfo | None = None  # set for a guarded run, whose folder is `path`
     name: str = ""  # that its owner gave the run, such as TRL's `run_name`
+    rollouts: Rollouts | None = None  # set for a foreign run that has a dump
+    past: object = None  # of a foreign run that is followed: the same object for as long as it has only grown

@@ -14,6 +14,7 @@ from grpo_guard.detect.run_curves import RunCurves
 from grpo_guard.detect.settings import not_checked, require_valid
 from grpo_guard.detect.verdict import cleared_findings, open_findings, verdict_of
 from grpo_guard.ingest.log import Log, read_log
+from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.pipeline.replay import Replayer
 from grpo_guard.records import Finding, Verdict
 from grpo_guard.store.run_info import RunInfo
@@ -24,7 +25,7 @@ class Diagnosis:
     """What `diagnose` returns, and `grpo-guard diagnose --json` prints."""
 
     verdict: Verdict
-    rows: int  # this and the next four describe the training rows that have a reward
+    rows: int  # this and the next four describe the training rows that have a reward; of a dump, the rollouts
     first_step: int | None
     last_step: int | None
     reward_first: float | None
@@ -51,14 +52,16 @@ def diagnose(
     detectors: Mapping[str, Any] | None = None,
     run: str | int | None = None,
     reward_range: tuple[float, float] | None = None,
+    names: Mapping[str, str] | None = None,
 ) -> Diagnosis:
     """Judge a run, as `grpo-guard diagnose` does.
 
     Args:
-        path: A run folder, a reports folder, a pack's folder, a checkpoint, or a log in any format of docs/logs.md.
+        path: A run folder, a reports folder, a pack's folder, a checkpoint, or a log or a dump as in docs/logs.md.
         detectors: Which detectors to tune, mute or add, by kind, as in `guard()`.
         run: One of several runs in a file: its name, or its number from 1.
         reward_range: The lowest and highest total reward that a rollout can get. It replaces a stored run's own.
+        names: What `--map` says: a foreign file's name for a field, such as {"reward": "my_score"}.
 
     Raises:
         ValueError: The path cannot be read as a run, or `detectors` or `reward_range` is wrong.
@@ -66,7 +69,7 @@ def diagnose(
     detectors = detectors or {}
     require_valid(detectors, ())
     GuardSettings(reward_range=reward_range)  # raises for a wrong one, before a long log is read
-    log = read_log(Path(path), None if run is None else str(run))
+    log = read_log(Path(path), None if run is None else str(run), names=NameMap.of((names or {}).items()))
     return replay(log, detectors, reward_range).diagnosis
 
 
@@ -86,12 +89,15 @@ def advance(replayer: Replayer, log: Log) -> Replay:
     last_step, reward_last = rewarded.last or (None, None)
     if not log.numbered:
         first_step = last_step = None
-    if log.completions is not None:  # a file of completions holds no total reward, only the functions' scores
-        reward_first = reward_last = None
+    rows = rewarded.count
+    if log.rollouts and log.rollouts.is_alone:
+        rows = replayer.rollouts
+        if not log.rollouts.has_total:
+            reward_first = reward_last = None
     fault_notes = [f"Failed while {fault.where}: {fault.error}" for fault in replayer.faults.entries()]
     diagnosis = Diagnosis(
         verdict=verdict_of(findings),
-        rows=log.completions or rewarded.count,
+        rows=rows,
         first_step=first_step,
         last_step=last_step,
         reward_first=reward_first,

@@ -1,7 +1,8 @@
 """Feeds a stored run or a foreign log through the same pipeline as a live run."""
 
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -88,6 +89,7 @@ class Replayer:
         detectors: The user's choices, as in `guard()`. They replace the run's own, kind by kind.
         reward_range: The lowest and highest reward that a rollout can get, in place of the run's own.
         audits: Whether to choose the audit samples again too. That needs the run's text.
+        listener: Gets each round, each step or batch of steps, and each change of a finding, once it has been judged.
     """
 
     def __init__(
@@ -97,7 +99,9 @@ class Replayer:
         *,
         reward_range: tuple[float, float] | None = None,
         audits: bool = False,
+        listener: Callable[[Round | StepMetrics | Columns | Finding], None] = lambda record: None,
     ) -> None:
+        self._listener = listener
         self._log = log
         self._range_now = reward_range
         self._chosen_now = detectors
@@ -125,20 +129,28 @@ class Replayer:
         self._policy = _RecordedPolicy(self._past.rollbacks)
         self._pipeline = Pipeline(self._judge, self._policy, self.faults)
         self._judge.begin()
+        self.rollouts = 0  # of a dump, in training
+        self._round_counts: Counter[str] = Counter()
         self._last_step = 0
         self._steps_seen = 0
         self._last_round_step: int | None = None
         self._saw_everything = with_rounds and self._past.keeps_infinities
 
     def can_follow(self, log: Log) -> bool:
-        """Whether `log`, read a moment ago, is the same run folder with nothing but new records in it."""
-        if log.info is None or (log.path, log.planned_steps) != (self._log.path, self._log.planned_steps):
+        """Whether `log`, read a moment ago, is the same run with nothing but new records in it."""
+        if log.info is None:
+            return log.past is not None and log.past is self._log.past
+        if (log.path, log.planned_steps) != (self._log.path, self._log.planned_steps):
             return False
         return _read_past(self._reader, log.info) == self._past
 
     def advance(self, log: Log) -> None:
         """Take the records that are new. `log` is the first one, or one that `can_follow` has accepted."""
         self._log = log
+        if log.rollouts:
+            for foreign in log.rollouts.records():
+                self._add_foreign(foreign)
+            return
         if self._with_rounds:
             try:
                 has_ended = log.finished or bool(log.info and log.info.silent)
@@ -153,7 +165,8 @@ class Replayer:
                 self._begin(with_rounds=False)  # a damaged round must not cost the run its verdict
                 self.notes = (f"Only the curves were judged again. {error}",)
         if self._past.rollbacks or user_detectors(self.settings.detectors):
-            for row in self._reader.read_new(streams.STEPS) if log.info else log.steps():
+            foreign_rows = (row for batch in self._new_batches() for row in batch.rows())
+            for row in self._reader.read_new(streams.STEPS) if log.info else foreign_rows:
                 self._add(row)
             return
         for batch in self._new_batches():
@@ -163,6 +176,7 @@ class Replayer:
             self._judge.add_batch(batch)
             self._last_step = batch.steps[-1]
             self._steps_seen += len(batch.steps)
+            self._listener(batch)
 
     def findings(self) -> tuple[list[Finding], RunCurves]:
         """The findings and the curves as they would be if the run ended here. The replay itself can go on."""
@@ -194,11 +208,23 @@ class Replayer:
             if self._audits:
                 self._audits.on_round(record)
 
+    def _add_foreign(self, record: Round | StepMetrics) -> None:
+        """A step of a dump already holds the score of an evaluation's round, so the judge is not shown that."""
+        if isinstance(record, StepMetrics):
+            self._add_step(record)
+            return
+        self._round_counts[record.split] += 1
+        round_ = replace(record, index=self._round_counts[record.split])
+        if round_.split == "train":
+            self.rollouts += sum(len(group.rollouts) for group in round_.groups)
+            self._add(round_)
+        self._listener(round_)
+
     def _add_step(self, row: StepMetrics) -> None:
         had_text = row.degenerate_share is not None  # only rollouts give it
         if had_text and self._last_round_step != row.step:
             self._saw_everything = False
-        outcome = self._pipeline.step(row)
+        outcome = self._pipeline.step(row, is_complete=self._log.rollouts is not None)
         self.rewarded.add([row.step], [outcome.row.reward])
         self.checked_steps.update(name for name, score in outcome.row.checks.items() if is_finite(score))
         self._last_step = row.step
@@ -207,11 +233,22 @@ class Replayer:
             self._judge.on_resume()
         if self._audits:
             self._audits.on_step(row.step, outcome.changes)
+        self._listener(outcome.row)
+        for finding in outcome.changes:
+            self._listener(finding)
 
     def _new_batches(self) -> Iterator[Columns]:
-        if self._log.info is None:
-            return self._log.batches()
-        return in_batches(self._reader.read_new(streams.STEPS))
+        if self._log.info is not None:
+            yield from in_batches(self._reader.read_new(streams.STEPS))
+            return
+        for batch in self._log.batches():
+            seen = bisect_right(batch.steps, self._last_step) if self._steps_seen else 0
+            if not seen:
+                yield batch
+            elif seen < len(batch.steps):
+                rest = Columns()
+                rest.add(batch, seen, len(batch.steps))
+                yield rest
 
     def _finished_judge(self) -> tuple[Judge, list[Finding]]:
         # The log of faults holds a lock, and a user's detector may hold anything. Neither is copied.

@@ -1,7 +1,7 @@
 """The quick half of the pipeline: records go to the judge, and its findings to a policy, which gives the actions."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from grpo_guard._core.faults import FaultLog
@@ -46,9 +46,17 @@ class Pipeline:
             case Action(kind="veto"):
                 self._judge.on_veto()
 
-    def step(self, row: StepMetrics) -> StepOutcome:
-        """Take an optimizer step: judge it, choose the actions, and settle the findings in their light."""
-        row = self._judge.complete(row)
+    def step(self, row: StepMetrics, *, is_complete: bool = False) -> StepOutcome:
+        """Take an optimizer step: judge it, choose the actions, and settle the findings in their light.
+
+        Args:
+            row: Its metrics.
+            is_complete: Whether it has its own word on the rollouts, of which the rounds may be only a sample.
+        """
+        completed = self._judge.complete(row)
+        if is_complete:
+            completed = replace(row, decisions=row.decisions or completed.decisions)
+        row = completed
         assessment = self._judge.assess(row)
         decision = Decision()
         with self._faults.shield("judging a step"):

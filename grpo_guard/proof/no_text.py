@@ -126,6 +126,7 @@ class AllowList:
             faults=each(record(where=unquoted, error=error)),
             resumes=each(self._resume),
             parent=record(run_id=name),
+            imported=record(format=name, framework=name),
             lost=by_name(number),
         )
         return rule(row)

@@ -151,7 +151,7 @@ class SummaryBuilder:
             path=log.path,
             format=log.format,
             rows=diagnosis.rows,
-            rows_are_completions=log.completions is not None,
+            rows_are_completions=bool(log.rollouts and log.rollouts.is_alone),
             first_step=diagnosis.first_step,
             last_step=diagnosis.last_step,
             settings=log.settings,

@@ -23,11 +23,11 @@ SIGNATURE = '<meta name="generator" content="grpo-guard">'
 _SCRIPTS = ("uplot/uPlot.iife.min.js", "page_charts.js", "page_rollouts.js")
 
 
-def page(replay: Replay) -> str:
-    """The page of a diagnosed run or log."""
+def page(replay: Replay, imported: Path | None = None) -> str:
+    """The page of a diagnosed run or log. That of a dump shows its rollouts from the folder it was `imported` to."""
     info = replay.log.info
     if info is None:
-        return render_page(summarize_replay(replay, page_curves()))
+        return render_page(summarize_replay(replay, page_curves()), RunReader(imported) if imported else None)
     reader = RunReader(replay.log.path)
     builder = SummaryBuilder(info.guard.group_by, page_curves())
     builder.read(reader)

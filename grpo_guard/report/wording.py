@@ -63,7 +63,7 @@ ILLUSTRATIONS = {
     "frozen_weights": ("changed_share",),
     "lost_updates": ("changed_share",),
     "importance_ratio_collapse": ("importance_ratio",),
-    "sampler_mismatch": ("sampler_gap",),
+    "sampler_mismatch": ("sampler_gap", "sampler_probability_gap", "sampler_kl"),
     "slowdown": ("step_seconds",),
     "memory_growth": ("memory_gb", "host_memory_gb"),
 }
@@ -199,6 +199,8 @@ def overview(summary: RunSummary) -> Overview:
 
 def run_status(info: RunInfo) -> str:
     """The stored status, unless the process has died without a word."""
+    if info.imported and info.status != "crashed":
+        return "watched" if info.status == "running" and not info.silent else "imported"
     if info.silent:
         return "not responding"
     return info.status
@@ -239,6 +241,12 @@ def _progress(summary: RunSummary, info: RunInfo) -> str:
     text = f"Step {info.step:,}"
     if info.max_steps > 0:
         text = f"{bar(info.step / info.max_steps)} step {info.step:,} of {info.max_steps:,}"
+    if info.imported:
+        rollouts = f", {count_of(summary.rollouts, 'rollout')}" if summary.rollouts else ""
+        ending = info.reason or "Finished." if info.status == "finished" else ""
+        if info.status == "running" and info.imported.changed_at:
+            ending = f"Its files last had something new at {info.imported.changed_at:%Y-%m-%d %H:%M:%S} UTC."
+        return f"{text}{rollouts}. {ending}".strip()
     if summary.steps:
         text += f", {count_of(summary.rollouts, 'rollout')} in {duration(summary.timing.total)}"
     pace = summary.timing.recent_step
@@ -250,6 +258,9 @@ def _progress(summary: RunSummary, info: RunInfo) -> str:
 
 
 def _actions_taken(summary: RunSummary, info: RunInfo) -> str:
+    if info.imported:
+        source = f"{info.imported.source} ({info.imported.format})".strip()
+        return f"It had no part in training. The run was imported from {source}."
     settings = info.guard
     clauses = []
     for (kind, applied), verb in _VERBS.items():
@@ -280,7 +291,7 @@ def _blind_spots(summary: RunSummary, info: RunInfo) -> tuple[str, ...]:
     lines = []
     if summary.steps:
         lines += not_checked_lines(summary, leave_out=_RARELY_NEEDED)
-    if summary.steps < info.step:
+    if summary.steps < info.step and not info.imported:
         lines.append(f"{count_of(info.step - summary.steps, 'step')} that the records do not hold.")
     if summary.unscored_rollouts:
         unscored = count_of(summary.unscored_rollouts, "rollout")

@@ -11,6 +11,7 @@ from grpo_guard.store.reader import RunReader
 from grpo_guard.store.run_info import RunInfo, now
 
 PACK_RECORDS = "records"  # the run folder inside a proof pack
+_IMPORT = "`grpo-guard import` makes one of another tool's log or dump."
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,10 @@ def find_run(path: Path) -> Path:
     if is_run_folder(path):
         return path
     if not path.is_dir():
-        raise InputError(f"{path} is not a folder. Give a run folder, or the reports folder that holds one.")
+        raise InputError(f"{path} is not a folder. Give a run folder, or the reports folder that holds one. {_IMPORT}")
     runs = RunCatalog(path).runs()
     if not runs:
-        raise InputError(f"No run in {path}. Train with guard(trainer), or try `grpo-guard demo`.")
+        raise InputError(f"No run in {path}. Train with guard(trainer), or try `grpo-guard demo`. {_IMPORT}")
     if runs[0].error:  # an older run must not stand in for it in silence
         raise InputError(runs[0].error)
     return runs[0].folder

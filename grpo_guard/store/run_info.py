@@ -45,6 +45,18 @@ class Parent:
 
 
 @dataclass(frozen=True)
+class Imported:
+    """Where the records come from, of a run that the guard had no part in."""
+
+    source: str = ""  # the name of a file or a folder
+    format: str = ""
+    framework: str = ""
+    numbered: bool = True  # False where the source has no steps, and its rows were counted
+    steps_are_updates: bool = True
+    changed_at: datetime | None = None  # when `watch` last found something new
+
+
+@dataclass(frozen=True)
 class RunInfo:
     """The content of `run.json`."""
 
@@ -65,6 +77,7 @@ class RunInfo:
     parent: Parent | None = None
     lost: Mapping[str, int] = field(default_factory=dict)  # records that were never stored, by their kind in faults.py
     text_weight: int = 1  # past its budget, one group in so many keeps its text
+    imported: Imported | None = None
 
     @property
     def guard(self) -> GuardSettings:

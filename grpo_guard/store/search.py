@@ -15,7 +15,6 @@ import duckdb
 
 from grpo_guard._core.errors import InputError
 from grpo_guard.store import streams
-from grpo_guard.store.catalog import find_guarded_run, find_run
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rollout_files import METADATA_KEY, RolloutFile, common_type, with_steady_files
 
@@ -54,34 +53,9 @@ class Counts:
     passed_over: tuple[str, ...]  # the long names of what the condition may have meant by a short one
 
 
-def load_rollouts(
-    path: str | os.PathLike[str],
-    *,
-    match: str | None = None,
-    where: str | None = None,
-    steps: Steps | None = None,
-    prompt: str | None = None,
-) -> "pa.Table":
-    """A run's rollouts as an Arrow table, in the order in which they were generated, those of evaluations last.
-
-    docs/formats.md lists the columns. Where the text was thinned, weight each row by its `weight`.
-
-    Args:
-        path: A run folder, a reports folder for its newest run, or a pack's folder. The run may be going on.
-        match: A regular expression, in RE2's syntax, that the completion must hold.
-        where: A condition in DuckDB's SQL, such as "reward > 0.5 AND checks.strict = 0 AND task_id = 'sums'".
-        steps: The first and the last step. Either may be None.
-        prompt: A prompt's id, or a piece of its text.
-
-    Raises:
-        ValueError: The path holds no run, or `match` or `where` is wrong.
-    """
-    return search(Path(path).expanduser(), Query(match, where, steps, prompt), Results.table)
-
-
-def search(path: Path, query: Query, read: Callable[["Results"], T]) -> T:
+def search(folder: Path, query: Query, read: Callable[["Results"], T]) -> T:
     """Call `read` with the results of a query. It is called again if a live run replaces a file meanwhile."""
-    reader = RunReader(find_guarded_run(path) or find_run(path))
+    reader = RunReader(folder)
     reader.info()  # raises for a damaged run, and for one that a later release wrote
     with ExitStack() as stack:
 

@@ -44,6 +44,10 @@ class RunWriter:
         """Add a record to a JSON Lines stream: all of it or nothing."""
         append_bytes(self.folder / stream.file, self._masked(json_line, record))
 
+    def append_all(self, stream: Stream[object], records: Iterable[object]) -> None:
+        """The same for many records, in one write."""
+        append_bytes(self.folder / stream.file, b"".join(self._masked(json_line, record) for record in records))
+
     def replace_lines(self, stream: Stream[object], records: Iterable[object], *, durable: bool = False) -> None:
         """Replace all the records of a JSON Lines stream. `durable` also waits for the disk."""
         lines = [self._masked(json_line, record) for record in records]

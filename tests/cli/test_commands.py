@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from benchmarks.scenarios.simulated import write_trl_log
 from grpo_guard.cli import app
 from tests.detect.support import run
-from tests.support import HOSTILE, ROOT, python, strict_json
+from tests.support import HOSTILE, python, strict_json
 
 KEYS = {"verdict", "rows", "first_step", "last_step", "reward_first", "reward_last", "findings", "not_checked"}
 
@@ -80,7 +80,9 @@ def test_watch_follows_a_log_that_grows(bad, ending):
     lines = bad.read_text().splitlines(keepends=True)
     bad.write_text("")
     command = [sys.executable, "-m", "grpo_guard", "watch", bad, "--interval", "0.05"]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+    with subprocess.Popen(
+        command, cwd=bad.parent, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
         try:
             said = [process.stdout.readline()]
             for part, last in ((lines[:5], "step 5 "), (lines[5:30], "step 30 "), (lines[30:], "step 60 ")):

@@ -30,12 +30,18 @@ class Parent(Struct):
     step: Count
 
 
+class Imported(Struct):
+    source: str = ""
+    format: str = ""
+
+
 class RunHistory(Struct):
     """What `run.json` has gained in its format 2."""
 
     format_version: int = 1
     parent: Parent | None = None
     lost: dict[str, Count] = {}
+    imported: Imported | None = None
 
 
 def assess(evidence: Evidence, terms: Terms) -> Assessment:
@@ -50,6 +56,13 @@ def summary_file(assessment: Assessment, evidence: Evidence, terms: Terms) -> by
 
 
 def _history_news(history: RunHistory) -> Iterator[BadNews]:
+    if history.imported is not None:
+        source = line(f"{history.imported.source} ({history.imported.format})".strip(), 200)
+        yield BadNews(
+            "gap",
+            f"The run was imported from {source}. The guard did not watch it train, so its records are only as true "
+            "and as whole as those files.",
+        )
     if history.parent is not None:
         parent = f"step {history.parent.step} of {line(history.parent.run_id, 100)}"
         yield BadNews("resume", f"The run branched off from {parent}, and no claim covers that run.")

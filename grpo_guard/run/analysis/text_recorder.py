@@ -57,7 +57,7 @@ class TextRecorder:
     The first task after a restart may have been half done. So each part of a round is skipped if it is stored.
     """
 
-    def __init__(self, opening: Opening, dispatch: Dispatch, faults: FaultLog) -> None:
+    def __init__(self, opening: Opening, dispatch: Dispatch | None, faults: FaultLog) -> None:
         self._opening = opening
         self._folder = opening.folder
         self._faults = faults
@@ -101,7 +101,7 @@ class TextRecorder:
         match task:
             case Parcel():
                 with self._faults.shield("recording a round", {ROLLOUTS: task.rollouts}):
-                    self._add_round(task, hurry=hurry)
+                    self.add_round(task.masked(), with_text=task.has_text, hurry=hurry)
             case StepTaken() if task.step > self._newest_step:
                 with self._faults.shield("recording a step"):
                     self._monitor.log_step(task.step, task.metrics, task.guardrail)
@@ -128,14 +128,14 @@ class TextRecorder:
                     self._report.write(self._reader.info())
         return None
 
-    def refresh(self, *, is_idle: bool) -> None:
-        """Call after each task, and a few times a second while there is none."""
+    def refresh(self, *, is_idle: bool, at_once: bool = False) -> None:
+        """Call after each task, and a few times a second while there is none. The report waits unless `at_once`."""
         if self._has_finished:
             return
         if is_idle and self._store:
             with self._faults.shield("storing the text"):
                 self._store.widen_one()
-        if not self._report.may_write():
+        if not (at_once or self._report.may_write()):
             return
         with self._faults.shield("refreshing the report"):
             self._report.follow(self._reader, _FROM_THE_TRAINER)
@@ -219,12 +219,14 @@ class TextRecorder:
                 if time.monotonic() > deadline:
                     return
 
-    def _add_round(self, parcel: Parcel, *, hurry: bool) -> None:
-        round_ = with_prompt_ids(with_ids(parcel.masked()))
+    def add_round(self, round_: Round, *, with_text: bool = True, hurry: bool = False) -> None:
+        """Store and audit a round that is masked."""
+        round_ = with_prompt_ids(with_ids(round_))
+        rollouts = sum(len(group.rollouts) for group in round_.groups)
         numbers = without_text(round_)
-        keeps_text = parcel.has_text and self._settings.keep_text is not False
+        keeps_text = with_text and self._settings.keep_text is not False
         # The text goes first, so that whoever reads a line of the JSON Lines finds its text too.
-        texts_lost = parcel.rollouts * keeps_text
+        texts_lost = rollouts * keeps_text
         with self._faults.shield("storing the text"):
             if self._store:
                 self._store.add(round_ if keeps_text else numbers)
@@ -232,25 +234,25 @@ class TextRecorder:
         is_stored = round_.index <= self._stored[round_.split]
         if not is_stored:
             self._report.add(numbers)
-            with self._faults.shield(f"writing {streams.ROUNDS[round_.split].file}", {ROLLOUTS: parcel.rollouts}):
+            with self._faults.shield(f"writing {streams.ROUNDS[round_.split].file}", {ROLLOUTS: rollouts}):
                 self._writer.append(streams.ROUNDS[round_.split], numbers)
                 self._faults.lose({TEXTS: texts_lost})  # only now, so that no rollout counts twice
         if round_.split == "train" and not (is_stored and self._monitor.newest_batch() >= round_.index):
             with self._faults.shield("analysing a round"):
-                self._analyse(round_, parcel, hurry=hurry)
+                self._analyse(round_, rollouts, with_text=with_text, hurry=hurry)
         if self._store:
             with self._faults.shield("storing the text"):
                 self._store.tidy()
 
-    def _analyse(self, round_: Round, parcel: Parcel, *, hurry: bool) -> None:
+    def _analyse(self, round_: Round, rollouts: int, *, with_text: bool, hurry: bool) -> None:
         self._spared.add_round(round_)
-        if not parcel.has_text:
+        if not with_text:
             self._analysis.on_round_without_text(round_)
             return
         self._recent.add(self._analysis.with_sound_histories(round_))
         self._publish(self._analysis.on_round(round_, ranks=not hurry))
         if hurry and self._settings.audit_budget:
-            self._faults.lose({UNRANKED: parcel.rollouts})
+            self._faults.lose({UNRANKED: rollouts})
 
     def _finish(self, info: RunInfo) -> None:
         self._has_finished = True

@@ -1,0 +1,103 @@
+"""One rollout of a dump, between its file and its group."""
+
+from typing import Any, NamedTuple
+
+from grpo_guard._core.json_values import to_plain
+from grpo_guard.ingest.dumps import vocabulary
+from grpo_guard.ingest.dumps.flatten import OUTER, SIBLINGS, Leaf, is_chat, plain_name
+from grpo_guard.ingest.dumps.layout import Layout
+from grpo_guard.ingest.dumps.values import is_cut_off, number_of, whole_number
+from grpo_guard.ingest.metadata import LogError
+
+_SCALARS = frozenset((str, int, float, bool))
+
+
+class Entry(NamedTuple):
+    """A tuple, as millions are written to the spool and read back."""
+
+    prompt: Any
+    completion: Any
+    reward: float | None
+    advantage: float | None
+    length: int | None
+    truncated: bool | None
+    group: Any  # the id of its group
+    siblings: int | None  # shared with the others of the list that it stood in
+    others: dict[str, Any]  # the rest of its row: scores by function, checks, and the dataset's columns
+
+
+class EntryMaker:
+    """Reads the rows of one layout."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._taken = {*layout.taken().values(), SIBLINGS}
+
+    def is_rollout(self, leaf: Leaf) -> bool:
+        """A dump may also have a line of settings, or a summary."""
+        return (self._layout.completion or self._layout.reward or self._layout.group or self._layout.prompt) in leaf
+
+    def entry(self, leaf: Leaf) -> Entry:
+        """Raises LogError for a reward that is no number."""
+        layout = self._layout
+        get: Any = leaf.get
+        prompt, completion = _text(get(layout.prompt)), _text(get(layout.completion))
+        if type(completion) is list and completion:
+            prompt, completion = _parted(prompt, completion)
+        group = get(layout.group)
+        if layout.framework == "verl" and type(group) is str:
+            group = group.rsplit("_", 2)[0]  # the rest counts the sessions of a prompt, and their outputs
+        others = {}
+        for name, value in leaf.items():
+            if name in self._taken:
+                continue
+            if type(value) in _SCALARS and (type(value) is str or not name.startswith(OUTER)):
+                others[name] = value
+            elif value is not None and vocabulary.is_answer(name):
+                others[name] = to_plain(value)
+            elif type(value) is list and len(value) == 1 and type(value[0]) is float:
+                others[name] = value[0]
+        return Entry(
+            prompt,
+            completion,
+            checked_number(get(layout.reward), layout.reward),
+            checked_number(get(layout.advantage), layout.advantage),
+            whole_number(get(layout.length)),
+            is_cut_off(get(layout.truncated)),
+            group if type(group) in _SCALARS and group != "" else None,
+            get(SIBLINGS),
+            others,
+        )
+
+
+def checked_number(value: object, name: str | None) -> float | None:
+    if value is None or type(value) is float:
+        return value
+    try:
+        return number_of(value)
+    except ValueError as error:
+        raise LogError(f"{plain_name(name or '')}: {str(value)[:40]!r} {error}.") from None
+
+
+def _text(value: object) -> Any:
+    if value is None or type(value) is str:
+        return value
+    plain = to_plain(value)
+    if is_chat(plain):  # Parquet gives every message the keys of all
+        return [{key: part for key, part in message.items() if part is not None} for message in plain]
+    return plain
+
+
+def _parted(prompt: Any, turns: list[Any]) -> tuple[Any, Any]:
+    """The prompt and the completion, from a column that may hold the whole conversation."""
+    if is_chat(turns):
+        roles = [message["role"] for message in turns]
+        start = roles.index("assistant") if "assistant" in roles else 0
+        if isinstance(prompt, list) and turns[: len(prompt)] == prompt:  # it may have examples of answers
+            start = len(prompt)
+        return prompt or turns[:start] or None, turns[start:]
+    if not all(type(turn) is str for turn in turns):
+        return prompt, turns
+    if prompt is None and len(turns) > 1:
+        return turns[0], "\n".join(turns[1:])
+    return prompt, "\n".join(turns)

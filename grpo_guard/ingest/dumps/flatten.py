@@ -1,0 +1,165 @@
+"""Takes a record apart into a flat row for each rollout, however its author nested them."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import count
+from typing import Any
+
+from grpo_guard.ingest.dumps import vocabulary
+from grpo_guard.ingest.mapping import NameMap
+
+Leaf = dict[str, Any]  # one rollout, with nested names joined by slashes
+
+# Begins the name of a value that a rollout shares with others, as it stood outside their list.
+OUTER = "../"
+# A number that the rollouts of one list share, and no others.
+SIBLINGS = f"{OUTER}#"
+_STEP_KEY = re.compile(r"(?:(?:global_)?step|iter|iteration|checkpoint|epoch)?[ _-]?(\d{1,12})", re.IGNORECASE)
+_DEPTH = 8
+# A list under such a name is one episode, though each of its turns may have a text and a reward.
+_TURNS = ("turn", "step", "trajectory", "message", "action", "history", "transition")
+_CONTAINERS = frozenset((dict, list))
+
+
+def is_chat(value: object) -> bool:
+    """Whether a value is a list of chat messages."""
+    return type(value) is list and bool(value) and all(type(item) is dict and "role" in item for item in value)
+
+
+def plain_name(name: str) -> str:
+    """A leaf's name as its file has it."""
+    return name.removeprefix(OUTER)
+
+
+class Flattener:
+    """Finds the rollouts in records: each in a list of objects, or each at one position of parallel lists."""
+
+    def __init__(self, names: NameMap) -> None:
+        self._mapped_texts = names.names.get("completion", ())
+        self._mapped_scores = (*names.names.get("reward", ()), *names.names.get("rewards", ()))
+        self._serials = count()
+
+    def leaves(self, record: dict[str, Any]) -> Iterator[Leaf]:
+        """A record in which no list of rollouts is found is one leaf."""
+        if _CONTAINERS.isdisjoint(map(type, record.values())):
+            return iter((record,))
+        return self._leaves(record, {}, _DEPTH)
+
+    def _leaves(self, record: dict[str, Any], outer: Leaf, depth: int) -> Iterator[Leaf]:
+        fields = _flat(record)
+        lists = self._lists_of_rollouts(fields, depth)
+        for name, items in lists.items():
+            shared = outer | _as_outer(fields, without=lists) | _told_by_key(name) | {SIBLINGS: next(self._serials)}
+            for item in items:
+                yield from self._leaves(item, shared, depth - 1)
+        if lists:
+            return
+
+        size = self._parallel_size(fields) if depth else None
+        if size is None:
+            yield outer | fields
+            return
+        columns = _parallel_columns(fields, size)
+        shared = outer | _as_outer(fields, without=columns) | {SIBLINGS: next(self._serials)}
+        for position in range(size):
+            yield from self._leaves({name: cells[position] for name, cells in columns.items()}, shared, depth - 1)
+
+    def _lists_of_rollouts(self, fields: Leaf, depth: int) -> dict[str, list[dict[str, Any]]]:
+        lists = {}
+        for name, value in fields.items():
+            if not depth or type(value) is not list or not value or type(value[0]) is not dict or is_chat(value):
+                continue
+            is_episode = vocabulary.has_any(name, _TURNS) and "trajectories" not in name
+            if is_episode and any(map(self._is_score, fields)) and "step" not in value[0]:
+                continue
+            if self._holds_rollouts(_flat(value[0]), depth - 1):
+                lists[name] = [item for item in value if type(item) is dict]
+        return lists
+
+    def _holds_rollouts(self, fields: Leaf, depth: int) -> bool:
+        has_text = any(type(value) in (str, list) for value in fields.values())
+        if has_text and any(map(self._is_score, fields)):
+            return True
+        return bool(self._lists_of_rollouts(fields, depth))
+
+    def _parallel_size(self, fields: Leaf) -> int | None:
+        """How many rollouts a record holds as a list of texts beside a list of rewards."""
+        scores = [name for name in fields if self._is_score(name)]
+        # Beside a reward, a list of advantages may have one for each token.
+        rewards = [name for name in scores if vocabulary.advantage_rank(name) is None]
+        sizes = {len(fields[name]) for name in rewards or scores if type(fields[name]) is list}
+        for name, value in fields.items():
+            if type(value) is not list or not value or len(value) not in sizes or _is_conversation(value):
+                continue
+            is_text = name in self._mapped_texts or _is_named_as_completion(name)
+            if is_text and type(value[0]) not in (int, float):
+                return len(value)
+        return None
+
+    def _is_score(self, name: str) -> bool:
+        return name in self._mapped_scores or _is_named_as_score(name)
+
+
+@lru_cache(maxsize=4096)
+def _is_named_as_score(name: str) -> bool:
+    return vocabulary.is_score(name) or vocabulary.advantage_rank(name) is not None
+
+
+@lru_cache(maxsize=4096)
+def _is_named_as_completion(name: str) -> bool:
+    return vocabulary.completion_rank(name) is not None or vocabulary.stems_of(name) == ("answer",)
+
+
+def _is_conversation(value: list[Any]) -> bool:
+    return is_chat(value) and any(message["role"] != "assistant" for message in value)
+
+
+def _parallel_columns(fields: Leaf, size: int) -> dict[str, list[Any]]:
+    """The lists with a value for each rollout. One with a value for each group is spread over its rollouts."""
+    columns = {}
+    for name, value in fields.items():
+        if type(value) is not list or not value or _is_conversation(value):
+            continue
+        is_of_groups = vocabulary.prompt_rank(name) is not None or vocabulary.is_answer(name)
+        if len(value) == size:
+            columns[name] = value
+        elif is_of_groups and size % len(value) == 0:
+            columns[name] = [item for item in value for _ in range(size // len(value))]
+    return columns
+
+
+def _flat(record: dict[str, Any], prefix: str = "", depth: int = _DEPTH) -> Leaf:
+    names, data = record.get("columns"), record.get("data")
+    if type(names) is list and type(data) is list:  # a table of W&B or pandas
+        rows = [dict(zip(map(str, names), row, strict=False)) for row in data if type(row) is list]
+        return {f"{prefix}rows": rows}
+
+    fields = {}
+    for key, value in record.items():
+        name = f"{prefix}{key}"
+        if type(value) is not dict or not depth:
+            fields[name] = value
+        elif "role" in value:
+            fields[name] = [value]
+        elif value and all(map(str.isdecimal, map(str, value))) and list not in map(type, value.values()):
+            fields[name] = list(value.values())  # a list, as pandas writes one
+        else:
+            fields |= _flat(value, f"{name}/", depth - 1)
+    return fields
+
+
+def _as_outer(fields: Leaf, without: Leaf) -> Leaf:
+    return {OUTER + name: value for name, value in fields.items() if name not in without}
+
+
+def _told_by_key(name: str) -> Leaf:
+    """What the name of a list says of its rollouts, such as `step_12` or `eval_samples`."""
+    told: Leaf = {}
+    for part in name.split("/"):
+        step = _STEP_KEY.fullmatch(part)
+        if step:
+            told.setdefault(f"{OUTER}step", int(step[1]))
+    if vocabulary.names_an_evaluation(name):
+        told[f"{OUTER}split"] = "eval"
+    return told

@@ -1,0 +1,282 @@
+"""Decides which column of a dump is the completion, the reward, the step and so on, from names and a sample."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from grpo_guard._core.json_values import as_text
+from grpo_guard.ingest.dumps import vocabulary
+from grpo_guard.ingest.dumps.flatten import OUTER, SIBLINGS, Leaf, is_chat, plain_name
+from grpo_guard.ingest.dumps.values import is_number, whole_number
+from grpo_guard.ingest.mapping import NameMap
+from grpo_guard.ingest.metadata import LogError
+
+Rank = Callable[[str], tuple[int, ...] | None]
+
+# A column that no word names is taken for the completions if its texts are at least this long, on average.
+_PROSE_CHARACTERS = 40
+_NAMES_SHOWN = 12
+_TRAINER_WORDS = ("loss", "kl", "grad", "lr", "learning", "entropy")
+# By the trainer that writes them: the columns that its dump always has.
+_SIGNATURES = {
+    "trl": {"prompt", "completion", "advantage"},
+    "ms-swift": {"prompt", "completion", "advantages"},
+    "verl": {"input", "output", "score", "step"},
+}
+
+
+class NoDump(LogError):
+    """A file holds no rollouts that can be told. It may be a log.
+
+    Attributes:
+        hint: The same message where it looks much like a dump, and else nothing.
+    """
+
+    def __init__(self, problem: str, *, is_near_miss: bool = False) -> None:
+        super().__init__(problem)
+        self.hint = problem if is_near_miss else ""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The name under which a dump has each thing. None where it lacks that."""
+
+    completion: str | None
+    reward: str | None  # the total
+    prompt: str | None = None
+    step: str | None = None
+    group: str | None = None
+    advantage: str | None = None
+    length: str | None = None
+    truncated: str | None = None
+    split: str | None = None
+    epoch: str | None = None  # a count that rises where the step starts again
+    rank: str | None = None  # of the process that wrote a row
+    framework: str = ""  # the trainer whose dump has these columns
+    # As TRL and ms-swift write it at each log: the last round, with a column for each function, and no total.
+    is_table_of_functions: bool = False
+    has_metrics: bool = False  # whether the rollouts stand in the rows of a log
+
+    def taken(self) -> dict[str, str]:
+        """The names, by what each is taken for."""
+        return {field: name for field, name in vars(self).items() if isinstance(name, str) and field != "framework"}
+
+
+def choose_layout(leaves: Sequence[Leaf], names: NameMap, *, one_step: bool) -> Layout:
+    """Raises NoDump for what may be a log, and LogError for a dump that cannot be read without guessing.
+
+    Args:
+        leaves: The first of a file.
+        names: The user's choices, which win.
+        one_step: Whether the file's name or folder gives its step.
+    """
+    sample = _Sample(leaves, names)
+    framework = _framework(sample)
+    step = sample.best("step", vocabulary.step_rank, _is_count, outermost=True)
+    is_vague = step and names.field_of(plain_name(step)) != "step" and not vocabulary.has_any(step, ("step",))
+    if one_step and is_vague:
+        step = None
+    prompt = sample.best("prompt", vocabulary.prompt_rank, _is_text)
+    group = sample.best("group", vocabulary.group_rank, lambda value: type(value) in (str, int, float))
+    has_metrics = any(vocabulary.has_any(name, _TRAINER_WORDS) for name in sample.own)
+    shared = step or prompt or group
+    is_one_a_step = len(leaves) > 1 and not one_step and not (shared and sample.peers([shared]))
+    if has_metrics and is_one_a_step and not sample.mapped("completion"):
+        raise NoDump("it has one row for each step, as a log has.")
+    peers = sample.peers([name for name in (step, prompt, group) if name])
+    completion = _completion(sample, peers, taken=(prompt, group))
+    is_table_of_functions = framework in ("trl", "ms-swift") or _is_table_of_functions(sample)
+    reward, is_scored = _reward(sample, framework)
+    is_scored = is_scored or is_table_of_functions
+
+    if not is_scored:
+        numbers = _listed(sample.named(lambda name: name != step, is_number))
+        hint = f" Its numbers are {numbers}. Name the reward with --map reward=NAME." if numbers else ""
+        raise NoDump(f"no column is a rollout's reward.{hint}", is_near_miss=bool(completion and prompt))
+    if completion is None and not ((step or one_step) and (prompt or group) and peers and not has_metrics):
+        texts = _listed(sample.named(lambda name: name != prompt, _is_text))
+        hint = f" Its texts are {texts}. Name it with --map completion=NAME." if texts else ""
+        raise NoDump(f"no column is a completion.{hint}")
+
+    return Layout(
+        completion,
+        reward,
+        prompt,
+        step,
+        group,
+        advantage=sample.best("advantage", vocabulary.advantage_rank, is_number),
+        length=_length(sample, completion),
+        truncated=sample.best("truncated", vocabulary.truncated_rank, lambda value: type(value) in (bool, int, str)),
+        split=sample.best("split", _named("split", "mode", "phase", "stage", "is_eval", "is_validation"), _is_label),
+        epoch=sample.best(
+            "epoch", lambda name: None if name == plain_name(step or "") else _outer_count(name), _is_count
+        ),
+        rank=sample.best("rank", _named("rank", "global_rank", "process_index", "dp_rank"), _is_count),
+        framework=framework,
+        has_metrics=bool(
+            sample.named(lambda name: name not in sample.own and vocabulary.has_any(name, _TRAINER_WORDS), is_number)
+        ),
+        is_table_of_functions=is_table_of_functions,
+    )
+
+
+class _Sample:
+    """The first rows of a dump, column by column.
+
+    Attributes:
+        columns: The values under each name, with None for a row that lacks it.
+        own: The names that hold a value of one rollout, and not of a list of them.
+    """
+
+    def __init__(self, leaves: Sequence[Leaf], names: NameMap) -> None:
+        all_names = dict.fromkeys(name for leaf in leaves for name in leaf if name != SIBLINGS)
+        self.columns = {name: [leaf.get(name) for leaf in leaves] for name in all_names}
+        self.own = [name for name in all_names if not name.startswith(OUTER)]
+        self.names = names
+        self._size = len(leaves)
+        self._mapped: defaultdict[str, list[str]] = defaultdict(list)
+        for name in all_names:
+            self._mapped[names.field_of(plain_name(name)) or ""].append(name)
+
+    def mapped(self, field: str) -> str | None:
+        """The column that the user has named for a field. A rollout's own wins over its group's."""
+        return min(self._mapped[field], key=lambda name: name.startswith(OUTER), default=None)
+
+    def values(self, name: str) -> list[Any]:
+        return [value for value in self.columns[name] if value is not None]
+
+    def named(self, is_wanted: Callable[[str], object], fits: Callable[[Any], bool]) -> list[str]:
+        """The columns that the user has not named, and that have such a name and mostly such values."""
+        found = []
+        for name in self._mapped[""]:
+            values = self.values(name)
+            if is_wanted(name) and 2 * sum(map(fits, values)) > len(values):
+                found.append(name)
+        return found
+
+    def best(self, field: str, rank: Rank, fits: Callable[[Any], bool], *, outermost: bool = False) -> str | None:
+        """The user's column for a field, or else the one whose name is surest."""
+        if self.mapped(field) or self.names.is_off(field):
+            return self.mapped(field)
+        candidates = self.named(lambda name: rank(plain_name(name)) is not None, fits)
+        return min(
+            candidates, key=lambda name: (rank(plain_name(name)), name.startswith(OUTER) != outermost), default=None
+        )
+
+    def surest(self, field: str, candidates: Collection[str], rank: Rank) -> str:
+        """The one whose name is surest. It raises if another is as sure, and has other values."""
+        best = min(candidates, key=lambda name: rank(name) or ())
+        rivals = [name for name in candidates if rank(name) == rank(best) and self.columns[name] != self.columns[best]]
+        if rivals:
+            flags = " or ".join(f"--map {field}={name}" for name in (best, *rivals[:_NAMES_SHOWN]))
+            raise LogError(f"any of {_listed([best, *rivals])} may be the {field}. Say which with {flags}.")
+        return best
+
+    def peers(self, keys: Sequence[str]) -> list[list[int]]:
+        """The positions of the rows that agree in these columns, where there are several."""
+        alike = defaultdict(list)
+        for position in range(self._size):
+            alike[tuple(as_text(self.columns[name][position]) for name in keys)].append(position)
+        return [positions for positions in alike.values() if len(positions) > 1]
+
+    def varies(self, name: str, peers: Sequence[Sequence[int]]) -> bool:
+        column = self.columns[name]
+        return any(column[position] != column[positions[0]] for positions in peers for position in positions)
+
+
+def _framework(sample: _Sample) -> str:
+    """A home-made dump may have TRL's columns too, but then it has a total beside them."""
+    for framework, columns in _SIGNATURES.items():
+        if columns <= sample.columns.keys() and (framework == "verl" or not _has_total(sample)):
+            return framework
+    return ""
+
+
+def _is_table_of_functions(sample: _Sample) -> bool:
+    """Older versions wrote no advantages, so only the absence of anything else shows it."""
+    fixed = {"step", "prompt", "completion"}
+    scores = sample.named(lambda name: name not in fixed, lambda value: type(value) is float)
+    return bool(scores) and set(sample.own) == {*fixed, *scores} and not _has_total(sample)
+
+
+def _has_total(sample: _Sample) -> bool:
+    totals = sample.named(lambda name: vocabulary.is_score(name) and vocabulary.total_rank(name) is not None, is_number)
+    return bool(sample.mapped("reward") or set(totals) & set(sample.own))
+
+
+def _completion(sample: _Sample, peers: Sequence[Sequence[int]], taken: Collection[str | None]) -> str | None:
+    """A dataset has an `output` or an `answer` too, so a text that differs among a prompt's rollouts comes first."""
+    if sample.mapped("completion") or sample.names.is_off("completion"):
+        return sample.mapped("completion")
+    texts = sample.named(lambda name: name in sample.own and name not in taken, _is_text)
+    varying = [name for name in texts if sample.varies(name, peers)]
+    named = [name for name in texts if vocabulary.completion_rank(name) is not None]
+    # All the rollouts of a prompt may well be alike, and a dataset has no column that is called a completion.
+    likely = [name for name in named if name in varying or vocabulary.has_any(name, ("completion",))]
+    if named:
+        return sample.surest("completion", likely or named, vocabulary.completion_rank)
+    unnamed = [name for name in varying if _is_prose(sample.values(name)) or vocabulary.stems_of(name) == ("answer",)]
+    if not unnamed or not any(taken):
+        return None
+    return sample.surest("completion", unnamed, lambda name: ())
+
+
+def _reward(sample: _Sample, framework: str) -> tuple[str | None, bool]:
+    """The total's column, and whether there is that or any function's score."""
+    if sample.mapped("reward"):
+        return sample.mapped("reward"), True
+    if framework == "verl":
+        return "score", True
+    scores = sample.named(lambda name: name in sample.own and vocabulary.is_score(name), is_number)
+    totals = [name for name in scores if vocabulary.total_rank(name) is not None]
+    if "filtered_rewards" in sample.own:  # NeMo-RL's `rewards` are then of other rollouts
+        return "filtered_rewards", True
+    if totals and not sample.names.is_off("reward"):
+        return sample.surest("reward", totals, vocabulary.total_rank), True
+    paid = [name for name in scores if not vocabulary.is_independent(name)]
+    return None, bool(paid or sample.mapped("rewards"))
+
+
+def _length(sample: _Sample, completion: str | None) -> str | None:
+    name = sample.best("length", vocabulary.length_rank, _is_count)
+    if name is None or completion is None or sample.mapped("length"):
+        return name
+    pairs = zip(sample.columns[name], sample.columns[completion], strict=True)
+    counts_characters = all(length == len(text) for length, text in pairs if type(text) is str)
+    return None if counts_characters and not vocabulary.has_any(name, ("token",)) else name
+
+
+def _named(*names: str) -> Rank:
+    return lambda name: (names.index(name.lower()),) if name.lower() in names else None
+
+
+def _outer_count(name: str) -> tuple[int, ...] | None:
+    return (0,) if vocabulary.has_any(name, ("epoch", "iteration", "iter")) else None
+
+
+def _is_text(value: object) -> bool:
+    return (
+        type(value) is str
+        or is_chat(value)
+        or (type(value) is list and all(type(item) in (dict, str) for item in value))
+    )
+
+
+def _is_prose(values: Sequence[object]) -> bool:
+    """And not an id or a path."""
+    text = "".join(map(as_text, values))
+    return len(text) >= _PROSE_CHARACTERS * len(values) and text.count(" ") > len(values)
+
+
+def _is_count(value: object) -> bool:
+    return whole_number(value) is not None
+
+
+def _is_label(value: object) -> bool:
+    return type(value) in (str, bool)
+
+
+def _listed(names: Sequence[str] | Mapping[str, object]) -> str:
+    shown = [plain_name(name) for name in names][:_NAMES_SHOWN]
+    return ", ".join(shown) + (", ..." if len(names) > _NAMES_SHOWN else "")
