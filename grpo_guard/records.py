@@ -80,7 +80,11 @@ class Group:
         scored = [rollout.reward for rollout in self.rollouts if rollout.reward is not None]
         if len(scored) < 2 or not all(map(math.isfinite, scored)) or max(scored) - min(scored) > TIE_TOLERANCE:
             return False
-        advantages = [one.advantage for one in self.rollouts if one.advantage is not None and one.reward is not None]
+        advantages = []
+        for rollout in self.rollouts:
+            advantage = getattr(rollout, "advantage", None)  # the store's quick reader leaves it out
+            if advantage is not None and rollout.reward is not None:
+                advantages.append(advantage)
         are_told_apart = bool(advantages) and max(advantages) - min(advantages) > _ADVANTAGE_TOLERANCE
         return not are_told_apart
 
