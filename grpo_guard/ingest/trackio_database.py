@@ -131,6 +131,8 @@ def _database(path: Path) -> Iterator[sqlite3.Connection]:
             yield database
     except sqlite3.Error as error:
         raise LogError(f"SQLite cannot read it: {error}.") from None
+    except UnicodeDecodeError:  # of SQLite's own message, which quotes the damage
+        raise LogError("SQLite cannot read it: its schema is damaged.") from None
 
 
 def _connect(path: Path) -> sqlite3.Connection:

@@ -105,7 +105,7 @@ def _problem(error: Exception, run_path: str) -> str:
             " For a server of your own, set WANDB_BASE_URL."
         )
     if _REJECTED.search(lowered):
-        return "W&B does not accept your API key. Run `wandb login --relogin`, or set WANDB_API_KEY."
+        return "W&B got no API key that it accepts. Run `wandb login --relogin`, or set WANDB_API_KEY."
     if _UNREACHABLE.search(lowered):
         return f"W&B cannot be reached. Check the network, and WANDB_BASE_URL if you set it. Its client said: {text}"
     return f"W&B's client failed with: {text}"
