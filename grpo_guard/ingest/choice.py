@@ -47,6 +47,7 @@ class Choice:
         return next((name for name, sense in self.sources.items() if sense.key == key), None)
 
 
+@np.errstate(all="ignore")  # a number that overflows is for the detectors to report
 def choose(rows: Rows, metadata: LogMetadata) -> Choice:
     """For the rows of a log, or of one of the runs that it names. Raises LogError if the reward is not clear."""
     all_names = list(metadata.number_names)
@@ -132,6 +133,9 @@ def _choose_lesser(rows: Rows, senses: Mapping[str, Meaning], choice: Choice) ->
     by_key: dict[str, dict[str, Meaning]] = {}
     for name, sense in senses.items():
         if sense.field in _CHOSEN_APART or (sense.field == "reward_stds" and sense.part not in functions):
+            continue
+        # A trainer that has no KL to the reference model may log several others.
+        if sense.field == "kl" and sense.rank >= LIKELY + 20 and choice.framework.name:
             continue
         checked = _borne_out(rows, name, sense)
         # A line that is printed with a few decimals shows a learning rate as 0.

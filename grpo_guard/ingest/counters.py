@@ -102,8 +102,7 @@ def _counters(rows: Rows, senses: Mapping[str, Meaning], kind: str, rewarded: Ma
         is_fresh = np.diff(np.cumsum(own)[rewarded], prepend=0) > 0
         values = np.nan_to_num(everywhere[rewarded])
         if 2 * is_fresh.sum() > len(values) or (kind == "epoch" and is_fresh.any()):
-            with np.errstate(over="ignore"):
-                counters.append(_Counter(name, sense.rank, everywhere, values, np.diff(values)))
+            counters.append(_Counter(name, sense.rank, everywhere, values, np.diff(values)))
     return sorted(counters, key=lambda counter: counter.rank)
 
 

@@ -211,8 +211,8 @@ def _whole_rows(headings: Sequence[str], body: Numbered, metadata: LogMetadata) 
 
 
 def _is_filler(cells: Sequence[str]) -> bool:
-    """Whether a line is empty, a rule or a comment."""
-    if not cells or cells[0].startswith("#"):
+    """Whether a line is empty, a rule, a comment or a code fence."""
+    if not cells or cells[0].startswith(("#", "```")):
         return True
     return not cells[0].strip("-: ") and not "".join(cells).strip("-: \x1a")
 

@@ -6,7 +6,7 @@ Names are written as `aliases.plain_name` gives them: in lower case, with "_" fo
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from grpo_guard.ingest.meanings import STANDARD, Meaning
 
@@ -157,13 +157,6 @@ VERL = Framework(
     },
     own={"episode_(?:length|reward)_.+": UNUSED},  # verl-agent's, in turns
     unknown_if_zero=("learning_rate",),  # up to release 0.4 the console has three decimals
-)
-
-# Up to release 0.3, on which TinyZero and Search-R1 are built.
-EARLY_VERL = replace(
-    VERL,
-    marks=({"critic_score_mean", "critic_kl"}, {"critic_score_mean", "critic_kl_coeff"}),
-    settings={"predates_dapo": True},
 )
 
 EASY_R1 = Framework(
@@ -317,7 +310,7 @@ GUARD = Framework(
 
 # The first whose marks a log has wrote it. So one that shares names with another comes before it.
 FRAMEWORKS = (
-    *(MS_SWIFT, EASY_R1, OPENRLHF, EARLY_VERL, VERL, TINKER, PRIME_RL, SLIME, NEMO_RL, SKYRL),
+    *(MS_SWIFT, EASY_R1, OPENRLHF, VERL, TINKER, PRIME_RL, SLIME, NEMO_RL, SKYRL),
     *(TRL_SELF_DISTILLATION, TRL_EARLY_ASYNC, TRL_ASYNC, TRL, GUARD),
 )
 UNKNOWN = Framework("", marks=())

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
 from grpo_guard.ingest.words import words_of
 
@@ -73,6 +74,7 @@ _RESCALED = _set("normalized normalised norm centered centred whitened scaled cl
 _LISTS = _set("components component breakdown parts terms funcs func functions fn")
 _PREFERENCES = _set("chosen rejected margin margins accuracies")  # DPO's and a reward model's
 _ABOUT_REWARDS = _set("zero non nonzero positive negative unique loss advantage adv kl calls errors nan")
+_SUBSETS = _set("by when if given wrong incorrect")  # as in `reward_when_correct`
 _ACCURACIES = _set("acc accuracy correct correctness success solved solve pass pass1 passed win em exact f1")
 _SIDE_GOALS = _set("format fmt formatting length len tag tags xml xmlcount style structure penalty bonus repetition")
 
@@ -157,7 +159,7 @@ def names_a_reward(name: str) -> bool:
 @lru_cache(maxsize=4096)
 def names_a_statistic(name: str) -> bool:
     """Whether it is only such a word as `mean` or `std`, which leaves open of what."""
-    return frozenset(words_of(name)) <= _MEANS | _SPREADS | _LOWS | _HIGHS
+    return frozenset(words_of(name)) <= _MEANS | _SPREADS | _LOWS | _HIGHS | _TOTALS
 
 
 def _is_other_statistic(words: frozenset[str]) -> bool:
@@ -225,7 +227,7 @@ def _share(words: frozenset[str], name: str) -> Meaning | None:
 def _reward(words: tuple[str, ...], name: str) -> Meaning | None:
     """Of a name with the word "reward": the total, a statistic of it, or a function's score."""
     present = frozenset(words)
-    if present & (_PREFERENCES | _SETTINGS | _SHARES | _ABOUT_REWARDS) or _is_other_statistic(present):
+    if present & (_PREFERENCES | _SETTINGS | _SHARES | _ABOUT_REWARDS | _SUBSETS) or _is_other_statistic(present):
         return None
     known = _REWARDS | _SCORES | _SCOPES | _MEANS | _TOTALS | _FORMS | _RESCALED | _SPREADS | _LOWS | _HIGHS
     others = [word for word in words if word not in known | _LISTS | _smoothing(present)]
@@ -236,13 +238,22 @@ def _reward(words: tuple[str, ...], name: str) -> Meaning | None:
         return _statistic(present) or _total(present, PLAIN)
     if len(others) > 3 or present & (_LOWS | _HIGHS) or _smoothing(present) or is_a_quotient:
         return None
+    function = _spelt_as_in(name, others)
     if present & _SPREADS:
-        return Meaning("reward_stds", "_".join(others), LIKELY)
+        return Meaning("reward_stds", function, LIKELY)
     if _GOLD.issuperset(others):
         return Meaning("gold", rank=LIKELY)
     folder = frozenset(words_of(name.rpartition("/")[0]))
     is_listed = folder & _REWARDS and folder - set(others) <= _REWARDS | _LISTS | _FOLDERS
-    return Meaning("rewards", "_".join(others), LIKELY if is_listed else LIKELY + 10)
+    return Meaning("rewards", function, LIKELY if is_listed else LIKELY + 10)
+
+
+def _spelt_as_in(name: str, words: list[str]) -> str:
+    """Some words of a name, joined. `gsm8k` stays whole, though its number ends a word."""
+    joined = words[0]
+    for earlier, word in pairwise(words):
+        joined += word if earlier[-1].isdigit() and earlier + word in name.lower() else f"_{word}"
+    return joined
 
 
 def _statistic(words: frozenset[str]) -> Meaning | None:

@@ -1,5 +1,6 @@
 """What a reader learns about a log beside its rows, and the limits that every reader keeps."""
 
+import re
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -14,6 +15,8 @@ MAX_REWARD_FUNCTIONS = 200
 # Past so many names that may be metrics, only those that leave no doubt are kept.
 MAX_METRIC_NAMES = 1000
 
+_NUMBER = re.compile(r"[-+]?\d[\d.eE+-]{0,30}")
+
 Row = dict[str, object]  # as a reader gives it: under the file's own names, and with values as they were written
 # A reader sets this key in a row that belongs to one of several named runs.
 RUN_KEY = "run_name"
@@ -23,8 +26,8 @@ ERROR_KEY = "error before this row"
 LINE_KEY = "kind of line"
 # Under one of these stands the name of the metric, in a log with a row for each value.
 NAME_KEYS = ("tag", "metric", "key", "name")
-# Under these a row may say that it is an evaluation's, as in {"split": "val", "reward": 0.5}.
-SPLIT_KEYS = frozenset(("split", "phase", "mode", "stage", "type", "kind", "event", "set", "tag"))
+# Under these a row may say that it is an evaluation's, as in {"split": "val"} or {"eval": true}.
+SPLIT_KEYS = frozenset(("split", "phase", "mode", "stage", "type", "kind", "event", "set", "tag", "eval", "is_eval"))
 
 
 class Line(Enum):
@@ -68,7 +71,8 @@ class LogMetadata:
 
     def note_name(self, name: str, value: object = 0) -> None:
         """Keep the name of a number, so that a refusal can list it."""
-        if isinstance(value, int | float) and len(self.number_names) < MAX_METRIC_NAMES:
+        is_number = isinstance(value, int | float) or (isinstance(value, str) and _NUMBER.fullmatch(value))
+        if is_number and len(self.number_names) < MAX_METRIC_NAMES:
             self.number_names[name] = None
 
     def note_bad_value(self, name: str, problem: str) -> None:

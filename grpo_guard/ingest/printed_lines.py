@@ -34,6 +34,11 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")
 _OUT_OF = re.compile(r"([\d.]+) ?(?:/|of) *(\d+)")
 _BARE_COUNTER = re.compile(r"(?:^|[\[(|]|\bstep)\s{0,9}(\d{1,12}) {0,9}/ {0,9}(\d{1,12})\b")
 _TEXT = re.compile(r"[^\W\d]{2,}")
+_WHOLE_WORD = re.compile(r"(?<![\w./])[^\W\d_]{2,}(?![\w/])")  # and no part of a logger's name or a path
+_OF_A_STEP = re.compile(
+    r" (?:of|at|for|in|after) ((?:step|iter(?:ation)?|update|batch|epoch|episode) \d{1,12})(?= ?[:=] ?[-\d])",
+    re.IGNORECASE,
+)
 _OF_A_SENTENCE = re.compile(r"\b(?:is|are|was|were|be|to|a|an|by|in|on|at|for|with|and|than|has|have|of)$")
 _ONE_ROLLOUT = re.compile(r"(?:sample|completion|response|rollout|candidate|example|output)$", re.IGNORECASE)
 _COUNTERS = ("step", "epoch")
@@ -95,8 +100,17 @@ class PrintedLines:
                 self._heading, self._heading_indent = " ".join(_TEXT.findall(line)), indent
             return None
 
-        pairs, loose_words = self._pairs(_MARGIN.sub("|", line))
-        if not _is_of_metrics(pairs, loose_words):
+        line = _MARGIN.sub("|", line)
+        of_a_step = _OF_A_STEP.search(line)
+        if of_a_step:  # as in "Mean reward at step 3: 0.5"
+            line = f"{of_a_step[1]} | {line[: of_a_step.start()]}{line[of_a_step.end() :]}"
+        pairs, loose_words = self._pairs(line)
+        is_of_metrics = _is_of_metrics(pairs, loose_words)
+        if is_of_metrics or (pairs and pairs[0].field == "step"):  # so that a refusal can list them
+            for pair in pairs:
+                if pair.field or pair.is_stated:
+                    self._metadata.note_name(pair.name)
+        if not is_of_metrics:
             return None
         if not self._heading and all(pair.field in _COUNTERS for pair in pairs) and _says_evaluation(line):
             self._heading, self._heading_indent = "eval", indent
@@ -143,12 +157,15 @@ class PrintedLines:
         pairs: list[_Pair] = []
         end = 0
         subject = self._heading
-        is_evaluated = is_evaluation(self._heading)
+        is_evaluated = _says_evaluation(self._heading)
+        fields: set[str] = set()
         for match in _PAIR.finditer(line):
             before, end = line[end : match.start()], match.end()
             name = match["name"]
-            if all(pair.field in ("", *_COUNTERS) for pair in pairs):
-                is_evaluated = is_evaluated or _says_evaluation(f"{before} {name.rpartition(' ')[0]}")
+            if not is_evaluated and fields <= {"", *_COUNTERS}:
+                is_evaluated = _says_evaluation(before) or self._is_evaluations_label(name)
+            if " " in name and "step" not in fields:
+                name = self._without_verb(name)
             if self._keys:
                 name = "/".join([*(key for _, key in self._keys), name])
             elif names_a_statistic(name):  # as in "reward: mean=0.5 std=0.1"
@@ -162,6 +179,7 @@ class PrintedLines:
             if match["seconds"] and pair.field not in ("step_seconds", "unused", *_COUNTERS):
                 pair = replace(pair, field="")
             pairs.append(pair)
+            fields.add(pair.field)
             if match["spread"]:
                 pairs.append(self._pair(f"{subject} std", match["spread"], True, "", is_evaluated))
 
@@ -170,10 +188,6 @@ class PrintedLines:
 
     def _pair(self, name: str, value: str, is_stated: bool, before: str, is_evaluated: bool) -> _Pair:
         field = self._field_of(name)
-        last_word = name.rpartition(" ")[2]
-        ends_in_a_counter = self._is_counter(last_word) and not last_word.endswith("s") and " per " not in name
-        if ends_in_a_counter and field != "step_seconds" and not self._metadata.names.field_of(name):
-            name, field = last_word, self._field_of(last_word)  # as in "Finished step 3"
         if field not in _COUNTERS and is_evaluated and "train" not in name.lower() and not is_evaluation(name):
             if not self._metadata.names.field_of(name):
                 name = f"eval/{name}"
@@ -189,6 +203,19 @@ class PrintedLines:
         elif out_of and field in ("reward", "rewards", "length"):  # the second number is the most that it can be
             value = out_of[1]
         return _Pair(name, value, field, is_stated, before)
+
+    def _without_verb(self, name: str) -> str:
+        """The counter alone, of a name such as "Finished step"."""
+        last_word = name.rpartition(" ")[2]
+        is_counter = self._is_counter(last_word) and not last_word.endswith("s") and " per " not in name
+        if is_counter and self._field_of(name) != "step_seconds" and not self._metadata.names.field_of(name):
+            return last_word
+        return name
+
+    def _is_evaluations_label(self, name: str) -> bool:
+        """Whether a name such as "Eval step" or "Test accuracy" begins an evaluation's line."""
+        first_words, _, last_word = name.rpartition(" ")
+        return _says_evaluation(first_words) and bool(self._field_of(last_word))
 
     def _field_of(self, name: str) -> str:
         sense = meaning(name, self._metadata.names)
@@ -229,7 +256,7 @@ class PrintedLines:
 
 
 def _says_evaluation(text: str) -> bool:
-    return any(map(is_evaluation, _TEXT.findall(text)))
+    return any(map(is_evaluation, _WHOLE_WORD.findall(text)))
 
 
 def _with_bare_counter(pairs: list[_Pair]) -> list[_Pair]:

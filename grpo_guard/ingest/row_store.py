@@ -140,7 +140,7 @@ class RowStore:
             del row["value"]
             shape = self._shape(row)
         for key in shape.split_keys:
-            if is_evaluation(str(row[key])[:100]):
+            if is_evaluation(key if row[key] is True else str(row[key])[:100]):
                 row = as_evaluation(row, self._metadata)
                 shape = self._shape(row)
                 break

@@ -14,6 +14,8 @@ from grpo_guard.records import Setup
 
 # In these, a row is all that the trainer logged. An export may have only some of the columns.
 _COMPLETE_FORMATS = ("trainer state", "console output", "TensorBoard events", "W&B run", "trackio database")
+# How names begin up to verl 0.3, on which TinyZero and Search-R1 are built.
+_OF_EARLY_VERL = ("critic_kl", "val_test_score")
 _SAMPLE_ROWS = 2000
 
 
@@ -28,6 +30,8 @@ def setup_of(store: RowStore, run: Run, choice: Choice, metadata: LogMetadata) -
         kl = store.table(run.indices[:_SAMPLE_ROWS]).values("kl")
         if not store.has("kl") or np.nan_to_num(kl).any():  # some releases log 0 for a KL loss that they do not have
             implied = _verl_settings(store, names, metadata)
+        if any(name.startswith(_OF_EARLY_VERL) for name in names):
+            implied["predates_dapo"] = True
     elif framework in ("trl", "ms-swift"):
         implied = _trl_settings(store, names, metadata)
     if store.has("clip_ratio"):

@@ -104,6 +104,7 @@ def test_nested_names_are_read_and_the_notes_say_which_was_taken_for_what(read):
         *("total_steps", "tokens_per_sec", "tokens/s", "best_reward", "reward_ema", "approx_kl", "ppo_kl", "max_kl"),
         *("prompt_length", "target_kl", "time/reward", "reward_time_s", "max_length", "total_tokens", "num_tokens"),
         *("length_penalty", "entropy_coef", "cross_entropy", "zero_reward_fraction", "reward_p90", "teacher_kl"),
+        *("reward_when_correct", "reward_per_token"),
         *("accuracy", "train_acc", "format_accuracy", "eval_format_acc", "policy_ratio", "value_loss", "batch_size"),
     ],
 )
@@ -130,7 +131,13 @@ def test_the_lesser_metrics_are_known_by_their_words_too(read, name, field):
 
 
 @pytest.mark.parametrize(
-    ("name", "function"), [("format_reward_avg", "format"), ("reward/format", "format"), ("length_reward", "length")]
+    ("name", "function"),
+    [
+        ("format_reward_avg", "format"),
+        ("reward/format", "format"),
+        ("length_reward", "length"),
+        ("gsm8k_reward", "gsm8k"),
+    ],
 )
 def test_a_reward_with_a_word_of_its_own_is_a_function(read, name, function):
     first = next(read({"step": STEPS, name: FORMAT, "reward_avg": SUM}).steps())
@@ -196,6 +203,11 @@ def test_a_map_wins_over_a_standard_name_and_can_turn_one_off(read):
 def test_a_map_reaches_tensorboards_tags(tmp_path):
     write_events(tmp_path, [(step, {"payoff": step / 8}) for step in STEPS])
     assert column(read_log(tmp_path, names=NameMap.of([("reward", "payoff")])), "reward") == [s / 8 for s in STEPS]
+
+
+def test_a_known_trainers_kl_is_not_guessed_from_an_unknown_name(read):
+    log = read({"step": STEPS, "critic/score/mean": REWARD, "actor/kl_cov": KL, "val/test_score/a": OCCASIONAL})
+    assert (column(log, "kl"), log.setup.settings["predates_dapo"]) == (NOTHING, True)
 
 
 def test_a_curve_never_mixes_two_columns(read):

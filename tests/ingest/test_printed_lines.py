@@ -7,7 +7,7 @@ import pytest
 from grpo_guard.ingest import console
 from grpo_guard.ingest.assembly import log_of
 from grpo_guard.ingest.log import read_log
-from grpo_guard.ingest.metadata import LogMetadata
+from grpo_guard.ingest.metadata import LogError, LogMetadata
 from grpo_guard.ingest.row_store import RowStore
 from tests.ingest.test_names import COUNT, KL, REWARD, STEPS, column
 
@@ -27,6 +27,8 @@ LOOPS = [
     "Epoch 1, Batch {s}: avg reward = {r}, kl = {k}, reward time = 3s",
     "step {s} | reward: mean={r} std=0.2 max=1.0 | kl={k}",
     "Finished iteration {s} with rewards=[{r}, {r}] and kl=tensor({k}, device='cuda:0')",
+    "Mean reward at step {s}: {r}\nKL at step {s}: {k}",
+    "[INFO] test_grpo: valid samples: 8, step {s} | rewards: total={r} std=0.1 | kl {k}",
     "Step {s}: {{'loss': 0.1, 'mean_reward': {r}, 'kl': {k}}}",
     "===== Step {s}/400 =====\n  Mean reward: {r}\n  Loss: 0.1\n  KL: {k}\n",
     "Step {s}\nRewards:\n  mean: {r}\n  format: 0.1\nKL divergence: {k}",
@@ -100,6 +102,11 @@ def test_a_bar_that_is_drawn_before_and_after_its_count_moves_gives_each_step_on
 def test_an_evaluations_lines_give_the_held_out_score(read, evaluation):
     log = read(f"step 1 | reward 0.1\nstep 2 | reward 0.2\n{evaluation}\nstep 3 | reward 0.3\n")
     assert (column(log, "reward"), column(log, "held_out")) == ([0.1, 0.2, 0.3], [None, 0.45, None])
+
+
+def test_a_console_without_a_reward_is_refused_with_the_names_of_its_numbers(read):
+    with pytest.raises(LogError, match=r"It has: step, payoff, loss\. .*--map reward=NAME"):
+        read(printed("step {s} | payoff: {r} | loss: {k}"))
 
 
 def test_what_is_printed_after_a_crash_does_not_undo_it(read):
