@@ -248,7 +248,7 @@ def _why_no_gradient(stats: RunStats, still: Series, *, is_live: bool, may_all_t
     words = vocabulary_of(setup)
     checks = []
     if may_all_tie:
-        checks.append("see whether every group ties, as its prompt is always solved or never")
+        checks.append("see whether every group ties (each prompt always solved or never)")
     if not is_live and words.user_loads_model:
         checks.append("count the weights that have requires_grad, as a loaded adapter needs is_trainable=True")
     elif not is_live:
