@@ -160,7 +160,8 @@ def imports(scratch: Path, text: RealText) -> Iterator[str]:
     for name, command in commands.items():
         seconds, megabytes, _ = _measure(command)
         rows.append((name, f"{seconds:,.0f}", f"{megabytes:,.0f}"))
-    yield f"The dump has {dump.stat().st_size / 1e6:,.0f} MB, and {load_rollouts(scratch / 'reports', steps=(500, 500)).num_rows:,} rollouts a step."
+    stored = search(find_run(scratch / "reports"), Query(), Results.counts).with_text
+    yield f"The dump has {dump.stat().st_size / 1e6:,.0f} MB. The import holds the text of {stored:,} rollouts."
     yield table(("command", "seconds", "peak MB"), rows)
 
 

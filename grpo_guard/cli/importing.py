@@ -49,7 +49,7 @@ def import_(
     lines = [f"Imported {wording.source_line(summary)}", *(f"  - {note}" for note in result.diagnosis.notes)]
     lines += [wording.headline(summary.findings), f"Report: {importer.report}", f"Run folder: {importer.folder}"]
     for line in lines:
-        typer.echo("  " * line.startswith(" ") + one_line(line, 2000))
+        typer.echo(one_line(line, 2000))
 
 
 def require_apart(path: Path, reports: Path) -> None:

@@ -93,7 +93,7 @@ def _heading(summary: RunSummary) -> dict[str, object]:
         "title": overview.title,
         "name": f"{info.run_id} · {overview.status} · as of {info.heartbeat:%Y-%m-%d %H:%M:%S} UTC",
         "answers": answers,
-        "not_checked": (*overview.not_checked, *overview.dropped),
+        "not_checked": (*overview.not_checked, *overview.source_notes, *overview.dropped),
     }
 
 

@@ -164,6 +164,7 @@ class Overview:
     progress: str  # "How far along?"
     actions: str  # "What did the guard do?"
     not_checked: tuple[str, ...]
+    source_notes: tuple[str, ...]  # how an imported run was read
     dropped: tuple[str, ...]  # a line for each sink that lost events
 
 
@@ -193,6 +194,7 @@ def overview(summary: RunSummary) -> Overview:
         progress=_progress(summary, info),
         actions=_actions_taken(summary, info),
         not_checked=_blind_spots(summary, info),
+        source_notes=info.notes if info.imported else (),
         dropped=tuple(dropped),
     )
 
@@ -301,7 +303,7 @@ def _blind_spots(summary: RunSummary, info: RunInfo) -> tuple[str, ...]:
             f"Some of the text, which has passed its disk budget. Down to 1 group in {info.text_weight:,} keeps its "
             "own, drawn at random, beside the audited groups and those around a finding."
         )
-    return (*lines, *info.notes)
+    return tuple(lines) if info.imported else (*lines, *info.notes)
 
 
 # A diagnosed log

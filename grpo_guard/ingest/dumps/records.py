@@ -120,7 +120,10 @@ class _Table:
     def __call__(self, log: LogFile, metadata: LogMetadata) -> Iterator[Record]:
         csv.field_size_limit(MAX_PIECE_CHARACTERS)
         lines = (line.replace("\0", "") for line in islice(log.lines(), self.heading_index, None))
-        reader = csv.reader(lines, delimiter=self.delimiter)
+        heading = next(lines, "")
+        # A completion may begin with a space, so those after a delimiter are dropped only if the headings have them.
+        is_padded = f"{self.delimiter} " in heading
+        reader = csv.reader(chain([heading], lines), delimiter=self.delimiter, skipinitialspace=is_padded)
         try:
             names = [name.strip() for name in next(reader)]
             rows = self._whole_rows(names, reader, metadata)
@@ -141,7 +144,7 @@ class _Table:
     def _whole_rows(self, names: list[str], rows: Iterable[list[str]], metadata: LogMetadata) -> Iterator[list[str]]:
         """Spreadsheets leave out the empty cells at a row's end."""
         for number, cells in enumerate(rows, 1):
-            if not "".join(cells).strip("-: \x1a") or [cell.strip() for cell in cells] == names:
+            if not "".join(cells).strip("-:` \x1a") or [cell.strip() for cell in cells] == names:
                 continue
             if "".join(cells[len(names) :]).strip():
                 raise LogError(

@@ -115,6 +115,7 @@ FILES = {
     "b.csv": lambda path: FRAME.to_csv(path, index=False, sep=";", decimal=",", encoding="cp1252"),
     "c.tsv": lambda path: FRAME.to_csv(path, index=False, sep="\t", encoding="utf-16", lineterminator="\r\n"),
     "d.csv": lambda path: path.write_text(f"My run\n\n{FRAME.to_csv(index=False)}\n", encoding="utf-8-sig"),
+    "pasted.csv": lambda path: path.write_text(f"```\n{FRAME.to_csv(index=False, sep='|').replace('|', '| ')}```\n"),
     "a.parquet": FRAME.to_parquet,
     "records.json": lambda path: FRAME.to_json(path, orient="records", indent=2),
     "line.json": lambda path: FRAME.to_json(path, orient="records"),
