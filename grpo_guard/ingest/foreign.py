@@ -15,7 +15,7 @@ from grpo_guard.ingest.joining import Fit, Joiner, fit_of
 from grpo_guard.ingest.log_feed import LogFeed
 from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.ingest.metadata import LogError
-from grpo_guard.ingest.run_log import Log, Rollouts
+from grpo_guard.ingest.run_log import Keeps, Log, Rollouts
 from grpo_guard.ingest.sources import Sources, find_sources
 from grpo_guard.ingest.tracked_runs import Tracker, tracker_of
 from grpo_guard.records import Round, Setup, StepMetrics
@@ -215,10 +215,11 @@ class ForeignRun:
         notes: list[str],
         fit: Fit,
     ) -> Log:
-        def records() -> Iterator[Round | StepMetrics]:
+        def records(keeps: Keeps | None = None) -> Iterator[Round | StepMetrics]:
             joiner = self._joiner if follows and self._joiner else Joiner(dump, fit)
-            yield from joiner.records(logged, until)
-            self._joiner = joiner
+            yield from joiner.records(logged, until, keeps)
+            if keeps is None:
+                self._joiner = joiner
             if follows:
                 dump.forget(until - fit.shift)
 
@@ -231,6 +232,7 @@ class ForeignRun:
         notes += dump.notes()
         rollouts = Rollouts(
             records,
+            dump.training_size(),
             tuple(dump.roles.checks.values()),
             is_alone=log is None,
             has_text=dump.source.layout.completion is not None,

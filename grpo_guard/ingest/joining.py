@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from grpo_guard.ingest.dumps.dump import Dump
+from grpo_guard.ingest.run_log import Keeps
 from grpo_guard.records import Group, Round, Split, StepMetrics, is_finite
 from grpo_guard.stats.descriptive import deviation, finite, finite_mean, with_rollouts
 from grpo_guard.stats.repetition import degenerate_share
@@ -65,7 +67,7 @@ def _compared(
 
 
 class Joiner:
-    """Gives a run's rounds and steps in order, each step after its rounds. The rounds are not numbered yet.
+    """Gives a run's rounds and steps in order, each step after its rounds.
 
     Attributes:
         last_step: The newest that it has given.
@@ -77,15 +79,19 @@ class Joiner:
         self.rows: list[StepMetrics] = []
         self._dump = dump
         self._fit = fit
+        self._rounds = {"train": 0, "eval": 0}
         self._waiting: list[Group] = []  # of steps that the log has no row for
         self._late_score: float | None = None
 
-    def records(self, logged: Mapping[int, StepMetrics], until: float) -> Iterator[Round | StepMetrics]:
+    def records(
+        self, logged: Mapping[int, StepMetrics], until: float, keeps: Keeps | None = None
+    ) -> Iterator[Round | StepMetrics]:
         """Those up to step `until` that it has not given yet.
 
         Args:
             logged: The log's rows by their step, in order. Empty for a dump alone.
             until: In the log's steps.
+            keeps: Which training groups are wanted. The others are given empty, which is far quicker.
         """
         dump, shift = self._dump, self._fit.shift
         if self.rows and self.rows[-1].held_out is None and self.rows[-1].step in logged:
@@ -96,15 +102,17 @@ class Joiner:
 
         for step in sorted(step for step in steps if 0 <= step <= until):
             row = logged.get(step)
-            training = self._groups("train", step - shift)
+            training = self._groups("train", step - shift, keeps)
             evaluation = self._groups("eval", step - shift)
             if training and not evaluation and row and self._is_an_evaluation(training, row):
                 training, evaluation = (), training
             if training:
-                yield Round(0, step, "train", training)
+                self._rounds["train"] += 1
+                yield Round(self._rounds["train"], step, "train", training)
                 self._waiting += training
             if evaluation:
-                yield Round(0, step, "eval", evaluation)
+                self._rounds["eval"] += 1
+                yield Round(self._rounds["eval"], step, "eval", evaluation)
 
             if row is None and training and (not logged or (self._fit.agrees and not first <= step <= last)):
                 row = StepMetrics(step)
@@ -115,8 +123,10 @@ class Joiner:
                 yield self.rows[-1]
             self.last_step = max(self.last_step, step)
 
-    def _groups(self, split: Split, step: int) -> tuple[Group, ...]:
-        return self._dump.groups((split, step)) if (split, step) in self._dump.steps else ()
+    def _groups(self, split: Split, step: int, keeps: Keeps | None = None) -> tuple[Group, ...]:
+        if (split, step) not in self._dump.steps:
+            return ()
+        return self._dump.groups((split, step), keeps and partial(keeps, self._rounds[split] + 1))
 
     def _is_an_evaluation(self, groups: Sequence[Group], row: StepMetrics) -> bool:
         """After an evaluation TRL writes the step's file again, with the evaluation's rollouts, and no mark."""

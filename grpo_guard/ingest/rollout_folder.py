@@ -2,10 +2,8 @@
 
 import os
 import tempfile
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -72,11 +70,9 @@ def rollout_folder(path: Path, names: NameMap, run: str | None = None) -> Iterat
         folder = Path(scratch)
         writer = RunWriter(folder)
         store = RolloutStore(folder, None, FaultLog())
-        counts: Counter[str] = Counter()
         for record in log.rollouts.records():
             if isinstance(record, Round):
-                counts[record.split] += 1
-                round_ = with_prompt_ids(with_ids(replace(record, index=counts[record.split])))
+                round_ = with_prompt_ids(with_ids(record))
                 store.add(round_)
                 writer.append(streams.ROUNDS[round_.split], without_text(round_))
         writer.write(streams.RUN, RunInfo(path.name, now(), now(), status="finished", keeps_infinities=True))

@@ -3,18 +3,27 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from grpo_guard.records import Round, Setup, StepMetrics
 from grpo_guard.stats.columns import Columns
 from grpo_guard.store.run_info import RunInfo
+
+Keeps = Callable[[int, int], bool]  # whether a training group is wanted, from its round's index and its position
+
+
+class Records(Protocol):
+    """Gives a run's rounds and steps in order, each step after its rounds. A group that is not kept is empty."""
+
+    def __call__(self, keeps: Keeps | None = None) -> Iterator[Round | StepMetrics]: ...
 
 
 @dataclass(frozen=True)
 class Rollouts:
     """What a dump adds to a run."""
 
-    records: Callable[[], Iterator[Round | StepMetrics]]  # in order, each step after its rounds, which have no index
+    records: Records
+    size: tuple[int, int]  # the rollouts in training, and the characters of their completions
     checks: tuple[str, ...]  # the names of its independent checks
     is_alone: bool  # with no log beside it
     has_text: bool

@@ -130,7 +130,6 @@ class Replayer:
         self._pipeline = Pipeline(self._judge, self._policy, self.faults)
         self._judge.begin()
         self.rollouts = 0  # of a dump, in training
-        self._round_counts: Counter[str] = Counter()
         self._last_step = 0
         self._steps_seen = 0
         self._last_round_step: int | None = None
@@ -213,12 +212,10 @@ class Replayer:
         if isinstance(record, StepMetrics):
             self._add_step(record)
             return
-        self._round_counts[record.split] += 1
-        round_ = replace(record, index=self._round_counts[record.split])
-        if round_.split == "train":
-            self.rollouts += sum(len(group.rollouts) for group in round_.groups)
-            self._add(round_)
-        self._listener(round_)
+        if record.split == "train":
+            self.rollouts += sum(len(group.rollouts) for group in record.groups)
+            self._add(record)
+        self._listener(record)
 
     def _add_step(self, row: StepMetrics) -> None:
         had_text = row.degenerate_share is not None  # only rollouts give it

@@ -103,9 +103,11 @@ class Dump:
                 raise LogError("no column is a rollout's reward. Name it with --map reward=NAME.")
             self.weights = find_weights(self.roles.functions, self._sample, logged)
 
-    def groups(self, key: StepKey) -> tuple[Group, ...]:
-        """Those of one step, with their secrets masked."""
+    def groups(self, key: StepKey, keeps: Callable[[int], bool] | None = None) -> tuple[Group, ...]:
+        """Those of one step, with their secrets masked. One whose position is not kept has no rollouts."""
         groups, _ = self._grouped(key)
+        if keeps is not None:
+            groups = [group if keeps(position) else [] for position, group in enumerate(groups)]
         return self._as_groups(groups)
 
     def sampled_groups(self) -> dict[int, tuple[Group, ...]]:
@@ -115,6 +117,11 @@ class Dump:
     def size(self, key: StepKey) -> int:
         """In rollouts."""
         return self._reader.size(self.steps[key])
+
+    def training_size(self) -> tuple[int, int]:
+        """The rollouts, and the characters of their completions."""
+        places = [place for (split, _), places in self.steps.items() if split == "train" for place in places]
+        return self._reader.size(places), self._reader.characters(places)
 
     def forget(self, last_step: float) -> None:
         """Drop the rollouts up to this step, which have been used."""
@@ -164,7 +171,7 @@ class Dump:
 
     def _as_groups(self, groups: Iterable[list[Entry]]) -> tuple[Group, ...]:
         weights = self.weights.values if self.weights else None
-        return tuple(as_group(group, self.roles, weights, self._masker) for group in groups)
+        return tuple(as_group(group, self.roles, weights, self._masker) if group else Group(()) for group in groups)
 
 
 def _spread(steps: list[int]) -> list[int]:

@@ -138,6 +138,10 @@ class DumpReader:
         """In rollouts."""
         return sum(self._tallies[place].rollouts for place in places)
 
+    def characters(self, places: Iterable[Place]) -> int:
+        """Of the completions."""
+        return sum(self._tallies[place].characters for place in places)
+
     def forget(self, last_step: float) -> None:
         """Drop the rollouts up to this step, which have been used."""
         for place in sorted(self._tallies, key=lambda place: (place.step, place.source)):
@@ -241,7 +245,7 @@ class DumpReader:
         size = len(texts[0]) + len(texts[1])
         tally = self._tallies.get(place) or self._tallies.setdefault(place, _Tally())
         tally.rollouts += 1
-        tally.characters += size
+        tally.characters += len(texts[1])
         if may_repeat:
             tally.checksum = zlib.crc32("".join(texts).encode(errors="replace"), tally.checksum) or 1
         self._rollouts += 1
