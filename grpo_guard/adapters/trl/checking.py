@@ -5,14 +5,9 @@ import copy
 import inspect
 import math
 import random
-import signal
-import threading
-import traceback
-from collections.abc import Awaitable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 
 import torch
 
@@ -23,10 +18,8 @@ from grpo_guard.adapters.trl.eval_context import preserve_rng_and_mode
 from grpo_guard.adapters.trl.protocols import GRPOTrainer
 from grpo_guard.config import GuardSettings
 from grpo_guard.records import Rollout
+from grpo_guard.rewards.calling import exit_as_error, ignore, in_time, own_loop
 from grpo_guard.rewards.functions import as_scores, copied, require_signature
-
-# Long for a judge model, and short of the ten minutes after which NCCL gives up on a rank.
-ASYNC_SECONDS = 300.0
 
 _KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _NOT_COLUMNS = ("prompt", "completion", "completion_ids")
@@ -92,12 +85,12 @@ def score_rollouts(
     with preserve_rng_and_mode(trainer):
         for name, function in functions.items():
             scores[name] = [None] * len(chosen)
-            with faults.shield(f"running the check {name}"), _exit_as_error():
+            with faults.shield(f"running the check {name}"), exit_as_error():
                 returned = function(**_arguments(trainer, batch, chosen))
                 if inspect.isawaitable(returned):
                     # The trainer's loop if it has one, since a client that a reward function shares is bound to it.
-                    loop = getattr(trainer, "async_loop", None) or _own_loop()
-                    waiting[name] = asyncio.run_coroutine_threadsafe(_in_time(returned), loop)
+                    loop = getattr(trainer, "async_loop", None) or own_loop()
+                    waiting[name] = asyncio.run_coroutine_threadsafe(in_time(returned), loop)
                 else:
                     scores[name] = as_scores(returned, len(chosen))
         for name, future in waiting.items():
@@ -125,44 +118,4 @@ def _arguments(trainer: GRPOTrainer, batch: RewardBatch, chosen: Sequence[int]) 
     environments = getattr(trainer, "environments", None)
     if environments is not None:
         arguments["environments"] = [environments[index] for index in chosen]
-    return arguments | {"trainer_state": copy.copy(trainer.state), "log_extra": _ignore, "log_metric": _ignore}
-
-
-def _ignore(*args: object, **kwargs: object) -> None:
-    return None
-
-
-async def _in_time(scores: Awaitable[object]) -> object:
-    try:
-        return await asyncio.wait_for(_awaited(scores), ASYNC_SECONDS)
-    except asyncio.TimeoutError as error:
-        raise TimeoutError(str(error) or f"It timed out; the guard waits {ASYNC_SECONDS:g} s at most.") from None
-
-
-async def _awaited(scores: Awaitable[object]) -> object:
-    with _exit_as_error():  # or it would end the event loop
-        return await scores
-
-
-@contextmanager
-def _exit_as_error() -> Iterator[None]:
-    """A verifier that runs a completion's code will meet `exit()`. That of a signal handler must still end the run."""
-    try:
-        yield
-    except SystemExit as error:
-        if _came_from_signal_handler(error):
-            raise
-        raise RuntimeError(f"It tried to end the process, with exit({error.code!r}).") from None
-
-
-def _came_from_signal_handler(error: BaseException) -> bool:
-    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
-    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
-@cache
-def _own_loop() -> asyncio.AbstractEventLoop:
-    """One for the life of the process, on its own thread, as a notebook's main thread already runs a loop."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="grpo-guard-checks", daemon=True).start()
-    return loop
+    return arguments | {"trainer_state": copy.copy(trainer.state), "log_extra": ignore, "log_metric": ignore}

@@ -13,9 +13,9 @@ from datasets import Dataset
 
 from benchmarks.scenarios.hacks import CONFIG, HACKED, strict_grader
 from grpo_guard import guard
-from grpo_guard.adapters.trl import checking
 from grpo_guard.demo.tasks import LISTS, four_words, on_topic
 from grpo_guard.demo.tiny import build_trainer, save_model
+from grpo_guard.rewards import calling
 from tests.adapters.trl.support import faults, same, weights
 from tests.support import document, latest, python, whole_rounds
 
@@ -100,7 +100,7 @@ def test_a_check_that_fails_is_a_fault_and_the_others_go_on(make_trainer, monkey
     def words(completions, **_):
         return completions
 
-    monkeypatch.setattr(checking, "ASYNC_SECONDS", 0.01)
+    monkeypatch.setattr(calling, "ASYNC_SECONDS", 0.01)
     trainer = make_trainer(rewards=[on_topic], max_steps=2)
     handle = guard(trainer, checks=[raises, exits, exits_later, hangs, too_few, words, four_words])
     trainer.train()
