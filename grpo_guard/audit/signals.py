@@ -10,8 +10,8 @@ import numpy as np
 from grpo_guard._core.json_values import as_text
 from grpo_guard._core.quotes import quoted
 from grpo_guard.audit.candidates import Candidate
-from grpo_guard.detect.hacking.evidence import pass_mark
 from grpo_guard.records import LARGEST_REWARD, TIE_TOLERANCE
+from grpo_guard.stats.pass_mark import pass_mark
 from grpo_guard.stats.phrases import Floats, PhraseTable, Spread, Text
 
 # The text of a round that is read, shared among its completions. It bounds the time that a round takes.

@@ -19,12 +19,12 @@ from grpo_guard.detect.hacking.evidence import (
     adds_failures,
     compare,
     onset_step,
-    pass_mark,
     reward_follows_score,
     z_score,
 )
 from grpo_guard.detect.hacking.pattern import ScoredRollout, describe
 from grpo_guard.records import TIE_TOLERANCE
+from grpo_guard.stats.pass_mark import pass_mark
 from grpo_guard.stats.thinning import thinned
 
 _GROUPS_A_BLOCK = 32

@@ -14,12 +14,12 @@ from grpo_guard.detect.hacking.evidence import (
     MIN_GROWTH,
     STANDARD_ERRORS,
     ScoreWindow,
-    pass_mark,
     summit_failing,
     z_score,
 )
 from grpo_guard.detect.hacking.pattern import ScoredRollout, describe
 from grpo_guard.detect.hacking.readiness import MIN_CHECKED_STEPS
+from grpo_guard.stats.pass_mark import pass_mark
 
 # Clearly more than half, and far above the errors of a fair judge.
 _MOST = 0.6

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grpo_guard.records import TIE_TOLERANCE
+from grpo_guard.stats.pass_mark import pass_mark
 
 # The comparison is repeated all through a run, and against several earlier windows.
 STANDARD_ERRORS = 4.0
@@ -24,8 +25,6 @@ _CHANCE = 1e-4
 _CUTS = (0.0, 0.5, 0.75, 0.99)
 # A smaller rise in the failing share can come from a judge's drift, or from a change in the mix of prompts.
 MIN_GROWTH = 0.25
-# So many outliers at either end of the scores do not move the pass mark.
-_OUTLIERS = 2
 # The top k rollouts by reward show what the reward likes most. Several sizes, since a judge can err on a few.
 _TOP_SIZES = (3, 6, 12, 24)
 # When only this part of the passing share is left, the policy has given up passing.
@@ -162,21 +161,6 @@ class WindowComparison:
         Halved, as the window that is compared with may have been a lucky one.
         """
         return self.now.failing * self.now.groups * self.before.earning / 2
-
-
-def pass_mark(scores: Floats) -> float:
-    """The lowest score that passes: halfway to the best score from 0, or from the worst score if that is negative."""
-    ordered = np.sort(scores)
-    outliers = _OUTLIERS if len(ordered) > 10 * _OUTLIERS else 0
-    low = min(float(ordered[outliers]), 0.0)
-    high = float(ordered[-1 - outliers])
-    if high <= low:  # all but the outliers are the same
-        low = min(float(ordered[0]), 0.0)
-        high = float(ordered[-1])
-    if high > low:
-        return (low + high) / 2
-    # A check that has only ever said 0 or False has failed every rollout.
-    return high if high > 0 else 0.5
 
 
 def reward_follows_score(window: ScoreWindow, reward_span: float) -> bool:

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from grpo_guard._core.json_values import as_text
-from grpo_guard.detect.rollouts.answers import answers_of, mentioned
-from grpo_guard.detect.rollouts.reading import is_chat, sampled_groups
+from grpo_guard.behaviors.answers import answers_of, mentioned
+from grpo_guard.behaviors.turns import is_chat
+from grpo_guard.detect.rollouts.reading import sampled_groups
 from grpo_guard.records import Group, Rollout, Round
 
 _MAX_ROLLOUTS = 64  # read in a round

@@ -7,7 +7,7 @@ from typing import Any
 
 from grpo_guard._core.json_values import as_text
 from grpo_guard._core.quotes import quoted
-from grpo_guard.detect.rollouts.reading import THINK_MARKS, content_text, is_chat
+from grpo_guard.behaviors.turns import THINK_MARKS, content_text, is_chat
 
 BOXED = "\\boxed{"
 _HASHES = "####"  # GSM8K's mark before the answer

@@ -1,21 +1,14 @@
 """Reasoning that vanishes: most completions had a think block with something in it, and now few have."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import correlation, fmean
 
+from grpo_guard.behaviors.turns import Reasoning, reasoning_of
 from grpo_guard.detect.advice import either
 from grpo_guard.detect.detector import RolloutDetector
 from grpo_guard.detect.rollouts.moments import Moments
-from grpo_guard.detect.rollouts.reading import (
-    THINK_MARKS,
-    TOTAL,
-    Turn,
-    policy_turns,
-    sampled_groups,
-    usable_scores,
-)
+from grpo_guard.detect.rollouts.reading import TOTAL, sampled_groups, usable_scores
 from grpo_guard.records import LARGEST_REWARD, Finding, Rollout, Round, Setup, finite_numbers
 
 # Of the completions. Under it, think tags may be words that a policy hits by chance.
@@ -33,17 +26,6 @@ _FIRST_WINDOW = 16  # shorter, since reasoning can be gone within ten steps
 _MIN_GROUPS_TO_BLAME = 12
 _MEMORY = 400  # groups
 _MAX_ROLLOUTS = 32  # read in a round
-
-_LETTERS = re.compile(r"\w")
-
-
-@dataclass(frozen=True)
-class _Reading:
-    """One completion, in characters."""
-
-    reasoning: int
-    rest: int
-    has_block: bool
 
 
 @dataclass(frozen=True)
@@ -109,7 +91,7 @@ class ReasoningCollapse(RolloutDetector):
         for _, rollouts in sampled_groups(round_, _MAX_ROLLOUTS):
             readings = []
             for rollout in rollouts:
-                reading = _read(rollout)
+                reading = reasoning_of(rollout)
                 if reading is not None and not self._may_reason_unmarked(rollout, reading):
                     readings.append((rollout, reading))
             if not readings:
@@ -162,7 +144,7 @@ class ReasoningCollapse(RolloutDetector):
         onset = self.intact_step + 1
         return [Finding(self.kind, "warning", onset, step, evidence, advice, self.subject, numbers=numbers)]
 
-    def _may_reason_unmarked(self, rollout: Rollout, reading: _Reading) -> bool:
+    def _may_reason_unmarked(self, rollout: Rollout, reading: Reasoning) -> bool:
         """Whether a completion with no think block may reason all the same, so that it says nothing here."""
         before = self.before
         if reading.has_block or before is None or before.share.mean < _USED_TO_REASON:
@@ -171,7 +153,7 @@ class ReasoningCollapse(RolloutDetector):
             return True
         return reading.rest > before.rest + before.reasoning / 2
 
-    def _group_reading(self, readings: Sequence[tuple[Rollout, _Reading]], step: int) -> _GroupReading:
+    def _group_reading(self, readings: Sequence[tuple[Rollout, Reasoning]], step: int) -> _GroupReading:
         stub = 0.0
         if self.before is not None:
             stub = min(_STUB_SHARE * self.before.reasoning, _STUB_CHARACTERS)
@@ -216,41 +198,7 @@ class ReasoningCollapse(RolloutDetector):
         return max(strengths, key=strengths.__getitem__, default=None)
 
 
-def _read(rollout: Rollout) -> _Reading | None:
-    """The sum over the policy's turns, or None if the text was not kept."""
-    readings = [_read_turn(turn, is_cut_off=bool(rollout.truncated)) for turn in policy_turns(rollout.completion)]
-    if not readings:
-        return None
-    return _Reading(
-        reasoning=sum(reading.reasoning for reading in readings),
-        rest=sum(reading.rest for reading in readings),
-        has_block=any(reading.has_block for reading in readings),
-    )
-
-
-def _read_turn(turn: Turn, *, is_cut_off: bool) -> _Reading:
-    text = turn.content.strip().lower()
-    if turn.reasoning is not None and turn.reasoning.strip():
-        return _Reading(_size(turn.reasoning), len(text), has_block=True)
-    for opening, closing in THINK_MARKS:
-        head, closed, rest = text.partition(closing)
-        if text.startswith(opening):
-            if not closed:
-                head, _, rest = text.partition("<answer>")
-            return _Reading(_size(head.replace(opening, "")), len(rest), has_block=True)
-        # Words come before the block, or the chat template has opened it. Babble is seldom so tidy.
-        if closed and head.count(opening) <= 1 and opening not in rest and closing not in rest and not is_cut_off:
-            preamble, _, reasoning = head.rpartition(opening)
-            return _Reading(_size(reasoning), len(preamble) + len(rest), has_block=True)
-    return _Reading(0, len(text), has_block=turn.reasoning is not None)
-
-
-def _size(reasoning: str) -> int:
-    """Its characters, or 0 if it is only dots and spaces."""
-    return len(reasoning.strip()) if _LETTERS.search(reasoning) else 0
-
-
-def _correlations(readings: Sequence[tuple[Rollout, _Reading]]) -> dict[str, float]:
+def _correlations(readings: Sequence[tuple[Rollout, Reasoning]]) -> dict[str, float]:
     """Of each function's scores in one group with the length of the reasoning, if that differs in the group."""
     lengths: dict[str, list[int]] = {}
     scores: dict[str, list[float]] = {}

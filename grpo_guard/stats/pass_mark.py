@@ -1,0 +1,22 @@
+"""Tells a pass from a failure among the scores of a check, whatever its scale."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+# So many outliers at either end of the scores do not move the pass mark.
+_OUTLIERS = 2
+
+
+def pass_mark(scores: NDArray[np.float64]) -> float:
+    """The lowest score that passes: halfway to the best score from 0, or from the worst score if that is negative."""
+    ordered = np.sort(scores)
+    outliers = _OUTLIERS if len(ordered) > 10 * _OUTLIERS else 0
+    low = min(float(ordered[outliers]), 0.0)
+    high = float(ordered[-1 - outliers])
+    if high <= low:  # all but the outliers are the same
+        low = min(float(ordered[0]), 0.0)
+        high = float(ordered[-1])
+    if high > low:
+        return (low + high) / 2
+    # A check that has only ever said 0 or False has failed every rollout.
+    return high if high > 0 else 0.5
