@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -35,8 +35,18 @@ _MEASURED = """
 import resource, subprocess, sys, time
 began = time.perf_counter()
 output = subprocess.run(sys.argv[1:], stdout=subprocess.PIPE, text=True).stdout
-print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024, output[:20])
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output[:20])
 """
+
+
+class Measured(NamedTuple):
+    """What one command took."""
+
+    seconds: float
+    cpu_seconds: float
+    peak_megabytes: float
+    first_word: str  # of its output
 
 
 def analysis_process() -> psutil.Process:
@@ -127,8 +137,9 @@ def million(scratch: Path, text: RealText) -> Iterator[str]:
     rows = []
     for name, command in commands.items():
         trials = [_measure(command) for _ in range(REPEATS if "rollouts" in name else 1)]
-        found = trials[0][2] if trials[0][2].isdecimal() else ""
-        seconds, megabytes = median(trial[0] for trial in trials), max(trial[1] for trial in trials)
+        found = trials[0].first_word if trials[0].first_word.isdecimal() else ""
+        seconds = median(trial.seconds for trial in trials)
+        megabytes = max(trial.peak_megabytes for trial in trials)
         rows.append((name, f"{seconds:.2f}", f"{megabytes:,.0f}", found))
     yield table(("command", "seconds", "peak MB", "found"), rows)
     for name, query in (("by number", Query(where=CONDITION)), ("by text", Query(match=PATTERN))):
@@ -158,11 +169,12 @@ def imports(scratch: Path, text: RealText) -> Iterator[str]:
     }
     rows = []
     for name, command in commands.items():
-        seconds, megabytes, _ = _measure(command)
-        rows.append((name, f"{seconds:,.0f}", f"{megabytes:,.0f}"))
+        took = _measure(command)
+        rows.append((name, f"{took.seconds:,.0f}", f"{took.cpu_seconds:,.0f}", f"{took.peak_megabytes:,.0f}"))
+        print(*rows[-1], file=sys.stderr, flush=True)  # each takes minutes
     stored = search(find_run(scratch / "reports"), Query(), Results.counts).with_text
     yield f"The dump has {dump.stat().st_size / 1e6:,.0f} MB. The import holds the text of {stored:,} rollouts."
-    yield table(("command", "seconds", "peak MB"), rows)
+    yield table(("command", "seconds", "CPU seconds", "peak MB"), rows)
 
 
 def _train_a_million(reports: Path, dump: Path, text: RealText) -> None:
@@ -179,11 +191,10 @@ def _train_a_million(reports: Path, dump: Path, text: RealText) -> None:
                 file.write(json.dumps(row, ensure_ascii=False) + "\n")
 
 
-def _measure(command: Sequence[object]) -> tuple[float, float, str]:
-    """Wall seconds, peak megabytes and the first word of the output. It starts from a small process, whose peak
-    a child inherits."""
+def _measure(command: Sequence[object]) -> Measured:
+    """The command starts from a small process, as a child inherits its parent's peak."""
     words = subprocess.check_output([sys.executable, "-c", _MEASURED, *map(str, command)], text=True).split()
-    return float(words[0]), float(words[1]), words[2]
+    return Measured(float(words[0]), float(words[1]), float(words[2]), words[3])
 
 
 def main() -> None:

@@ -82,9 +82,8 @@ class Group:
             return False
         advantages = []
         for rollout in self.rollouts:
-            advantage = getattr(rollout, "advantage", None)  # the store's quick reader leaves it out
-            if advantage is not None and rollout.reward is not None:
-                advantages.append(advantage)
+            if rollout.advantage is not None and rollout.reward is not None:
+                advantages.append(rollout.advantage)
         are_told_apart = bool(advantages) and max(advantages) - min(advantages) > _ADVANTAGE_TOLERANCE
         return not are_told_apart
 

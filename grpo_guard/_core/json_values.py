@@ -70,11 +70,16 @@ def _simplified(value: object) -> object:
     return f"<{type(value).__name__}>"
 
 
+def is_chat(value: object) -> bool:
+    """Whether a prompt or completion is a list of chat messages."""
+    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) and "role" in item for item in value)
+
+
 def as_text(value: object) -> str:
     """A plain prompt or completion as a person reads it. A chat of one message is just its content."""
     if isinstance(value, str):
         return value
-    if isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value):
+    if isinstance(value, list) and is_chat(value):
         if len(value) == 1:
             return _message_text(value[0])
         return "\n".join(f"{message['role']}: {_message_text(message)}" for message in value)

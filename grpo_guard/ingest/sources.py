@@ -19,7 +19,7 @@ from grpo_guard.ingest.metadata import LogError
 _DUMP_NAME = re.compile(
     r"completion|rollout|generation|sample|trajector|response|dump|episode|transcript|_data|^\d+\.", re.IGNORECASE
 )
-_DEPTH = 4
+_DEPTH = 5
 _MAX_FAMILIES = 60
 
 

@@ -14,12 +14,13 @@ MAX_COLUMN_CHARACTERS = 200
 # What a pack without text has in the place of each text.
 TEXT_LEFT_OUT = "(text left out)"
 
-Place = tuple[int | None, int | None, int]  # the round's index, the group's position in it, the rollout's in the group
+Place = tuple[int, int, int]  # the round's index, the group's position in it, the rollout's in the group
 
 
 @dataclass(slots=True)
 class _Rewarded:
     reward: float | None
+    advantage: float | None = None
     length: int | None = None
 
 
@@ -30,7 +31,7 @@ class _RewardedGroup(Group):
 
 @dataclass(frozen=True)
 class RewardsOnly(Round):
-    """A round whose rollouts have only their `reward` and `length`. It is read three times as fast as a whole one."""
+    """A round with only each rollout's `reward`, `advantage` and `length`, which is far quicker to read."""
 
     groups: tuple[_RewardedGroup, ...]
 
@@ -69,7 +70,7 @@ def with_ids(round_: Round) -> Round:
     return replace(round_, groups=tuple(groups))
 
 
-def rollout_id(place: Place, prompt: object, rollout: Rollout) -> str:
+def rollout_id(place: tuple[int | None, int | None, int], prompt: object, rollout: Rollout) -> str:
     """A hash of a rollout's place and content. Labels name rollouts by it, so it must never change.
 
     It covers the content so that the rollout that takes this one's place after a resume gets another id.

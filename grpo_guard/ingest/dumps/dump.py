@@ -149,6 +149,8 @@ class Dump:
             yield "The dump has no prompts or group ids, so each rollout stands alone. --map group=NAME names an id."
         elif not layout.framework:
             yield f"Within a step, rollouts were grouped by {self._grouped_by}."
+        if layout.sums_a_list:
+            yield f"Each rollout has a list as its {plain_name(layout.reward or '')}, and its reward is that list's sum."
         if layout.completion is None:
             yield "The dump has no completions. If it does, name them with --map completion=NAME."
         if roles.unread:

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from grpo_guard._core.json_values import to_plain
+from grpo_guard._core.json_values import is_chat, to_plain
 from grpo_guard.ingest.dumps import vocabulary
-from grpo_guard.ingest.dumps.flatten import OUTER, SIBLINGS, Leaf, is_chat, plain_name
+from grpo_guard.ingest.dumps.flatten import OUTER, SIBLINGS, Leaf, plain_name
 from grpo_guard.ingest.dumps.layout import Layout
-from grpo_guard.ingest.dumps.values import is_cut_off, number_of, whole_number
+from grpo_guard.ingest.dumps.values import is_cut_off, is_number_list, number_of, whole_number
 from grpo_guard.ingest.metadata import LogError
 
 _SCALARS = frozenset((str, int, float, bool))
@@ -24,6 +24,7 @@ class Entry(NamedTuple):
     group: Any  # the id of its group
     siblings: int | None  # shared with the others of the list that it stood in
     others: dict[str, Any]  # the rest of its row: scores by function, checks, and the dataset's columns
+    function: str | None = None  # whose score alone it has, where each function writes a row of its own
 
 
 class EntryMaker:
@@ -32,10 +33,13 @@ class EntryMaker:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._taken = {*layout.taken().values(), SIBLINGS}
+        if layout.group and vocabulary.names_media(layout.group):  # it tells one task from another
+            self._taken.remove(layout.group)
 
     def is_rollout(self, leaf: Leaf) -> bool:
         """A dump may also have a line of settings, or a summary."""
-        return (self._layout.completion or self._layout.reward or self._layout.group or self._layout.prompt) in leaf
+        layout = self._layout
+        return (layout.completion or layout.reward or layout.group or layout.prompt) in leaf
 
     def entry(self, leaf: Leaf) -> Entry:
         """Raises LogError for a reward that is no number."""
@@ -57,16 +61,24 @@ class EntryMaker:
                 others[name] = to_plain(value)
             elif type(value) is list and len(value) == 1 and type(value[0]) is float:
                 others[name] = value[0]
+        reward = get(layout.reward)
+        if layout.sums_a_list and is_number_list(reward):
+            reward = sum(checked_number(part, layout.reward) or 0.0 for part in reward)
+        function = None
+        if layout.function is not None:
+            function = str(get(layout.function))
+            others[f"rewards/{function}"] = checked_number(get(layout.score), layout.score)
         return Entry(
             prompt,
             completion,
-            checked_number(get(layout.reward), layout.reward),
+            checked_number(reward, layout.reward),
             checked_number(get(layout.advantage), layout.advantage),
             whole_number(get(layout.length)),
             is_cut_off(get(layout.truncated)),
             group if type(group) in _SCALARS and group != "" else None,
             get(SIBLINGS),
             others,
+            function,
         )
 
 

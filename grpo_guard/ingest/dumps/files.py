@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -20,12 +20,18 @@ _SAMPLE_ROLLOUTS = 256
 _SAMPLE_CHARACTERS = 2**24
 # A family's first file may be empty, or half written.
 _FILES_TRIED = 3
-_STEP = re.compile(
-    r"(?:step|iter|iteration|checkpoint|ckpt|update|round|batch|epoch)s?[-_= ]?(\d{1,12})", re.IGNORECASE
-)
-_TABLE_SUFFIX = re.compile(r"_(\d+)_[0-9a-f]{8,}\.table\.json$")  # W&B's count of calls, and a hash
+# What a path may call its step, the surest first.
+_STEP_WORDS = ("step", "iter|iteration|checkpoint|ckpt|update", "round|batch", "epoch")
+_STEPS = [re.compile(rf"(?:{words})s?[-_= ]?(\d{{1,12}})", re.IGNORECASE) for words in _STEP_WORDS]
+_EPOCH = _STEPS[-1]
+# A number of its own, or else one that ends a name. Those in `qwen2.5_7b` and `gsm8k` are neither.
+_BARE_STEPS = (re.compile(r"(?<![a-zA-Z\d.])(\d{1,9})(?![a-zA-Z\d.])"), re.compile(r"(?<![\d.])(\d{1,9})$"))
+_SUFFIXES = re.compile(r"(?:\.[a-zA-Z]+)+$")
+_TRLS_FILE = re.compile(r"completions_\d{5,}\.parquet")
+_TABLE_SUFFIX = re.compile(r"_(\d{1,12})_[0-9a-f]{8,}\.table\.json$")  # W&B's count of calls, and a hash
 _KEY = re.compile(r'"([^"\\]{1,60})" ?:')
 _DATE = r"(?<!\d)20\d\d-?\d\d-?\d\d[-_T\d]*"
+_UUID = re.compile(r"[a-f\d]{8}(?:-[a-f\d]{4}){3}-[a-f\d]{12}")
 _HASH = r"(?<![a-z\d])(?=[a-f]*\d)[a-f\d]{6,}(?![a-z\d])"
 # Such a number tells runs apart, and so does a date.
 _OF_A_RUN = re.compile(rf"(?<![a-z])(?:run|seed|exp|trial|version|v|lr)[-_=]?\d+|{_DATE}", re.IGNORECASE)
@@ -49,40 +55,68 @@ def families(files: Iterable[Path], root: Path | None) -> dict[str, list[DumpFil
     for path in files:
         file = describe(path, root or path.parent)
         found[file.family].append(file)
-    for members in found.values():
+    for family, members in found.items():
+        members = found[family] = _across_epochs(members, root)
         members.sort(key=lambda file: (file.step or 0, [int(n[:18]) for n in re.findall(r"\d+", str(file.path))]))
     return dict(sorted(found.items()))
+
+
+def _across_epochs(files: list[DumpFile], root: Path | None) -> list[DumpFile]:
+    """With steps that go on, where the paths count them from the start in each epoch."""
+    by_epoch = defaultdict(list)
+    for file in files:
+        epoch = _EPOCH.search(str(file.path).removeprefix(str(root or file.path.parent)))
+        if epoch is None or file.step is None:
+            return files
+        by_epoch[int(epoch[1])].append((file.step, file))
+    counted = []
+    last = -1
+    for _, members in sorted(by_epoch.items()):
+        steps = [step for step, _ in members]
+        offset = max(last + 1 - min(steps), 0)
+        counted += [replace(file, step=step + offset) for step, file in members]
+        last = max(steps) + offset
+    return counted
 
 
 def describe(path: Path, root: Path) -> DumpFile:
     """`root` is the folder that the user gave, or the file itself."""
     name = path.name if path == root else path.relative_to(root).as_posix()
     split: Split = "eval" if vocabulary.names_an_evaluation(name) else "train"
-    if _TABLE_SUFFIX.search(name):
-        return DumpFile(path, None, split, _TABLE_SUFFIX.sub("_#.table.json", name))
+    table = _TABLE_SUFFIX.search(name)
+    if table:
+        return DumpFile(path, int(table[1]), split, _TABLE_SUFFIX.sub("_#.table.json", name))
     folder, slash, file_name = name.rpartition("/")
-    if _STEP.search(file_name):  # then a time in it is that of the step
+    if _first_number(_STEPS, file_name) is not None:  # then a time in it is that of the step
         file_name = re.sub(_DATE, "#", file_name)
     family = re.sub(
         rf"({_OF_A_RUN.pattern})|{_HASH}|\d+",
         lambda number: number[1] or "#",
-        folder + slash + file_name,
+        _UUID.sub("#", folder + slash + file_name),
         flags=re.IGNORECASE,
     )
     return DumpFile(path, _step_in(name, is_alone=path == root), split, family)
 
 
 def _step_in(name: str, *, is_alone: bool) -> int | None:
-    labelled = _STEP.findall(name)
-    if labelled:
-        of_a_step = re.search(r"step[-_= ]?(\d{1,12})", name, re.IGNORECASE)
-        return int(of_a_step[1] if of_a_step else labelled[0])
-    stem = name.partition(".")[0]
+    labelled = _first_number(_STEPS, name)
+    if labelled is not None:
+        return labelled
+    stem = _SUFFIXES.sub("", name)
     if is_alone:
         plain = _PLAIN_STEP.fullmatch(stem)
         return int(plain[1]) if plain and not _OF_A_RUN.search(stem) else None
-    numbers = re.findall(r"(?<![\d.])\d{1,9}(?![\d.])", _OF_A_PART.sub("", _OF_A_RUN.sub("", stem)))
-    return int(numbers[0]) if numbers else None
+    for noise in (_UUID, _OF_A_RUN, _OF_A_PART):
+        stem = noise.sub("", stem)
+    return _first_number(_BARE_STEPS, stem)
+
+
+def _first_number(patterns: Iterable[re.Pattern[str]], text: str) -> int | None:
+    for pattern in patterns:
+        found = pattern.search(text)
+        if found:
+            return int(found[1])
+    return None
 
 
 def layout_of(files: list[DumpFile], names: NameMap) -> Layout:
@@ -95,7 +129,9 @@ def layout_of(files: list[DumpFile], names: NameMap) -> Layout:
             problem = NoDump(str(error))
             continue
         if leaves:
-            return choose_layout(leaves, names, one_step=file.step is not None and len(files) > 1)
+            one_step = file.step is not None and len(files) > 1
+            is_trls_file = _TRLS_FILE.fullmatch(file.path.name) is not None
+            return choose_layout(leaves, names, one_step=one_step, is_trls_file=is_trls_file)
     raise problem
 
 
@@ -104,7 +140,7 @@ def _first_leaves(path: Path, names: NameMap) -> Iterator[Leaf]:
     size = 0
     with opened(path) as log:
         form = form_of(log, names.all_names())
-        if form and form.name.startswith("JSON") and not _names_a_text(log.text_head, names):
+        if form and form.name == "JSON" and not _names_a_text(log.text_head, names):
             return
         for record in form.read(log, LogMetadata()) if form else ():
             for leaf in flattener.leaves(record):
@@ -115,7 +151,7 @@ def _first_leaves(path: Path, names: NameMap) -> Iterator[Leaf]:
 
 
 def _names_a_text(head: str, names: NameMap) -> bool:
-    """Whether the start of some JSON has a key that only a dump would have. A long log is then not parsed twice."""
+    """Whether the start of some JSON has a key that only a dump would have. A long document is then not parsed twice."""
     for key in set(_KEY.findall(head)):
         if vocabulary.completion_rank(key) or vocabulary.prompt_rank(key) or vocabulary.group_rank(key):
             return True

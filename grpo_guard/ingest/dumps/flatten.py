@@ -6,7 +6,8 @@ from functools import lru_cache
 from itertools import count
 from typing import Any
 
-from grpo_guard.ingest.dumps import vocabulary
+from grpo_guard._core.json_values import is_chat
+from grpo_guard.ingest.dumps import spellings, vocabulary
 from grpo_guard.ingest.mapping import NameMap
 
 Leaf = dict[str, Any]  # one rollout, with nested names joined by slashes
@@ -20,11 +21,7 @@ _DEPTH = 8
 # A list under such a name is one episode, though each of its turns may have a text and a reward.
 _TURNS = ("turn", "step", "trajectory", "message", "action", "history", "transition")
 _CONTAINERS = frozenset((dict, list))
-
-
-def is_chat(value: object) -> bool:
-    """Whether a value is a list of chat messages."""
-    return type(value) is list and bool(value) and all(type(item) is dict and "role" in item for item in value)
+_OF_MANY = re.compile(r"^(?:group|batch)_(?=\w+s$)")  # as in `group_rewards`
 
 
 def plain_name(name: str) -> str:
@@ -38,10 +35,12 @@ class Flattener:
     def __init__(self, names: NameMap) -> None:
         self._mapped_texts = names.names.get("completion", ())
         self._mapped_scores = (*names.names.get("reward", ()), *names.names.get("rewards", ()))
+        self._mapped = names.all_names()
         self._serials = count()
 
     def leaves(self, record: dict[str, Any]) -> Iterator[Leaf]:
         """A record in which no list of rollouts is found is one leaf."""
+        record = spellings.with_numbered_columns_joined(spellings.with_cells_parsed(record))
         if _CONTAINERS.isdisjoint(map(type, record.values())):
             return iter((record,))
         return self._leaves(record, {}, _DEPTH)
@@ -63,7 +62,12 @@ class Flattener:
         columns = _parallel_columns(fields, size)
         shared = outer | _as_outer(fields, without=columns) | {SIBLINGS: next(self._serials)}
         for position in range(size):
-            yield from self._leaves({name: cells[position] for name, cells in columns.items()}, shared, depth - 1)
+            rollout = {self._of_one(name): cells[position] for name, cells in columns.items()}
+            yield from self._leaves(rollout, shared, depth - 1)
+
+    def _of_one(self, name: str) -> str:
+        """The name of a list's item."""
+        return name if name in self._mapped else _OF_MANY.sub("", name)
 
     def _lists_of_rollouts(self, fields: Leaf, depth: int) -> dict[str, list[dict[str, Any]]]:
         lists = {}
@@ -73,9 +77,17 @@ class Flattener:
             is_episode = vocabulary.has_any(name, _TURNS) and "trajectories" not in name
             if is_episode and any(map(self._is_score, fields)) and "step" not in value[0]:
                 continue
-            if self._holds_rollouts(_flat(value[0]), depth - 1):
+            first = _flat(value[0])
+            if self._has_completion(fields) and not self._has_completion(first):  # such as the points of a rubric
+                continue
+            if self._holds_rollouts(first, depth - 1):
                 lists[name] = [item for item in value if type(item) is dict]
         return lists
+
+    def _has_completion(self, fields: Leaf) -> bool:
+        return any(
+            self._is_completion(name) and (type(value) is str or is_chat(value)) for name, value in fields.items()
+        )
 
     def _holds_rollouts(self, fields: Leaf, depth: int) -> bool:
         has_text = any(type(value) in (str, list) for value in fields.values())
@@ -85,17 +97,22 @@ class Flattener:
 
     def _parallel_size(self, fields: Leaf) -> int | None:
         """How many rollouts a record holds as a list of texts beside a list of rewards."""
-        scores = [name for name in fields if self._is_score(name)]
+        lists = {name: value for name, value in fields.items() if type(value) is list and value}
+        if "step" in lists and "completion" in lists:  # a whole table, whose functions may have any name
+            return len(lists["completion"]) if len(lists["step"]) == len(lists["completion"]) else None
+        scores = [name for name in fields if self._is_score(self._of_one(name) if name in lists else name)]
         # Beside a reward, a list of advantages may have one for each token.
         rewards = [name for name in scores if vocabulary.advantage_rank(name) is None]
-        sizes = {len(fields[name]) for name in rewards or scores if type(fields[name]) is list}
-        for name, value in fields.items():
-            if type(value) is not list or not value or len(value) not in sizes or _is_conversation(value):
+        sizes = {len(lists[name]) for name in rewards or scores if name in lists}
+        for name, value in lists.items():
+            if len(value) not in sizes or _is_conversation(value) or type(value[0]) in (int, float):
                 continue
-            is_text = name in self._mapped_texts or _is_named_as_completion(name)
-            if is_text and type(value[0]) not in (int, float):
+            if self._is_completion(name) or vocabulary.stems_of(name) in (("answer",), ("solution",)):
                 return len(value)
         return None
+
+    def _is_completion(self, name: str) -> bool:
+        return name in self._mapped_texts or vocabulary.completion_rank(name) is not None
 
     def _is_score(self, name: str) -> bool:
         return name in self._mapped_scores or _is_named_as_score(name)
@@ -104,11 +121,6 @@ class Flattener:
 @lru_cache(maxsize=4096)
 def _is_named_as_score(name: str) -> bool:
     return vocabulary.is_score(name) or vocabulary.advantage_rank(name) is not None
-
-
-@lru_cache(maxsize=4096)
-def _is_named_as_completion(name: str) -> bool:
-    return vocabulary.completion_rank(name) is not None or vocabulary.stems_of(name) == ("answer",)
 
 
 def _is_conversation(value: list[Any]) -> bool:
@@ -134,19 +146,50 @@ def _flat(record: dict[str, Any], prefix: str = "", depth: int = _DEPTH) -> Leaf
     if type(names) is list and type(data) is list:  # a table of W&B or pandas
         rows = [dict(zip(map(str, names), row, strict=False)) for row in data if type(row) is list]
         return {f"{prefix}rows": rows}
+    if _is_keyed(record):
+        return {f"{prefix}rows": [_told_by_own_key(key, item) | item for key, item in record.items()]}
 
     fields = {}
     for key, value in record.items():
         name = f"{prefix}{key}"
-        if type(value) is not dict or not depth:
+        if type(value) is list and vocabulary.is_score(key):
+            value = spellings.as_scores(value) or value
+        if type(value) is list:
+            fields[name] = spellings.as_chat(value)
+        elif type(value) is not dict or not depth:
             fields[name] = value
         elif "role" in value:
-            fields[name] = [value]
-        elif value and all(map(str.isdecimal, map(str, value))) and list not in map(type, value.values()):
-            fields[name] = list(value.values())  # a list, as pandas writes one
+            fields[name] = spellings.as_chat([value])
+        elif _is_list_by_position(value):
+            fields[name] = list(value.values())
         else:
             fields |= _flat(value, f"{name}/", depth - 1)
     return fields
+
+
+def _is_list_by_position(record: dict[str, Any]) -> bool:
+    """As pandas writes a column."""
+    is_numbered = bool(record) and all(str(key).isdecimal() for key in record)
+    return is_numbered and list not in map(type, record.values()) and not _is_keyed(record)
+
+
+def _is_keyed(record: dict[str, Any]) -> bool:
+    """Whether each value is a rollout, a group or a step, under a key of its own."""
+    if len(record) < 2 or any(type(item) is not dict for item in record.values()):
+        return False
+    first, *others = record.values()
+    if not (any(map(vocabulary.is_score, first)) and any(map(vocabulary.completion_rank, first))):
+        return False
+    texts = [value for name, value in first.items() if vocabulary.completion_rank(name) and type(value) in (str, list)]
+    return bool(texts) and all(any(map(vocabulary.is_score, item)) for item in others)
+
+
+def _told_by_own_key(key: str, item: dict[str, Any]) -> Leaf:
+    """A bare number is a step if it stands before lists of rollouts, and else only counts."""
+    has_lists = any(type(value) is list and vocabulary.is_score(name) for name, value in item.items())
+    if key.isdecimal() and not has_lists:
+        return {}
+    return {plain_name(name): value for name, value in _told_by_key(key).items()}
 
 
 def _as_outer(fields: Leaf, without: Leaf) -> Leaf:

@@ -1,7 +1,7 @@
 """Tells which rollouts of a step belong together."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from itertools import groupby
 
@@ -21,6 +21,8 @@ def grouped(entries: Sequence[Entry], *, trusts_ids: bool = False) -> tuple[list
         entries: Those of one step, in the file's order.
         trusts_ids: Whether the user has named the column of ids.
     """
+    if entries[0].function is not None:
+        entries = _with_functions_joined(entries)
     if trusts_ids:
         return _by(entries, lambda entry: entry.group), "their id"
     answers = _dataset_answers(entries)
@@ -43,6 +45,9 @@ def grouped(entries: Sequence[Entry], *, trusts_ids: bool = False) -> tuple[list
         return blocks, "their prompt and their advantages"
     if any(entry.prompt is not None for entry in entries):
         return _by(entries, task), "their prompt"
+    counted = _by_position(entries)
+    if counted:
+        return counted, "the count that starts again in each"
     if answers:  # two tasks may well have one answer, but seldom one after the other
         return [list(group) for _, group in groupby(entries, task)], f"the neighbours with the same {answers[0]}"
     if entries[0].siblings is not None and _sum_to_zero([entries]):
@@ -55,6 +60,31 @@ def _by(entries: Sequence[Entry], key: Callable[[Entry], Hashable]) -> list[list
     for entry in entries:
         groups[key(entry)].append(entry)
     return list(groups.values())
+
+
+def _with_functions_joined(entries: Sequence[Entry]) -> list[Entry]:
+    """One entry for each rollout, from one for each of its scores. Alike rollouts are matched in their order."""
+    seen: Counter[Hashable] = Counter()
+    joined: dict[Hashable, Entry] = {}
+    for entry in entries:
+        texts = as_text(entry.prompt), as_text(entry.completion)
+        seen[entry.function, texts] += 1
+        key = texts, seen[entry.function, texts]
+        first = joined.get(key, entry)
+        joined[key] = first._replace(others=entry.others | first.others)
+    return list(joined.values())
+
+
+def _by_position(entries: Sequence[Entry]) -> list[list[Entry]]:
+    """By a column that counts 0, 1, 2, 3, 0, 1, 2, 3. Empty if there is none."""
+    for name, first in entries[0].others.items():
+        if type(first) is not int or first not in (0, 1) or vocabulary.is_score(name) or vocabulary.is_accuracy(name):
+            continue
+        counts = [entry.others.get(name) for entry in entries]
+        size = len(entries) // counts.count(first)
+        if 1 < size < len(entries) and counts == list(range(first, first + size)) * counts.count(first):
+            return [list(entries[start : start + size]) for start in range(0, len(entries), size)]
+    return []
 
 
 def _dataset_answers(entries: Sequence[Entry]) -> list[str]:

@@ -1,22 +1,25 @@
 """Decides which column of a dump is the completion, the reward, the step and so on, from names and a sample."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
-from grpo_guard._core.json_values import as_text
+from grpo_guard._core.json_values import as_text, is_chat
 from grpo_guard.ingest.dumps import vocabulary
-from grpo_guard.ingest.dumps.flatten import OUTER, SIBLINGS, Leaf, is_chat, plain_name
-from grpo_guard.ingest.dumps.values import is_number, whole_number
+from grpo_guard.ingest.dumps.flatten import OUTER, SIBLINGS, Leaf, plain_name
+from grpo_guard.ingest.dumps.values import is_number, is_number_list, whole_number
 from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.ingest.metadata import LogError
 
-Rank = Callable[[str], tuple[int, ...] | None]
+Rank = Callable[[str], vocabulary.Rank]
 
 # A column that no word names is taken for the completions if its texts are at least this long, on average.
 _PROSE_CHARACTERS = 40
 _NAMES_SHOWN = 12
+_DATE = re.compile(r"\W?\d{2,4}[-/.]\d\d[-/.]\d")
 _TRAINER_WORDS = ("loss", "kl", "grad", "lr", "learning", "entropy")
 # By the trainer that writes them: the columns that its dump always has.
 _SIGNATURES = {
@@ -53,6 +56,10 @@ class Layout:
     split: str | None = None
     epoch: str | None = None  # a count that rises where the step starts again
     rank: str | None = None  # of the process that wrote a row
+    # Where each reward function writes a row of its own: the function's name, and what it gave.
+    function: str | None = None
+    score: str | None = None
+    sums_a_list: bool = False  # whether the total is written as its parts, by token, by turn or by function
     framework: str = ""  # the trainer whose dump has these columns
     # As TRL and ms-swift write it at each log: the last round, with a column for each function, and no total.
     is_table_of_functions: bool = False
@@ -63,22 +70,20 @@ class Layout:
         return {field: name for field, name in vars(self).items() if isinstance(name, str) and field != "framework"}
 
 
-def choose_layout(leaves: Sequence[Leaf], names: NameMap, *, one_step: bool) -> Layout:
+def choose_layout(leaves: Sequence[Leaf], names: NameMap, *, one_step: bool, is_trls_file: bool = False) -> Layout:
     """Raises NoDump for what may be a log, and LogError for a dump that cannot be read without guessing.
 
     Args:
         leaves: The first of a file.
         names: The user's choices, which win.
         one_step: Whether the file's name or folder gives its step.
+        is_trls_file: Whether the file is named as TRL names its completions.
     """
     sample = _Sample(leaves, names)
-    framework = _framework(sample)
-    step = sample.best("step", vocabulary.step_rank, _is_count, outermost=True)
-    is_vague = step and names.field_of(plain_name(step)) != "step" and not vocabulary.has_any(step, ("step",))
-    if one_step and is_vague:
-        step = None
-    prompt = sample.best("prompt", vocabulary.prompt_rank, _is_text)
-    group = sample.best("group", vocabulary.group_rank, lambda value: type(value) in (str, int, float))
+    framework = _framework(sample, is_trls_file=is_trls_file)
+    step = _step(sample, one_step=one_step)
+    prompt = _prompt(sample)
+    group = _group(sample, step)
     has_metrics = any(vocabulary.has_any(name, _TRAINER_WORDS) for name in sample.own)
     shared = step or prompt or group
     is_one_a_step = len(leaves) > 1 and not one_step and not (shared and sample.peers([shared]))
@@ -89,6 +94,13 @@ def choose_layout(leaves: Sequence[Leaf], names: NameMap, *, one_step: bool) -> 
     is_table_of_functions = framework in ("trl", "ms-swift") or _is_table_of_functions(sample)
     reward, is_scored = _reward(sample, framework)
     is_scored = is_scored or is_table_of_functions
+    summed = None if is_scored or not (completion and prompt and peers) else _list_of_scores(sample)
+    if summed or (reward and all(map(is_number_list, sample.values(reward)))):
+        reward = summed = summed or reward
+        is_scored = True
+    function = _function(sample, completion) if reward else None
+    # In a table of functions every float is a score, even one that is called `length`.
+    kinds = (bool, int, str) if is_table_of_functions else (bool, int, str, float)
 
     if not is_scored:
         numbers = _listed(sample.named(lambda name: name != step, is_number))
@@ -101,18 +113,21 @@ def choose_layout(leaves: Sequence[Leaf], names: NameMap, *, one_step: bool) -> 
 
     return Layout(
         completion,
-        reward,
+        None if function else reward,
         prompt,
         step,
         group,
         advantage=sample.best("advantage", vocabulary.advantage_rank, is_number),
-        length=_length(sample, completion),
+        length=_length(sample, completion, kinds),
         truncated=sample.best("truncated", vocabulary.truncated_rank, lambda value: type(value) in (bool, int, str)),
         split=sample.best("split", _named("split", "mode", "phase", "stage", "is_eval", "is_validation"), _is_label),
         epoch=sample.best(
             "epoch", lambda name: None if name == plain_name(step or "") else _outer_count(name), _is_count
         ),
         rank=sample.best("rank", _named("rank", "global_rank", "process_index", "dp_rank"), _is_count),
+        function=function,
+        score=reward if function else None,
+        sums_a_list=summed is not None,
         framework=framework,
         has_metrics=bool(
             sample.named(lambda name: name not in sample.own and vocabulary.has_any(name, _TRAINER_WORDS), is_number)
@@ -180,13 +195,81 @@ class _Sample:
             alike[tuple(as_text(self.columns[name][position]) for name in keys)].append(position)
         return [positions for positions in alike.values() if len(positions) > 1]
 
+    def comes_in_runs(self, name: str) -> bool:
+        """Whether neighbours share its value, as those of a group do, and not all the rows."""
+        changes = sum(earlier != later for earlier, later in pairwise(self.columns[name]))
+        return 0 < 2 * changes < self._size
+
+    def never_falls(self, name: str) -> bool:
+        """Whether it goes as a step does, which neighbours share."""
+        counts = [whole_number(value) or 0 for value in self.values(name)]
+        return counts == sorted(counts) and 2 * len(set(counts)) <= len(counts)
+
     def varies(self, name: str, peers: Sequence[Sequence[int]]) -> bool:
         column = self.columns[name]
         return any(column[position] != column[positions[0]] for positions in peers for position in positions)
 
 
-def _framework(sample: _Sample) -> str:
+def _step(sample: _Sample, *, one_step: bool) -> str | None:
+    step = sample.best("step", vocabulary.step_rank, _is_count, outermost=True)
+    if sample.mapped("step") or sample.names.is_off("step") or (step and vocabulary.has_any(step, ("step",))):
+        return step
+    if one_step:  # the file's name is surer than a count of something else
+        return None
+    possible = sample.named(lambda name: vocabulary.possible_step_rank(plain_name(name)), _is_count)
+    return step or next(filter(sample.never_falls, possible), None)
+
+
+def _prompt(sample: _Sample) -> str | None:
+    """By its name, or else a chat that waits for its answer, or else the one text that neighbours share."""
+    prompt = sample.best("prompt", vocabulary.prompt_rank, _is_text)
+    if prompt or sample.names.is_off("prompt"):
+        return prompt
+    chats = sample.named(bool, lambda value: is_chat(value) and value[-1]["role"] in ("user", "system"))
+    others = sample.named(lambda name: name not in chats and vocabulary.completion_rank(name), _is_text)
+    if chats and others:
+        return chats[0]
+    shared = []
+    for name in sample.named(
+        lambda name: not (vocabulary.completion_rank(name) or vocabulary.is_answer(name)), _is_text
+    ):
+        is_a_sentence = all(" " in as_text(value) or not as_text(value).isascii() for value in sample.values(name))
+        is_other = vocabulary.group_rank(name) or vocabulary.has_any(name, ("time", "timestamp", "date", "error"))
+        if is_a_sentence and not is_other and sample.comes_in_runs(name) and not _is_dated(sample.values(name)):
+            shared.append(name)
+    return shared[0] if len(shared) == 1 else None
+
+
+def _group(sample: _Sample, step: str | None) -> str | None:
+    group = sample.best("group", vocabulary.group_rank, _is_id)
+    if group or sample.names.is_off("group"):
+        return group
+    possible = sample.named(lambda name: name != step and vocabulary.possible_group_rank(plain_name(name)), _is_id)
+    possible.sort(key=lambda name: vocabulary.possible_group_rank(plain_name(name)) or ())
+    return next(filter(sample.comes_in_runs, possible), None)
+
+
+def _function(sample: _Sample, completion: str | None) -> str | None:
+    """The column that names a row's reward function, if each completion has a row from each of several."""
+    name = sample.best("function", vocabulary.function_rank, lambda value: type(value) is str)
+    if name is None or completion is None:
+        return None
+    texts_by_function = defaultdict(set)
+    for function, text in zip(sample.columns[name], sample.columns[completion], strict=True):
+        texts_by_function[str(function)].add(as_text(text))
+    first, *others = texts_by_function.values()
+    return name if others and all(texts <= first for texts in others) else None
+
+
+def _list_of_scores(sample: _Sample) -> str | None:
+    lists = sample.named(lambda name: name in sample.own and vocabulary.is_score(name), is_number_list)
+    return lists[0] if len(lists) == 1 else None
+
+
+def _framework(sample: _Sample, *, is_trls_file: bool) -> str:
     """A home-made dump may have TRL's columns too, but then it has a total beside them."""
+    if is_trls_file and sample.own[:3] == ["step", "prompt", "completion"] and sample.own[-1] == "advantage":
+        return "trl"  # whose functions may be called `reward` or `score`
     for framework, columns in _SIGNATURES.items():
         if columns <= sample.columns.keys() and (framework == "verl" or not _has_total(sample)):
             return framework
@@ -201,8 +284,16 @@ def _is_table_of_functions(sample: _Sample) -> bool:
 
 
 def _has_total(sample: _Sample) -> bool:
-    totals = sample.named(lambda name: vocabulary.is_score(name) and vocabulary.total_rank(name) is not None, is_number)
-    return bool(sample.mapped("reward") or set(totals) & set(sample.own))
+    return bool(sample.mapped("reward") or _totals(sample))
+
+
+def _totals(sample: _Sample) -> list[str]:
+    """The columns that may hold a rollout's whole reward. A bare `total` of whole numbers counts tests or tokens."""
+    totals = []
+    for name in sample.named(lambda name: name in sample.own and vocabulary.total_rank(name), is_number):
+        if vocabulary.is_score(name) or any(type(value) is float for value in sample.values(name)):
+            totals.append(name)
+    return totals
 
 
 def _completion(sample: _Sample, peers: Sequence[Sequence[int]], taken: Collection[str | None]) -> str | None:
@@ -214,22 +305,22 @@ def _completion(sample: _Sample, peers: Sequence[Sequence[int]], taken: Collecti
     named = [name for name in texts if vocabulary.completion_rank(name) is not None]
     # All the rollouts of a prompt may well be alike, and a dataset has no column that is called a completion.
     likely = [name for name in named if name in varying or vocabulary.has_any(name, ("completion",))]
-    if named:
-        return sample.surest("completion", likely or named, vocabulary.completion_rank)
+    if likely:
+        return sample.surest("completion", likely, vocabulary.completion_rank)
     unnamed = [name for name in varying if _is_prose(sample.values(name)) or vocabulary.stems_of(name) == ("answer",)]
-    if not unnamed or not any(taken):
-        return None
-    return sample.surest("completion", unnamed, lambda name: ())
+    if unnamed and any(taken) and (len(unnamed) == 1 or not named):
+        return sample.surest("completion", unnamed, lambda name: ())
+    return sample.surest("completion", named, vocabulary.completion_rank) if named else None
 
 
 def _reward(sample: _Sample, framework: str) -> tuple[str | None, bool]:
     """The total's column, and whether there is that or any function's score."""
     if sample.mapped("reward"):
         return sample.mapped("reward"), True
-    if framework == "verl":
-        return "score", True
+    if framework:
+        return ("score" if framework == "verl" else None), True
     scores = sample.named(lambda name: name in sample.own and vocabulary.is_score(name), is_number)
-    totals = [name for name in scores if vocabulary.total_rank(name) is not None]
+    totals = _totals(sample)
     if "filtered_rewards" in sample.own:  # NeMo-RL's `rewards` are then of other rollouts
         return "filtered_rewards", True
     if totals and not sample.names.is_off("reward"):
@@ -238,8 +329,8 @@ def _reward(sample: _Sample, framework: str) -> tuple[str | None, bool]:
     return None, bool(paid or sample.mapped("rewards"))
 
 
-def _length(sample: _Sample, completion: str | None) -> str | None:
-    name = sample.best("length", vocabulary.length_rank, _is_count)
+def _length(sample: _Sample, completion: str | None, kinds: Collection[type]) -> str | None:
+    name = sample.best("length", vocabulary.length_rank, lambda value: type(value) in kinds and _is_count(value))
     if name is None or completion is None or sample.mapped("length"):
         return name
     pairs = zip(sample.columns[name], sample.columns[completion], strict=True)
@@ -251,7 +342,7 @@ def _named(*names: str) -> Rank:
     return lambda name: (names.index(name.lower()),) if name.lower() in names else None
 
 
-def _outer_count(name: str) -> tuple[int, ...] | None:
+def _outer_count(name: str) -> vocabulary.Rank:
     return (0,) if vocabulary.has_any(name, ("epoch", "iteration", "iter")) else None
 
 
@@ -267,6 +358,14 @@ def _is_prose(values: Sequence[object]) -> bool:
     """And not an id or a path."""
     text = "".join(map(as_text, values))
     return len(text) >= _PROSE_CHARACTERS * len(values) and text.count(" ") > len(values)
+
+
+def _is_dated(values: Sequence[object]) -> bool:
+    return all(_DATE.match(as_text(value)) for value in values)
+
+
+def _is_id(value: object) -> bool:
+    return type(value) in (str, int, float)
 
 
 def _is_count(value: object) -> bool:

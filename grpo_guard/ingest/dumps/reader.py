@@ -16,7 +16,8 @@ from grpo_guard.ingest.dumps.entries import Entry, EntryMaker
 from grpo_guard.ingest.dumps.files import DumpFile
 from grpo_guard.ingest.dumps.flatten import Flattener, Leaf, plain_name
 from grpo_guard.ingest.dumps.layout import Layout
-from grpo_guard.ingest.dumps.records import Record, form_of
+from grpo_guard.ingest.dumps.records import form_of
+from grpo_guard.ingest.dumps.spellings import Record
 from grpo_guard.ingest.dumps.spool import Place, Spool
 from grpo_guard.ingest.dumps.values import whole_number
 from grpo_guard.ingest.following import FollowedFile, Rewritten
@@ -30,6 +31,7 @@ MAX_STEP_CHARACTERS = 2**31  # a step's rollouts are in memory together
 MAX_COLUMNS = 1000
 # Where a dump has no steps, one is made of the whole groups that reach this many rollouts.
 ROLLOUTS_A_STEP = 64
+_LARGEST_GROUP = 1024
 
 StepKey = tuple[Split, int]
 
@@ -52,6 +54,32 @@ class _Progress:
     records: int = 0
     step: int | None = None  # of its last rollout
     has_one_step: bool = True
+
+
+class _StepCounter:
+    """Numbers the rollouts of a dump that has no steps. It cuts through no group, if it can tell where one ends."""
+
+    def __init__(self) -> None:
+        self._step = 1
+        self._size = 0
+        self._task: object = None
+        self._first_function: str | None = None
+        self._function: str | None = None
+
+    def step_of(self, entry: Entry) -> int:
+        answers = [value for name, value in entry.others.items() if vocabulary.is_right_answer(name)]
+        has_task = entry.prompt is not None or answers
+        task = (entry.prompt, answers) if has_task else (entry.group, entry.siblings)
+        may_cut = task != self._task or task == (None, None) or self._size >= _LARGEST_GROUP
+        if entry.function is not None:  # each function goes through the whole batch in its turn
+            self._first_function = self._first_function or entry.function
+            may_cut = entry.function == self._first_function != self._function
+        if may_cut and self._size >= ROLLOUTS_A_STEP:
+            self._step += 1
+            self._size = 0
+        self._size += 1
+        self._task, self._function = task, entry.function
+        return self._step
 
 
 class DumpReader:
@@ -83,7 +111,7 @@ class DumpReader:
         self._tallies: dict[Place, _Tally] = {}  # of the rollouts that have not been forgotten
         self._rollouts = 0
         self._newest_step = 0
-        self._counted: tuple[int, int, object] = (1, 0, None)  # the step in the making, its size, and its last group
+        self._counter = _StepCounter()
         self._last_table: int | None = None  # the checksum of the last that was forgotten
         self._has_forgotten = False
         self._notes: dict[str, None] = {}
@@ -232,13 +260,7 @@ class DumpReader:
         if file.step is not None or layout.step is not None:
             return file.step or 0
         self.numbered = False
-        step, size, last_group = self._counted
-        answers = [value for name, value in entry.others.items() if vocabulary.is_right_answer(name)]
-        group = (entry.prompt, answers) if entry.prompt is not None or answers else (entry.group, entry.siblings)
-        if size >= ROLLOUTS_A_STEP and (group != last_group or group == (None, None) or size >= 16 * ROLLOUTS_A_STEP):
-            step, size = step + 1, 0
-        self._counted = (step, size + 1, group)
-        return step
+        return self._counter.step_of(entry)
 
     def _add(self, place: Place, entry: Entry, *, may_repeat: bool) -> None:
         texts = as_text(entry.prompt), as_text(entry.completion)
@@ -260,7 +282,7 @@ class DumpReader:
 
     def _note_kinds(self, others: Mapping[str, object]) -> None:
         for name, value in others.items():
-            self.kinds.setdefault(name, type(value))
+            self.kinds.setdefault(name, float if value is None else type(value))
         if len(self.kinds) > MAX_COLUMNS:
             raise LogError(f"the dump has more than the limit of {MAX_COLUMNS:,} columns.")
 

@@ -1,23 +1,18 @@
 """The records of a dump's file, in each form that a dump takes. A record holds one rollout, or many."""
 
 import csv
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
-
-from pydantic_core import from_json
 
 from grpo_guard.ingest import json_document, json_lines, parquet
 from grpo_guard.ingest.dumps import vocabulary
+from grpo_guard.ingest.dumps.spellings import Record, parsed_json
 from grpo_guard.ingest.log_file import LogFile
 from grpo_guard.ingest.metadata import MAX_PIECE_CHARACTERS, LogError, LogMetadata
 from grpo_guard.ingest.numbers import decimal_marks, parse_number
-
-Record = dict[str, Any]
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 20
@@ -69,17 +64,7 @@ def _is_one_line(log: LogFile) -> bool:
 
 
 def _json_object(line: str) -> Record | None:
-    try:
-        value = from_json(line, allow_inf_nan=True, cache_strings="keys")
-    except ValueError:
-        try:
-            value = json.loads(line, strict=False)  # it takes half a surrogate pair, which a cut-off token leaves
-        except ValueError:
-            return None
-    return _as_record(value)
-
-
-def _as_record(value: object) -> Record | None:
+    value = parsed_json(line)
     if isinstance(value, list):
         return {"rows": value}
     return value if isinstance(value, dict) else None
@@ -137,7 +122,7 @@ class _Table:
                 values: list[object] = list(cells)
                 for index in numeric:
                     values[index] = _cell_value(cells[index], mark)
-                yield dict(zip(names, map(_chat_or_text, values), strict=False))
+                yield dict(zip(names, values, strict=False))
         except csv.Error as error:
             raise LogError(f"line {self.heading_index + reader.line_num} is not valid CSV: {error}.") from None
 
@@ -170,16 +155,7 @@ def _cell_value(cell: str, mark: str | None) -> object:
         with suppress(ValueError):
             number = parse_number(cell, mark)
             return int(cell) if cell.isascii() and cell.isdecimal() else number
-    if cell.startswith("{"):  # the scores by function, as JSON or as Python prints them
-        return _json_object(cell) or _json_object(cell.replace("'", '"')) or cell
     return cell
-
-
-def _chat_or_text(value: object) -> object:
-    """Chat messages are JSON in a table's cell."""
-    if isinstance(value, str) and value.startswith('[{"') and '"role"' in value:
-        return (_json_object(value) or {}).get("rows", value)
-    return value
 
 
 def _debug_entries(log: LogFile, metadata: LogMetadata) -> Iterator[Record]:

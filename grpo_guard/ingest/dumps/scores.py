@@ -64,12 +64,12 @@ def choose_roles(groups: Groups, kinds: Mapping[str, type], layout: Layout, name
 
 def _role(name: str, kind: type, groups: Groups, layout: Layout) -> str | None:
     if layout.is_table_of_functions:
-        is_measurement = vocabulary.stems_of(name)[-1:] and vocabulary.stems_of(name)[-1] in _NO_FUNCTIONS
+        is_measurement = vocabulary.last_stem(name) in _NO_FUNCTIONS
         return "rewards" if kind is float and not is_measurement else None
     if vocabulary.is_independent(name):
         return "checks"
     if vocabulary.is_score(name):
-        return "rewards" if vocabulary.total_rank(name) is None else None
+        return "rewards" if layout.function or vocabulary.total_rank(name) is None else None
     if layout.reward is not None and vocabulary.is_accuracy(name):
         return "rewards" if layout.framework == "verl" or _reward_follows(name, groups) else "checks"
     if layout.framework == "verl" and vocabulary.has_any(name, ("format",)):

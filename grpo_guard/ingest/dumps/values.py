@@ -31,6 +31,10 @@ def is_number(value: object) -> bool:
     return False
 
 
+def is_number_list(value: object) -> bool:
+    return type(value) is list and bool(value) and all(type(item) in (int, float) for item in value)
+
+
 def whole_number(value: object) -> int | None:
     """A count from 0 up, which may be written as in "checkpoint-100". None for anything else."""
     if isinstance(value, str):

@@ -5,70 +5,70 @@ from functools import lru_cache
 
 from grpo_guard.ingest.words import words_of
 
+Rank = tuple[int, ...] | None
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Texts. Each table lists its surest words first.
+_GENERATED = _words("response generation generated gen output reply continuation resp assistant 回答 输出")
 _COMPLETIONS = (
-    ("completion",),
-    ("response", "generation", "generated", "gen", "output", "reply", "continuation", "resp"),
-    ("rollout", "trajectory", "transcript", "conversation", "message", "turn", "dialogue", "trace", "episode"),
-    ("text", "content", "sample", "sequence", "decoded"),
-    ("prediction", "pred", "predicted"),
+    _words("completion"),
+    _GENERATED,
+    _words("rollout trajectory transcript conversation message turn dialogue trace episode choice"),
+    _words("text content sample sequence decoded candidate"),
+    _words("prediction pred predicted code program translation hypothesis summary action out"),
 )
-_PROMPTS = (
-    ("prompt",),
-    ("question", "query", "querie", "problem", "input", "instruction"),
-    ("task", "context", "user"),
-)
-_ANSWERS = ("answer", "solution", "gold", "truth", "gt", "target", "label", "reference", "expected")
+_ASKED = _words("prompt question query problem input instruction 问题 输入")
+_PROMPTS = (_words("prompt"), _ASKED, _words("task context user request observation"))
+_RIGHT_ANSWERS = _words("gold truth gt target reference expected")
+_ANSWERS = _RIGHT_ANSWERS | _words("answer solution label")
+_THE_POLICY = _words("model policy generated llm agent student")
 # Such a column says something about a text, and is not the text.
-_ABOUT_TEXT = (
-    *("len", "length", "token", "id", "idx", "index", "uid", "count", "num", "hash", "path", "file", "dir", "url"),
-    *("mask", "logprob", "type", "kind", "time", "reason", "status", "name", "source", "reward", "score", "template"),
+_ABOUT_TEXT = _words(
+    "len length token id idx index uid count num hash path file dir url mask logprob type kind time reason status name "
+    "source exit"
 )
-_OTHER_SPEAKERS = ("judge", "grader", "critic", "verifier", "tool", "env", "error", "feedback", "teacher", "system")
-_TEXTS = ("text", "txt", "str", "string", "content", "message", "raw", "full", "decoded", "list", "json")
-_EXCERPTS = ("preview", "short", "snippet", "truncated", "extracted", "parsed", "tail", "head", "clean", "cleaned")
-# Of many rollouts, as in a log's row.
-_STATISTICS = (
-    *("mean", "avg", "average", "std", "var", "min", "max", "median", "best", "worst", "running", "ema", "baseline"),
-    *("group", "batch"),
-)
-_NO_SCORE = (
-    *("norm", "normalized", "normalised", "centered", "adv", "advantage", "weight", "rank", "count", "num", "time"),
-    *("seconds", "ms", "threshold", "id", "idx", "scale", "coef", "z"),
-)
+_ABOUT_ROLLOUT = _words("reward score template")
+_OTHER_SPEAKERS = _words("judge grader critic verifier tool env error feedback teacher system")
+_TEXTS = _words("text txt str string content message raw full decoded list json")
+_EXCERPTS = _words("preview short snippet truncated extracted parsed tail head clean cleaned")
+
+# Numbers.
 _REWARDS = ("reward", "rew", "return", "score", "r")
-_TOTALS = ("total", "final", "overall", "combined", "sum", "weighted")
+_TOTALS = ("total", "final", "overall", "combined", "sum", "weighted", "shaped")
 # These may stand beside "reward" without making it a part of one.
-_NEUTRAL = (
-    *("value", "scalar", "episode", "rollout", "sample", "completion", "response", "trajectory", "generation"),
-    *("metric", "meta", "metadata", "info", "result", "data", "train", "all", "raw", "env", "breakdown", "component"),
-    *("detail", "extra", "dict"),
+_NEUTRAL = _words(
+    "value scalar episode rollout sample completion response trajectory generation metric meta metadata info result "
+    "data train all raw env breakdown component detail extra dict"
 )
-_ACCURACIES = ("correct", "correctness", "accuracy", "acc", "success", "ok", "pass", "passed", "solved", "em", "match")
-_INDEPENDENT = ("gold", "true", "oracle", "strict", "check", "hidden", "heldout")
-_NOT_THE_TASK = ("format", "parse", "parsed", "valid", "tool", "json", "syntax", "tag", "call", "api", "num", "n")
-_STEPS = (("step",), ("iteration", "iter", "update", "checkpoint", "ckpt"), ("round", "batch", "call"), ("epoch",))
-_NO_STEP = (
-    "total",
-    "max",
-    "n",
-    "num",
-    "size",
-    "time",
-    "env",
-    "turn",
-    "inner",
-    "micro",
-    "mini",
-    "per",
-    "loss",
-    "reward",
+# Of many rollouts, as in a log's row.
+_STATISTICS = _words("mean avg average std var min max median best worst running ema baseline group batch")
+_NO_SCORE = _words(
+    "norm normalized normalised centered adv advantage weight rank count num time seconds ms threshold id idx scale "
+    "coef z spec config"
 )
+_PREDICTIONS = _words("pred predicted prediction")
+_ACCURACIES = _words("correct correctness accuracy acc success ok pass passed solved em match")
+_INDEPENDENT = _words("gold true oracle strict check hidden heldout")
+_NOT_THE_TASK = _words("format parse parsed valid tool json syntax tag call api num n")
+_NO_LENGTH = _words("penalty char word total per id think reasoning tool")
+
+# Counts and ids.
+_STEPS = (_words("step"), _words("iteration iter update checkpoint ckpt"), _words("round batch call"), _words("epoch"))
+_NO_STEP = _words("total max n size time env turn inner micro mini per loss reward")
+# A step in some dumps, and a rollout's own number in others.
+_POSSIBLE_STEPS = _words("version rollout episode it itr cycle")
 _GROUPS = (
-    ("group", "uid"),
-    ("prompt", "question", "problem", "example", "task", "instance", "query", "qid", "item", "data", "dataset"),
+    _words("group uid"),
+    _words("prompt question problem example task instance query qid item data dataset"),
 )
-_IDS = ("id", "idx", "index", "key", "hash", "number", "no", "uid", "qid")
-_EVALUATIONS = ("eval", "evaluation", "val", "valid", "validation", "test")
+_IDS = _words("id idx index key hash number no uid qid")
+_MEDIA = _words("image img video audio")
+_EVALUATIONS = _words("eval evaluation val valid validation test")
+_PLURALS = {"trajectories": "trajectory", "queries": "query", "summaries": "summary", "hypotheses": "hypothesis"}
 
 
 @lru_cache(maxsize=4096)
@@ -76,8 +76,8 @@ def stems_of(name: str) -> tuple[str, ...]:
     """The words of a name without a plural's ending, as a list has the name of what it holds."""
     stems = []
     for word in words_of(name):
-        is_plural = word.endswith("s") and len(word) > 2 and not word.endswith(("ss", "us"))
-        stems.append(word[:-1].replace("trajectorie", "trajectory") if is_plural else word)
+        is_plural = word.endswith("s") and len(word) > 2 and not word.endswith(("ss", "us", "is"))
+        stems.append(_PLURALS.get(word, word[:-1]) if is_plural else word)
     return tuple(stems)
 
 
@@ -85,59 +85,70 @@ def has_any(name: str, words: Collection[str]) -> bool:
     return any(stem in words for stem in stems_of(name))
 
 
-def completion_rank(name: str) -> tuple[int, ...] | None:
-    if has_any(name, ("model", "policy", "generated")) and has_any(name, ("answer", "solution")):
-        return (len(_COMPLETIONS),)
-    if has_any(name, (*_ABOUT_TEXT, *_OTHER_SPEAKERS, *_ANSWERS[1:], *_PROMPTS[0], *_PROMPTS[1], "best", "worst")):
-        return None
-    return _text_rank(name, _COMPLETIONS) if _ends_as_a_text(name, _COMPLETIONS) else None
+def last_stem(name: str) -> str:
+    """The last word says what a column is, as in `response_ratio`."""
+    stems = stems_of(name)
+    return stems[-1] if stems else ""
 
 
-def prompt_rank(name: str) -> tuple[int, ...] | None:
-    if has_any(name, (*_ABOUT_TEXT, *_OTHER_SPEAKERS, *_ANSWERS, *_COMPLETIONS[0], *_COMPLETIONS[1])):
+@lru_cache(maxsize=4096)
+def completion_rank(name: str) -> Rank:
+    if has_any(name, _THE_POLICY) and last_stem(name) in ("answer", "solution"):
+        return (False, len(_COMPLETIONS))
+    other_things = _ABOUT_TEXT | _ABOUT_ROLLOUT | _OTHER_SPEAKERS | _ASKED | _ANSWERS | {"best", "worst"}
+    if has_any(name, other_things - {"answer"}):
         return None
-    return _text_rank(name, _PROMPTS) if _ends_as_a_text(name, _PROMPTS) else None
+    return _text_rank(name, _COMPLETIONS)
+
+
+@lru_cache(maxsize=4096)
+def prompt_rank(name: str) -> Rank:
+    if has_any(name, _ABOUT_TEXT | _ABOUT_ROLLOUT | _OTHER_SPEAKERS | _ANSWERS | _GENERATED | {"completion"}):
+        return None
+    return _text_rank(name, _PROMPTS)
 
 
 @lru_cache(maxsize=4096)
 def is_answer(name: str) -> bool:
     """Whether it is named like the dataset's right answer."""
-    return has_any(name, _ANSWERS) and not has_any(name, (*_ABOUT_TEXT[:-3], "model", "pred", "predicted", *_EXCERPTS))
+    return has_any(name, _ANSWERS) and not has_any(name, _ABOUT_TEXT | _EXCERPTS | _PREDICTIONS | {"model", "llm"})
 
 
 @lru_cache(maxsize=4096)
 def is_right_answer(name: str) -> bool:
     """Whether it surely is the dataset's. A bare `answer` may be the one that was taken from the completion."""
-    is_doubtful = has_any(name, ("answer", "label")) and not has_any(
-        name, (*_ANSWERS[2:6], *_ANSWERS[7:], "correct", "true")
-    )
-    return is_answer(name) and not (is_doubtful or is_score(name) or is_accuracy(name))
+    if has_any(name, ("answer", "label")) and not has_any(name, _RIGHT_ANSWERS | {"correct", "true"}):
+        return False
+    return is_answer(name) and not (is_score(name) or is_accuracy(name))
 
 
+@lru_cache(maxsize=4096)
 def is_score(name: str) -> bool:
     """Whether it is named like one rollout's reward, or like a part of that."""
-    if stems_of(name)[-1:] == ("r",) and len(stems_of(name)) > 2:
+    if last_stem(name) == "r" and len(stems_of(name)) > 2:
         return False
-    return has_any(name, _REWARDS) and not has_any(name, (*_STATISTICS, *_NO_SCORE))
+    if "/" in name and last_stem(name) in _PREDICTIONS | {"truth", "gt"}:  # such as verl's reward_model/ground_truth
+        return False
+    return has_any(name, _REWARDS) and not has_any(name, _STATISTICS | _NO_SCORE)
 
 
-def total_rank(name: str) -> tuple[int, ...] | None:
-    """Of a name that is a score's."""
+def total_rank(name: str) -> Rank:
+    """Of the name of a rollout's whole reward. A bare `total` comes last, as it may count something else."""
     stems = stems_of(name)
     if not set(stems) <= {*_REWARDS, *_TOTALS, *_NEUTRAL}:
         return None
-    kind = min(_REWARDS.index(stem) for stem in stems if stem in _REWARDS)
     summed = _tier(name, [(word,) for word in _TOTALS])
+    kind = _tier(name, [(word,) for word in _REWARDS])
+    if kind is None:
+        return None if summed is None else (2, summed)
     return "raw" in stems, len(_TOTALS) if summed is None else summed, kind, name.count("/")
 
 
 def is_accuracy(name: str) -> bool:
     """Whether it is named like a verdict on whether an answer is right."""
-    return (
-        has_any(name, _ACCURACIES)
-        and not has_any(name, (*_NOT_THE_TASK, *_STATISTICS, *_NO_SCORE))
-        and stems_of(name)[-1] not in _ANSWERS
-    )
+    if has_any(name, _NOT_THE_TASK | _STATISTICS | _NO_SCORE) or last_stem(name) in _ANSWERS:
+        return False
+    return has_any(name, _ACCURACIES)
 
 
 def is_independent(name: str) -> bool:
@@ -145,61 +156,83 @@ def is_independent(name: str) -> bool:
     return has_any(name, _INDEPENDENT) and (is_score(name) or is_accuracy(name))
 
 
-def advantage_rank(name: str) -> tuple[int, ...] | None:
-    if has_any(name, ("advantage", "adv")) and not has_any(name, (*_STATISTICS, "abs", "zero")):
+def function_rank(name: str) -> Rank:
+    """Of a column that says which reward function a row's score is from."""
+    if last_stem(name) in ("name", "type") and has_any(name, _REWARDS):
+        return (1,)
+    return (0,) if has_any(name, ("function", "func", "fn", "scorer")) else None
+
+
+def advantage_rank(name: str) -> Rank:
+    if has_any(name, ("advantage", "adv")) and not has_any(name, _STATISTICS | {"abs", "zero"}):
         return (len(stems_of(name)),)
     return None
 
 
-def length_rank(name: str) -> tuple[int, ...] | None:
+def length_rank(name: str) -> Rank:
     """Of a completion's length in tokens. A bare "length" of a text is as often in characters."""
-    if has_any(name, (*_PROMPTS[0], *_PROMPTS[1], *_STATISTICS, *_REWARDS, "penalty", "char", "word", "total", "per")):
+    if has_any(name, _ASKED | _STATISTICS | _NO_LENGTH) or has_any(name, _REWARDS):
         return None
-    if not set(stems_of(name)) & {"token", "tok", "length", "len"} or has_any(
-        name, ("id", "think", "reasoning", "tool")
-    ):
-        return None
-    return not has_any(name, ("token", "tok")), len(stems_of(name))
+    tier = _tier(name, (("token", "tok"), ("length", "len")))
+    return None if tier is None else (tier, len(stems_of(name)))
 
 
-def truncated_rank(name: str) -> tuple[int, ...] | None:
-    if has_any(name, _PROMPTS[0]):
+def truncated_rank(name: str) -> Rank:
+    if has_any(name, ("prompt",)):
         return None
     if has_any(name, ("truncated", "truncation", "clipped")):
         return (0,)
     return (1,) if has_any(name, ("finish", "stop")) and has_any(name, ("reason",)) else None
 
 
-def step_rank(name: str) -> tuple[int, ...] | None:
+def step_rank(name: str) -> Rank:
     tier = _tier(name, _STEPS)
-    if tier is None or has_any(name, _NO_STEP) or words_of(name) == ("steps",):  # an agent's, in one episode
+    is_global = has_any(name, ("global", "train", "training", "trainer"))
+    # `steps` and `num_steps` are an agent's, in one episode, and `step_num` is the trainer's.
+    is_an_amount = words_of(name) == ("steps",) or (has_any(name, ("num",)) and last_stem(name) != "num")
+    if tier is None or is_an_amount or has_any(name, _NO_STEP):
         return None
-    return tier, not has_any(name, ("global", "train", "training", "trainer")), len(stems_of(name))
+    return tier, not is_global, len(stems_of(name))
 
 
-def group_rank(name: str) -> tuple[int, ...] | None:
-    stems = stems_of(name)
+def possible_step_rank(name: str) -> Rank:
+    """Of a count that is the step only if its values bear that out, such as slime's `rollout_id`."""
+    stems = set(stems_of(name)) - _IDS - {"policy", "model", "weight", "num"}
+    return (0,) if len(stems) == 1 and stems <= _POSSIBLE_STEPS and words_of(name) != ("version",) else None
+
+
+def group_rank(name: str) -> Rank:
     tier = _tier(name, _GROUPS)
-    if tier is None or "in" in stems or not (stems[-1] in _IDS or stems[-1] == "group"):
+    if tier is None or has_any(name, ("in",)) or last_stem(name) not in _IDS | {"group"}:
         return None
-    return None if words_of(name)[-1] == "ids" and tier else (tier, len(stems))
+    if tier and words_of(name)[-1] == "ids":  # a prompt's tokens
+        return None
+    return tier, len(stems_of(name))
+
+
+def possible_group_rank(name: str) -> Rank:
+    """Of a value that tells groups apart only if neighbours share it, such as `image_path` or `sample_id`."""
+    if names_media(name):
+        return (0,)
+    return (1,) if last_stem(name) in _IDS and set(stems_of(name)) <= _IDS | {"sample", "row", "case"} else None
+
+
+def names_media(name: str) -> bool:
+    """Whether it says which image, video or sound a prompt is about."""
+    return has_any(name, _MEDIA) and last_stem(name) in _MEDIA | _IDS | {"path", "file", "url", "name"}
 
 
 def names_an_evaluation(name: str) -> bool:
     return has_any(name, _EVALUATIONS) and not has_any(name, ("train", "training"))
 
 
-def _text_rank(name: str, tiers: Sequence[Collection[str]]) -> tuple[int, ...] | None:
+def _text_rank(name: str, tiers: Sequence[Collection[str]]) -> Rank:
     tier = _tier(name, tiers)
-    if tier is None:
+    # A letter or a number at the end only tells two apart.
+    stems = [stem for stem in stems_of(name) if len(stem) > 1 and not stem.isdecimal()]
+    if tier is None or not any(stems[-1] in words for words in (*tiers, _TEXTS, _EXCERPTS)):
         return None
     return has_any(name, _EXCERPTS), tier, not has_any(name, ("raw",)), len(stems_of(name))
-
-
-def _ends_as_a_text(name: str, tiers: Sequence[Collection[str]]) -> bool:
-    """The last word says what a column is, as in `response_ratio`. A letter or a number only tells two apart."""
-    stems = [stem for stem in stems_of(name) if len(stem) > 1 and not stem.isdecimal()]
-    return bool(stems) and any(stems[-1] in words for words in (*tiers, _TEXTS, _EXCERPTS))
 
 
 def _tier(name: str, tiers: Sequence[Collection[str]]) -> int | None:
