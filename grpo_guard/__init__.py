@@ -15,6 +15,7 @@ if not getattr(sentinel, "_PART_OF_GRPO_GUARD", False):
 
 if TYPE_CHECKING:
     from grpo_guard.adapters.loop.run import guard_loop
+    from grpo_guard.adapters.question import Question
     from grpo_guard.adapters.text_generator import TextGenerator
     from grpo_guard.adapters.trl.held_out import compare_held_out
     from grpo_guard.attach import guard
@@ -36,6 +37,7 @@ __all__ = [
     "EvalDuringTraining",
     "GRPOStabilityCallback",
     "OptunaPruning",
+    "Question",
     "RolloutAuditSampler",
     "SinkCallback",
     "StreamCallback",
@@ -56,6 +58,7 @@ _MODULES = {
     "EvalDuringTraining": "callbacks.evaluation",
     "GRPOStabilityCallback": "callbacks.stability",
     "OptunaPruning": "callbacks.stopping",
+    "Question": "adapters.question",
     "RolloutAuditSampler": "standalone.audit_sampler",
     "SinkCallback": "callbacks.sinks",
     "StreamCallback": "callbacks.sinks",

@@ -42,6 +42,7 @@ def guard(
     text_budget_gb: float = TEXT_BUDGET_GB,
     checks: Sequence[ScoreFunction] | ScoreFunction = (),
     check_samples: int = 32,
+    behaviors: object = None,
     audit_budget: float = 0.01,
     audit_scorers: Sequence[ScoreFunction] | ScoreFunction = (),
     detectors: Mapping[str, Any] | None = None,
@@ -82,6 +83,8 @@ def guard(
         checks: Functions with TRL's reward signature that never reach the gradient. With them the guard can tell a
             reward hack.
         check_samples: How many rollouts of each round the checks score.
+        behaviors: Your own behaviors to track, as a dict by name or a list. Each is a regular expression, a function of
+            a completion's text, or a `Question`. See docs/behaviors.md.
         audit_budget: The share of rollouts that go into audits, for a person to read. 0 turns audits off.
         audit_scorers: Functions that give your own reasons to read a rollout. See docs/audits.md.
         detectors: By kind of finding: False to mute its detector, a dict of settings to tune it, or a function of
@@ -129,6 +132,7 @@ def guard(
         text_budget_gb=text_budget_gb,
         checks=checks,
         check_samples=check_samples,
+        behaviors=behaviors,
         audit_budget=audit_budget,
         audit_scorers=audit_scorers,
         detectors=detectors,

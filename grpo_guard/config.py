@@ -23,6 +23,21 @@ _NOT_STORED = ("reports_dir", "stream_url", "alerts", "terminal", "metrics_file"
 
 
 @dataclass(frozen=True)
+class UserBehavior:
+    """One of the user's behaviors, as `behaviors/custom.py` has checked it."""
+
+    name: str
+    description: str
+    pattern: str | None = None  # of a regular expression
+    flags: int = 0
+    max_calls: int | None = None  # of a question
+    rule: object = field(default=None, repr=False)  # the function or the question, which a stored run lacks
+
+    def stored(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "rule"}
+
+
+@dataclass(frozen=True)
 class GuardSettings:
     """Validated settings, under the names of `guard()`'s keywords, which documents each.
 
@@ -45,6 +60,7 @@ class GuardSettings:
     audit_scorers: tuple[ScoreFunction, ...] = ()
     checks: tuple[ScoreFunction, ...] = ()
     check_samples: int = 32
+    behaviors: tuple[UserBehavior, ...] = ()
     detectors: Mapping[str, Any] = field(default_factory=dict)
     stop_on: Collection[str] = ()
     stream_url: str | None = field(default=None, repr=False)
@@ -91,15 +107,18 @@ class GuardSettings:
         known = {name: stored[name] for name in _stored_names() if stored.get(name) is not None}
         for name in ("checks", "audit_scorers"):
             known[name] = tuple(map(_absent_function, known.get(name, ())))
+        known["behaviors"] = _stored_behaviors(known.get("behaviors", ()))
         if not isinstance(known.get("detectors", {}), Mapping):
             raise ValueError(f"detectors must be a dict, not {type(known['detectors']).__name__}.")
         return cls(**known)
 
     def stored(self) -> dict[str, Any]:
         """The settings as `run.json` holds them."""
-        stored = {name: to_plain(getattr(self, name)) for name in _stored_names()}
+        stored = {name: to_plain(getattr(self, name)) for name in _stored_names() if name != "behaviors"}
         stored["checks"] = list(by_name(self.checks))
         stored["audit_scorers"] = list(by_name(self.audit_scorers))
+        if self.behaviors:
+            stored["behaviors"] = [behavior.stored() for behavior in self.behaviors]
         return stored
 
     @property
@@ -172,6 +191,14 @@ def _by_priority(hooks: Sequence[Hook | tuple[float, Hook]]) -> tuple[Hook, ...]
             raise wrong
         ranked.append(pair)
     return tuple(hook for _, hook in sorted(ranked, key=lambda pair: pair[0]))
+
+
+def _stored_behaviors(rows: Any) -> tuple[UserBehavior, ...]:
+    """A pack without text has none."""
+    try:
+        return tuple(UserBehavior(**row) for row in rows)
+    except TypeError:
+        raise ValueError("behaviors must be a list of objects, each with a name and a description.") from None
 
 
 def _absent_function(name: object) -> Callable[..., object]:

@@ -80,6 +80,17 @@ class TextGenerator:
         """Whether the answers come from weights that the guard did not put there."""
         return is_unverified(self._source)
 
+    @property
+    def _fixed_model(self) -> str | None:
+        """Names the model, for a cache of its answers. None for a trainer, whose weights change."""
+        source = self._source
+        if isinstance(source, server.Server):
+            return repr((source.url, source.model, sorted(source.chat_template_kwargs.items())))
+        if isinstance(source, Engine):
+            model = getattr(source.llm.llm_engine.model_config, "model", None)
+            return repr((model, sorted(source.chat_template_kwargs.items()))) if model else None
+        return None
+
     # The rest makes it a Source, which is what suites and comparisons take.
 
     @property

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from grpo_guard.records import Group
+from grpo_guard.store.rounds import Place
 
-Place = tuple[int, int, int]  # a round's index, a group's position in it, and a rollout's in the group
 Marks = Mapping[Place, bool]  # whether each rollout has a behavior. One that is not listed was not looked at.
 Source = Literal["built in", "discovered", "yours"]
 Status = Literal["paid", "rides along", "penalised", "unpaid"]

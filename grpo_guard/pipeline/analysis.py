@@ -1,4 +1,4 @@
-"""The slow half of the pipeline: batch metrics, the plug-ins' measurements, and audits."""
+"""The slow half of the pipeline: batch metrics, the plug-ins' measurements, the user's behaviors, and audits."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -6,12 +6,14 @@ from typing import Protocol
 from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.plugins import extensions
 from grpo_guard.audit.auditor import Auditor
+from grpo_guard.behaviors.tracking import BehaviorTracker
 from grpo_guard.config import GuardSettings
 from grpo_guard.detect.labels import is_from_labels
 from grpo_guard.monitor.batch_metrics import BatchContext
 from grpo_guard.monitor.batch_monitor import BatchMonitor
 from grpo_guard.records import AuditPack, Finding, GroupKey, Round
 from grpo_guard.rewards.errands import Dispatch
+from grpo_guard.store.marks import RoundMarks
 from grpo_guard.store.rounds import with_ids
 
 
@@ -38,7 +40,7 @@ class AnalysisExtension(Protocol):
 class RolloutAnalysis:
     """Takes a run's rounds and findings in order, live or in a replay, and gives the same records in both.
 
-    The records are an AuditPack whenever one is published, which the caller stores, and what the plug-ins have for
+    The records are each AuditPack and RoundMarks, which the caller stores, and what the plug-ins have for
     the report. Nothing that steers training waits for them. Text must be masked before it comes here.
 
     Args:
@@ -47,6 +49,7 @@ class RolloutAnalysis:
         monitor: Counts the batches, and stores their metrics.
         faults: Gets malformed histories, and the failures of a user's scorer or of a plug-in.
         dispatch: Runs the user's code in the training process. Without it, scorers have no part.
+        tracker: Marks the user's behaviors. Only a live run has one.
     """
 
     def __init__(
@@ -56,7 +59,9 @@ class RolloutAnalysis:
         monitor: BatchMonitor,
         faults: FaultLog,
         dispatch: Dispatch | None = None,
+        tracker: BehaviorTracker | None = None,
     ) -> None:
+        self._tracker = tracker
         self._monitor = monitor
         self._auditor = Auditor(settings, run_id, faults, dispatch)
         starters: Sequence[AnalysisExtension] = extensions("analysis")
@@ -89,6 +94,8 @@ class RolloutAnalysis:
         records = []
         for plugin in self._plugins:
             records += plugin.on_round(round_, metrics["batch_index"])
+        if self._tracker:
+            records += self._on_marks(self._tracker.on_round(round_))
         return records + _as_records(self._auditor.on_round(round_, metrics, ranks=ranks))
 
     def audit_again(self, round_: Round) -> list[object]:
@@ -112,7 +119,13 @@ class RolloutAnalysis:
     def finish(self) -> list[object]:
         """Publish what still waits, when the run has ended."""
         records = [record for plugin in self._plugins for record in plugin.finish()]
+        if self._tracker:
+            records += self._on_marks(self._tracker.finish())
         return records + _as_records(self._auditor.finish())
+
+    def _on_marks(self, lines: Sequence[RoundMarks]) -> list[object]:
+        """All new marks of the user's behaviors pass here. Those of a function or a judge may be of earlier rounds."""
+        return list(lines)
 
 
 def _as_records(audit: AuditPack | None) -> list[object]:

@@ -22,7 +22,7 @@ _WAITING_SHARE = 0.25
 # At the end of a run, work that is still going on gets this long.
 LAST_SECONDS = 10.0
 
-# It must be picklable, and is given the user's audit scorers by name.
+# It must be picklable, and is given the user's audit scorers and behaviors by name.
 Job = Callable[[Mapping[str, ScoreFunction]], object]
 # Starts a job, under the words for what it does. If it fails, that is a fault, and its result is None.
 Dispatch = Callable[[str, Job], Future[Any]]
@@ -51,14 +51,27 @@ class Errand(Generic[C]):
         self._allowance = _MAX_WAITING_SECONDS
         self._counted_at = time.monotonic()
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether a result is still to be collected."""
+        return self._started is not None
+
+    def start(self, context: C, round_index: int, job: Job) -> None:
+        """Start on a round without waiting at all. It must not be busy."""
+        self._started = _Started(context, round_index, self._dispatch(f"running {self._what}", job))
+
+    def poll(self) -> Iterator[tuple[C, Any]]:
+        """The result, if it has come."""
+        return self._collect(0.0)
+
     def run(self, context: C, round_index: int, job: Job) -> Iterator[tuple[C, Any]]:
         """Start on a round. If the one before is still being worked on, this one's result is None."""
-        yield from self._collect(0.0)
+        yield from self.poll()
         if self._started is not None:
             self._tell(f"It was still busy with round {self._started.round_index}, so it missed later ones.")
             yield context, None
             return
-        self._started = _Started(context, round_index, self._dispatch(f"running {self._what}", job))
+        self.start(context, round_index, job)
         began = time.monotonic()
         self._allowance = min(self._allowance + _WAITING_SHARE * (began - self._counted_at), _MAX_WAITING_SECONDS)
         results = list(self._collect(min(QUICK_SECONDS, max(self._allowance, 0.0)) if self._is_quick else 0.0))
@@ -67,9 +80,9 @@ class Errand(Generic[C]):
         self._is_quick = self._started is None
         yield from results
 
-    def finish(self) -> Iterator[tuple[C, Any]]:
-        """The run has ended. A result that does not come now is None."""
-        yield from self._collect(LAST_SECONDS)
+    def finish(self, deadline: float | None = None) -> Iterator[tuple[C, Any]]:
+        """The run has ended. A result that does not come soon, or by this time of `time.monotonic`, is None."""
+        yield from self._collect(LAST_SECONDS if deadline is None else max(deadline - time.monotonic(), 0.0))
         started, self._started = self._started, None
         if started is not None:
             self._tell(f"It had not returned from round {started.round_index} when the run ended.")

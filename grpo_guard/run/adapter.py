@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from grpo_guard._core.functions import ScoreFunction
+from grpo_guard.behaviors.custom import require_trackable
 from grpo_guard.config import GuardSettings
 from grpo_guard.rewards.functions import SCORER_KEYWORDS, require_signature
 
@@ -153,7 +154,7 @@ class Adapter(Protocol):
 
 def require_possible(settings: GuardSettings, capabilities: Capabilities) -> None:
     """Raise for the first setting that a trainer with these capabilities cannot honour."""
-    for setting in ("checks", "audit_scorers", "keep_text", "group_by"):
+    for setting in ("checks", "audit_scorers", "behaviors", "keep_text", "group_by"):
         if getattr(settings, setting):
             require(capabilities.rollouts, setting)
     for setting in ("target_kl", "rollback"):
@@ -184,6 +185,8 @@ def _require_fitting_dataset(settings: GuardSettings, dataset: DatasetRows | Mis
             raise ValueError(f"group_by={settings.group_by!r} is not a column of the dataset, which has {columns}.")
     if settings.checks:
         require(dataset, "checks").require_usable_checks(settings.checks)
+    if settings.behaviors:
+        require_trackable(settings.behaviors, () if isinstance(dataset, Missing) else dataset.keyword_columns())
     if not isinstance(dataset, Missing):
         for scorer in settings.audit_scorers:
             require_signature("audit_scorers", scorer, SCORER_KEYWORDS, dataset.keyword_columns())

@@ -10,6 +10,7 @@ from pathlib import Path
 from grpo_guard._core.faults import OTHER_RECORDS, STEPS, FaultLog
 from grpo_guard._core.functions import by_name
 from grpo_guard._core.text import one_line
+from grpo_guard.behaviors.tracking import errand_functions
 from grpo_guard.config import GuardSettings
 from grpo_guard.control.guardrail import GuardrailRecord, stability_metrics
 from grpo_guard.pipeline.reviews import LabelFollower
@@ -19,6 +20,7 @@ from grpo_guard.run.analysis.link import AnalysisLink
 from grpo_guard.run.analysis.messages import Finish, Flush, LastReport, Opening, StepTaken, size_of
 from grpo_guard.run.analysis.remote_monitor import RemoteMonitor
 from grpo_guard.run.background import BackgroundWriter
+from grpo_guard.run.behavior_shares import BehaviorShares
 from grpo_guard.run.heartbeat import DroppedEvents, Heartbeat
 from grpo_guard.sinks.metric_files import MetricFiles
 from grpo_guard.standalone.training_monitor import TrainingMonitor, monitor_over
@@ -34,6 +36,8 @@ Record = Evaluation | Action | Finding | PostMortem
 
 # The labels are read every few seconds anyway, so the end of a run waits no longer than this for a last look.
 LAST_LABELS_SECONDS = 1.0
+# The last row of the log waits this long for the shares of behaviors. The run's end would wait for that work anyway.
+LAST_SHARES_SECONDS = 10.0
 # Where the writer or the analysis process is stuck at the end, the run's last word gets this long without them.
 LAST_RESORT_SECONDS = 10.0
 # Python's objects take about this many times the bytes of their pickle.
@@ -67,6 +71,10 @@ class Recorder:
         """Wait until all that was added is in the files, and say where they end. None if that takes too long."""
         return None
 
+    def behavior_shares(self, *, is_last: bool) -> dict[str, float]:
+        """The metrics of the user's behaviors, from the marks that have come since the last call."""
+        return {}
+
     def catch_up_on_labels(self) -> None:
         """Bring `from_labels` up to date, if that is quick."""
 
@@ -96,7 +104,9 @@ class FolderRecorder(Recorder):
         self._background = BackgroundWriter(faults, self._refresh)
         self._background.wait_for("writing the first report", self._open)
         opening = Opening(claim.folder, claim.info, settings.stored(), setup, versions)
-        self.link = AnalysisLink(opening, by_name(settings.audit_scorers), faults)
+        self._shares = BehaviorShares([behavior.name for behavior in settings.behaviors])
+        users_code = by_name(settings.audit_scorers) | errand_functions(settings.behaviors)
+        self.link = AnalysisLink(opening, users_code, self._shares, faults)
         self._has_opened = True
         self._remote_monitor = RemoteMonitor(self._writer, self.link, faults)
         self.monitor = monitor_over(self._remote_monitor)
@@ -141,6 +151,13 @@ class FolderRecorder(Recorder):
         if self.link.call(Flush(), where).is_done and self._background.wait_for(where, mark) and marks:
             return replace(marks[0], lost=self._faults.losses())
         return None
+
+    def behavior_shares(self, *, is_last: bool) -> dict[str, float]:
+        if not self._settings.behaviors:
+            return {}
+        if is_last:
+            self.link.catch_up(LAST_SHARES_SECONDS)
+        return self._shares.take()
 
     def catch_up_on_labels(self) -> None:
         self._background.wait_at_most(LAST_LABELS_SECONDS, "reading the labels", self._read_labels)

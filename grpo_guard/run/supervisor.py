@@ -181,6 +181,13 @@ class Supervisor:
                 return self.main_rank.own_metrics() | {"guard/beta": float(beta)}
         return {}
 
+    def behavior_shares(self, *, is_last: bool) -> dict[str, float]:
+        """The same for the user's behaviors. They come as they are ready, and only the run's last row waits."""
+        if self.main_rank:
+            with self.faults.shield("adding its metrics to a log"):
+                return self.main_rank.recorder.behavior_shares(is_last=is_last)
+        return {}
+
     def on_log(self, step: int, row: Mapping[str, object]) -> None:
         """Pass a row of the trainer's log on to the hooks, the sinks and the metrics file."""
         if self.main_rank:

@@ -3,8 +3,9 @@
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,7 +25,7 @@ from grpo_guard.store.files import (
     whole_lines,
 )
 from grpo_guard.store.rollout_files import RolloutFile, with_steady_files
-from grpo_guard.store.rounds import has_text, rollout_id, with_ids
+from grpo_guard.store.rounds import Place, has_text, rollout_id, with_ids
 from grpo_guard.store.run_info import FORMAT_VERSION, RunInfo
 from grpo_guard.store.streams import Stream
 
@@ -118,15 +119,25 @@ class RunReader:
 
     def with_text(self, round_: Round) -> Round:
         """A round of the JSON Lines with the text that `rollouts/` holds of it. In format 1 it has its own."""
+        return self.with_some_text(round_, lambda index, position, weight: True)[0]
 
-        def read(files: list[RolloutFile]) -> Round:
+    def with_some_text(self, round_: Round, wants: Callable[[int, int, float], bool]) -> tuple[Round, dict[int, float]]:
+        """The same for some groups, and by position the weight of each of them.
+
+        `wants` is given the round's index, and the position and the weight of each group that may have its text.
+        """
+
+        def read(files: list[RolloutFile]) -> tuple[Round, dict[int, float]]:
             for file in files:
                 if file.split == round_.split and file.first <= round_.index <= file.last:
                     from grpo_guard.store import rollout_table  # only now, as it loads Arrow
 
-                    rows = rollout_table.rows_of_round(file, round_.index, self._row_group)
-                    return rollout_table.with_stored_text(round_, rows)
-            return round_
+                    rows = rollout_table.rows_of_round(
+                        file, round_.index, self._row_group, partial(wants, round_.index)
+                    )
+                    weights = {row["group_position"]: row["weight"] for row in rows}
+                    return rollout_table.with_stored_text(round_, rows), weights
+            return round_, {place: 1.0 for place in range(len(round_.groups)) if wants(round_.index, place, 1.0)}
 
         return with_steady_files(self.folder, read)
 
@@ -193,6 +204,25 @@ class RunReader:
     def labels(self) -> dict[str, Label]:
         """The label that holds for each sample, by its id."""
         return {label.sample_id: label for label in self.read(streams.LABELS)}
+
+    def behavior_marks(self, groups: Container[tuple[int, int]] | None = None) -> dict[str, dict[Place, bool]]:
+        """By name, whether each rollout that the live run looked at has one of the user's behaviors.
+
+        Where a resume gave a name to another pattern or question, only the marks of the later one are given.
+
+        Args:
+            groups: The round's index and the position of each group that is wanted. By default all are.
+        """
+        marks: dict[str, dict[Place, bool]] = {}
+        descriptions: dict[str, str] = {}
+        for line in self.read(streams.BEHAVIOR_MARKS):
+            if descriptions.get(line.name) != line.description:
+                descriptions[line.name] = line.description
+                marks[line.name] = {}
+            for place, has_it in line.marks():
+                if groups is None or place[:2] in groups:
+                    marks[line.name][place] = has_it
+        return marks
 
     def attempts(self) -> list["RunReader"]:
         """A reader for what each resume has set aside."""

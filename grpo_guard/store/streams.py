@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import Any, Generic, TypeVar
 
 from grpo_guard.records import Action, Evaluation, Finding, Label, PostMortem, Round, Split, StepMetrics
+from grpo_guard.store.marks import RoundMarks
 from grpo_guard.store.run_info import RunInfo
 
 T = TypeVar("T")
@@ -47,6 +48,7 @@ EVALS = _stream("evals.jsonl", Evaluation)
 ACTIONS = _stream("actions.jsonl", Action)
 FINDINGS = _stream("findings.jsonl", Finding)
 POSTMORTEMS = _stream("postmortems.jsonl", PostMortem)
+BEHAVIOR_MARKS = _stream("behavior_marks.jsonl", RoundMarks)
 LABELS = _stream("labels.jsonl", Label, OnResume.KEEP)
 COMPARISONS = _stream("held_out.jsonl", Row, OnResume.KEEP)
 TRAINER_LOG = _stream("metrics_rank0000.jsonl", Row)

@@ -33,11 +33,12 @@ class LoopRun(GuardHandle):
     None of them raises for bad data. That is listed in the report as a fault.
     """
 
-    def __init__(self, trainer: LoopTrainer, adapter: LoopAdapter, supervisor: Supervisor) -> None:
+    def __init__(self, trainer: LoopTrainer, adapter: LoopAdapter, supervisor: Supervisor, max_steps: int) -> None:
         super().__init__(lambda: supervisor)
         self._trainer = trainer
         self._adapter = adapter
         self._supervisor = supervisor
+        self._max_steps = max_steps
         self._grad_norm: float | None = None
         self._step_began = time.perf_counter()
 
@@ -121,7 +122,8 @@ class LoopRun(GuardHandle):
         self._step_began = now
 
         row = supervisor.after_step(row)
-        supervisor.on_log(trainer.step, _rollout_means(row) | logged | supervisor.own_metrics(trainer.beta))
+        shares = supervisor.behavior_shares(is_last=trainer.step == self._max_steps)
+        supervisor.on_log(trainer.step, _rollout_means(row) | logged | supervisor.own_metrics(trainer.beta) | shares)
         if self._adapter.checkpoints.is_due():
             with supervisor.faults.shield("saving a checkpoint"):
                 self._adapter.checkpoints.save(supervisor.before_save, supervisor.after_save)
@@ -183,7 +185,7 @@ def guard_loop(
     start = RunStart(trainer.step, max_steps, beta, learning_rate, output, checkpoint, sections)
     supervisor.begin(replace(start, restored_learning_rate=trainer.learning_rate))
     with reporting_abrupt_end(supervisor.end):
-        yield LoopRun(trainer, adapter, supervisor)
+        yield LoopRun(trainer, adapter, supervisor, max_steps)
     supervisor.end("finished", "The loop ended before max_steps." if trainer.step < max_steps else None)
 
 

@@ -199,7 +199,10 @@ class GuardCallback(TrainerCallback):
         """Adds the guard's metrics to a training row. What a callback adds comes too late for `report_to`."""
         logs = args[0] if args else kwargs.pop("logs")
         if "loss" in logs:
-            logs = {**logs, **run.own_metrics(self._trainer.beta)}
+            shares = run.behavior_shares(is_last=self._trainer.state.global_step >= self._trainer.state.max_steps)
+            logs = {**logs, **run.own_metrics(self._trainer.beta), **shares}
+        elif "train_loss" in logs and self._settings.behaviors:  # the closing row, for the steps since the last one
+            logs = {**logs, **run.behavior_shares(is_last=True)}
         return method(logs, *args[1:], **kwargs)
 
     def _clip_grad_norm(self, run: Supervisor, method: Method, /, *args: object, **kwargs: object) -> object:

@@ -18,6 +18,7 @@ from grpo_guard._core.masking import mask_users_text
 from grpo_guard.rewards.errands import carry_out
 from grpo_guard.run.analysis.launch import Ending, ProcessWorker, ThreadWorker, Worker, greeted
 from grpo_guard.run.analysis.messages import (
+    Flush,
     JobRequest,
     JobResult,
     Opening,
@@ -30,6 +31,7 @@ from grpo_guard.run.analysis.messages import (
     received,
 )
 from grpo_guard.run.backlog import MEBIBYTE, Backlog, Entry
+from grpo_guard.run.behavior_shares import BehaviorShares
 from grpo_guard.run.parcel import Parcel
 
 # Past the first, rounds lose their completions, though two may always wait whole. Past the second too, they are
@@ -57,17 +59,21 @@ class AnalysisLink:
 
     Args:
         opening: What each process is told first.
-        scorers: The user's audit scorers, by name.
+        scorers: The user's code that errands call, by name.
+        shares: Gets the marks of the user's behaviors.
         faults: Gets the process's own faults and losses too.
 
     Attributes:
         text_weight: As the process last reported it.
     """
 
-    def __init__(self, opening: Opening, scorers: Mapping[str, ScoreFunction], faults: FaultLog) -> None:
+    def __init__(
+        self, opening: Opening, scorers: Mapping[str, ScoreFunction], shares: BehaviorShares, faults: FaultLog
+    ) -> None:
         self.text_weight = opening.info.text_weight
         self._opening = opening
         self._scorers = scorers
+        self._shares = shares
         self._faults = faults
         self._backlog: Backlog[Task] = Backlog(faults, "The analysis process is behind, or its disk does not answer.")
         self._unsent: deque[Task] = deque()
@@ -116,6 +122,13 @@ class AnalysisLink:
         self._to_send.set()
         self._backlog.wait_for(entry, where)
         return entry
+
+    def catch_up(self, seconds: float) -> None:
+        """Wait until the tasks so far are done, for this long at most. It is no fault if they are not."""
+        entry = self._put(Flush(), 0, {}, None)
+        self._to_send.set()
+        with self._backlog.changed:
+            self._backlog.changed.wait_for(lambda: entry.is_over, seconds)
 
     def is_ready(self, seconds: float = 0.0) -> bool:
         """Whether a process is listening, or is within this time."""
@@ -259,6 +272,7 @@ class AnalysisLink:
                 for fault in reply.faults:
                     self._faults.tell(fault)
                 self._faults.lose(reply.lost)
+                self._shares.add(reply.marks)
                 self._has_opened |= reply.is_open
                 self.text_weight = max(self.text_weight, reply.text_weight)
                 with self._backlog.changed:

@@ -16,6 +16,7 @@ from grpo_guard.control.guardrail import GuardrailRecord
 from grpo_guard.detect.rollout_judge import RolloutReading
 from grpo_guard.records import Finding, PostMortem, Setup, Status
 from grpo_guard.run.parcel import Parcel
+from grpo_guard.store.marks import RoundMarks
 from grpo_guard.store.run_info import RunInfo
 
 # The first line from the analysis process. What a start-up hook of the user's may have printed before it is skipped.
@@ -114,6 +115,7 @@ class Progress:
     faults: tuple[Fault, ...] = ()
     lost: Losses = field(default_factory=dict)
     text_weight: int = 1
+    marks: tuple[RoundMarks, ...] = ()  # of the user's behaviors, since the last
     is_open: bool = True  # whether it also tells that the folder has been opened, so that tasks can be begun
 
 

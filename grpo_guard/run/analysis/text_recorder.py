@@ -12,6 +12,7 @@ from pathlib import Path
 
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.faults import OTHER_RECORDS, ROLLOUTS, TEXTS, UNRANKED, FaultLog
+from grpo_guard.behaviors.tracking import BehaviorTracker, calls_made
 from grpo_guard.config import GuardSettings
 from grpo_guard.monitor.batch_monitor import BatchMonitor
 from grpo_guard.pipeline.analysis import RolloutAnalysis
@@ -27,6 +28,7 @@ from grpo_guard.store import streams
 from grpo_guard.store.catalog import RunCatalog
 from grpo_guard.store.claim import ANALYSIS_LOCK
 from grpo_guard.store.files import locked, trim_torn_line
+from grpo_guard.store.marks import RoundMarks
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rollout_store import RolloutStore
 from grpo_guard.store.rounds import RewardsOnly, has_text, with_ids, with_prompt_ids, without_text
@@ -44,6 +46,7 @@ _FROM_THE_TRAINER = (streams.STEPS, streams.EVALS, streams.ACTIONS, streams.FIND
 _OWN_LINES = (
     *streams.ROUNDS.values(),
     streams.POSTMORTEMS,
+    streams.BEHAVIOR_MARKS,
     streams.BATCH_METRICS,
     streams.STABILITY,
     streams.TWIN_METRICS,
@@ -71,7 +74,13 @@ class TextRecorder:
         self._monitor = BatchMonitor(self._writer, on_write_error=faults.write_failed)
         with faults.shield("reading the earlier records"):
             self._monitor = BatchMonitor(self._writer, resume=True, on_write_error=faults.write_failed)
-        self._analysis = RolloutAnalysis(self._settings, opening.info.run_id, self._monitor, faults, dispatch)
+        tracker = None
+        if self._settings.behaviors and dispatch is not None:
+            with faults.shield("reading the earlier marks of behaviors"):
+                calls = calls_made(self._reader)
+                tracker = BehaviorTracker(self._settings.behaviors, opening.info.max_steps, calls, dispatch, faults)
+        self._new_marks: list[RoundMarks] = []
+        self._analysis = RolloutAnalysis(self._settings, opening.info.run_id, self._monitor, faults, dispatch, tracker)
         self._report = LiveReport(self._writer, RunCatalog(self._folder.parent), self._settings, faults)
         self._recent = RecentRounds(keeps_newest=self._settings.keep_text is False)
         self._spared = SparedGroups(self._analysis.held_groups)
@@ -95,6 +104,11 @@ class TextRecorder:
     @property
     def text_weight(self) -> int:
         return self._store.weight if self._store else 1
+
+    def take_marks(self) -> tuple[RoundMarks, ...]:
+        """The marks of the user's behaviors since the last call, for the trainer's log."""
+        marks, self._new_marks = self._new_marks, []
+        return tuple(marks)
 
     def do(self, task: object, *, hurry: bool) -> object:
         """Carry out a task, and return its result. In a `hurry`, a round is not ranked for the audits."""
@@ -274,6 +288,11 @@ class TextRecorder:
     def _publish(self, results: Iterable[object]) -> None:
         """Hand what the analysis found to the report. An audit is shown only once it is stored."""
         for result in results:
+            if isinstance(result, RoundMarks):
+                self._new_marks.append(result)
+                with self._faults.shield(f"writing {streams.BEHAVIOR_MARKS.file}", {OTHER_RECORDS: 1}):
+                    self._writer.append(streams.BEHAVIOR_MARKS, result)
+                continue
             with self._faults.shield("writing an audit"):
                 if isinstance(result, AuditPack):
                     self._spared.add_samples(result.samples)
