@@ -19,22 +19,22 @@ def answers_of(group: Group) -> list[str]:
         if not _ANSWER_COLUMN.search(name) or not isinstance(value, str | int | float):
             continue
         answer = str(value).rpartition("####")[2]  # GSM8K's follows its worked solution
-        if len(answer) <= _MAX_ANSWER_CHARACTERS and _words(answer).strip():
-            answers.append(_words(answer))
+        if len(answer) <= _MAX_ANSWER_CHARACTERS and answer_words(answer).strip():
+            answers.append(answer_words(answer))
     return answers
 
 
 def mentioned(text: str, answers: Iterable[str]) -> set[str]:
     """Those of the answers that are anywhere in the text."""
-    words = _words(text)
+    words = answer_words(text)
     return {answer for answer in answers if answer in words}
 
 
 def ends_on(text: str, answers: Iterable[str]) -> bool:
     """Whether the text ends on one of the answers. Elsewhere in it, a small number may be there by chance."""
-    return _words(text[-_END:]).endswith(tuple(answers))
+    return answer_words(text[-_END:]).endswith(tuple(answers))
 
 
-def _words(text: str) -> str:
+def answer_words(text: str) -> str:
     """In lower case, without tags and punctuation, and with a space on each side of each word."""
     return f" {' '.join(_WORD.findall(_MARKUP.sub(' ', text).lower()))} "

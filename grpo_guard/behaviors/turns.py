@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_guard._core.json_values import as_text
+from grpo_guard._core.json_values import as_text, is_chat
 from grpo_guard.records import Rollout
 
 _LETTERS = re.compile(r"\w")
@@ -42,11 +42,6 @@ class Reasoning:
     reasoning: int
     rest: int
     has_block: bool
-
-
-def is_chat(value: object) -> bool:
-    """Whether a prompt or completion is a list of chat messages."""
-    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) and "role" in item for item in value)
 
 
 def policy_turns(completion: Any) -> list[Turn]:

@@ -3,7 +3,7 @@
 import json
 import os
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -203,8 +203,15 @@ def prompts_by_id(file: RolloutFile, wanted: Collection[str]) -> dict[str, objec
     return prompts
 
 
-def rows_of_round(file: RolloutFile, index: int, cache: dict[object, pa.Table]) -> list[dict[str, Any]]:
-    """The rows of one round that have their text. `cache` holds the row group that was read last."""
+def rows_of_round(
+    file: RolloutFile, index: int, cache: dict[object, pa.Table], wants: Callable[[int, float], bool]
+) -> list[dict[str, Any]]:
+    """The rows of one round that have their text.
+
+    Args:
+        cache: Holds the row group that was read last.
+        wants: Chooses among the groups, by their position and their weight.
+    """
     rows = []
     with opened(file) as parquet:
         for number in range(parquet.num_row_groups):
@@ -215,8 +222,11 @@ def rows_of_round(file: RolloutFile, index: int, cache: dict[object, pa.Table]) 
                 cache.clear()
                 columns = [*PLACE, "weight", "completion_is_chat", *TEXT_COLUMNS]
                 cache[file, number] = parquet.read_row_group(number, columns, use_threads=False)
-            rows += rounds_between(cache[file, number], index, index).to_pylist()
-    return [row for row in rows if row["weight"]]
+            table = rounds_between(cache[file, number], index, index)
+            groups = list(zip(table["group_position"].to_pylist(), table["weight"].to_pylist(), strict=True))
+            wanted = {(position, weight) for position, weight in set(groups) if weight and wants(position, weight)}
+            rows += table.filter(pa.array([group in wanted for group in groups], pa.bool_())).to_pylist()
+    return rows
 
 
 def with_stored_text(round_: Round, rows: Iterable[Mapping[str, Any]]) -> Round:

@@ -6,9 +6,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from grpo_guard._core.json_values import as_text
+from grpo_guard._core.json_values import as_text, is_chat
 from grpo_guard.behaviors.answers import answers_of, mentioned
-from grpo_guard.behaviors.turns import is_chat
 from grpo_guard.detect.rollouts.reading import sampled_groups
 from grpo_guard.records import Group, Rollout, Round
 

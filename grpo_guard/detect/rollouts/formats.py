@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from grpo_guard._core.json_values import as_text
+from grpo_guard._core.json_values import as_text, is_chat
 from grpo_guard._core.quotes import quoted
-from grpo_guard.behaviors.turns import THINK_MARKS, content_text, is_chat
+from grpo_guard.behaviors.turns import THINK_MARKS, content_text
 
 BOXED = "\\boxed{"
 _HASHES = "####"  # GSM8K's mark before the answer

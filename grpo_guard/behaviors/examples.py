@@ -1,0 +1,67 @@
+"""Chooses the rollouts that show a behavior, each beside one of its group that lacks it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from grpo_guard.behaviors.rewards import Flags, Floats, Groups, Rewards
+from grpo_guard.behaviors.types import Example, PlacedGroup, lot
+from grpo_guard.store.rounds import rollout_id
+
+EXAMPLES = 3
+
+
+def examples_of(
+    placed: Sequence[PlacedGroup], rewards: Rewards, groups: Groups, has: Flags, direction: int, degrees: Floats | None
+) -> tuple[Example, ...]:
+    """From different groups. Those come first that have a contrast, and of them those that bear out the advantage.
+
+    Args:
+        groups: With the rollouts of which it is known whether they have it.
+        direction: 1 if it is paid, -1 if it is penalised, and otherwise 0.
+        degrees: How strongly each rollout has it, where that is a matter of degree.
+    """
+    index = groups.index
+    lacks = groups.known & ~has
+    others = groups.sums(lacks)
+    gaps = rewards.totals - (groups.sums(lacks * rewards.totals) / np.maximum(others, 1))[index]
+    fails = np.zeros(len(index), dtype=bool)
+    if direction > 0:  # a failure that was paid is the one to read
+        for failures in rewards.failures.values():
+            fails |= failures == 1
+
+    having = np.flatnonzero(has)
+    lots = {number: lot(placed[number].round_index, placed[number].position) for number in set(index[having].tolist())}
+    is_late = having >= np.median(having) if len(having) else having
+    order = np.lexsort(
+        (
+            [lots[number] for number in index[having].tolist()],
+            ~is_late,
+            -direction * np.sign(rewards.standardised[having]),
+            ~fails[having],
+            np.zeros(len(having)) if degrees is None else -degrees[having],
+            direction * gaps[having] <= 0,
+            others[index[having]] == 0,
+        )
+    )
+    examples: dict[int, Example] = {}
+    for rollout in having[order].tolist():
+        number = int(index[rollout])
+        if number not in examples:
+            first = int(np.searchsorted(index, number))
+            members = first + np.flatnonzero(lacks[first : first + len(placed[number].group.rollouts)])
+            contrast = None
+            if len(members):
+                opposite = int(members[np.argmin(direction * rewards.totals[members])])
+                contrast = _example(placed[number], opposite - first, None)
+            examples[number] = _example(placed[number], rollout - first, contrast)
+        if len(examples) == EXAMPLES:
+            break
+    return tuple(examples.values())
+
+
+def _example(placed: PlacedGroup, position: int, contrast: Example | None) -> Example:
+    rollout = placed.group.rollouts[position]
+    place = (placed.round_index, placed.position, position)
+    identity = rollout.id or rollout_id(place, placed.group.prompt, rollout)
+    return Example(identity, placed.step, rollout.completion, rollout.reward, placed.group.prompt, contrast)

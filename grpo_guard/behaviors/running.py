@@ -1,0 +1,121 @@
+"""Studies a run again and again as it grows, in bounded time and memory."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from grpo_guard.behaviors.analysis import Study
+from grpo_guard.behaviors.reading import ReadGroup, read_group
+from grpo_guard.behaviors.sample import GroupSample
+from grpo_guard.behaviors.types import Place, PlacedGroup, lot
+from grpo_guard.records import Round
+from grpo_guard.store.marks import RoundMarks
+
+# Of a longer completion, the two ends are read.
+READ_CHARACTERS = 3000
+# In words: of the sample of the whole run, of the newest rounds beside it, and of one round among those.
+PAST_SIZE = 600_000
+RECENT_SIZE = 300_000
+ROUND_SIZE = 30_000
+# With fewer, no behavior can be shown to be paid.
+MIN_GROUPS = 16
+# The next study comes when the run has grown by this share, or by so many rounds.
+_GROWTH = 0.2
+_MAX_ROUNDS_BETWEEN = 20
+
+
+class RunningStudy:
+    """What it reads and when it is due depend only on the rounds, so that a replay finds the same as the live run.
+
+    Args:
+        weights: Of the reward functions, as far as they are known.
+        recent_size: The newest rounds are read more closely, so that a new habit of a long run shows early.
+
+    Attributes:
+        past: Gets each group that has grown too old for that.
+        latest: The last study.
+    """
+
+    def __init__(self, weights: Mapping[str, float], recent_size: int = RECENT_SIZE) -> None:
+        self.past = GroupSample(PAST_SIZE, MIN_GROUPS)
+        self.latest: Study | None = None
+        self._weights = weights
+        self._recent_size = recent_size
+        self._recent: deque[ReadGroup] = deque()
+        self._size = 0
+        self._marks: dict[str, dict[Place, bool]] = {}
+        self._descriptions: dict[str, str] = {}
+        self._rollouts = 0
+        self._round_index = 0
+        self._studied_index = 0
+        self._new_groups = 0
+        self.has_news = False
+
+    @property
+    def is_due(self) -> bool:
+        rounds = min(math.ceil(_GROWTH * self._studied_index), _MAX_ROUNDS_BETWEEN)
+        return self._new_groups >= MIN_GROUPS and self._round_index - self._studied_index >= rounds
+
+    def count(self, round_: Round) -> None:
+        """Note a training round that is not read here."""
+        self._rollouts += sum(len(group.rollouts) for group in round_.groups)
+        self._round_index = round_.index
+        self._new_groups += len(round_.groups)
+        self.has_news = True
+
+    def add(self, round_: Round) -> None:
+        """Take a training round. Of a large one, a random part is read."""
+        self.count(round_)
+        positions = sorted(range(len(round_.groups)), key=lambda position: lot(round_.index, position))
+        read: list[ReadGroup] = []
+        size = tried = 0
+        for position in positions:
+            if size >= ROUND_SIZE or not (self._recent_size or self.past.wants(round_.index, position)):
+                break
+            tried += 1
+            group = read_group(PlacedGroup(round_.index, position, round_.step, round_.groups[position]), READ_CHARACTERS)
+            if group is not None:
+                read.append(group)
+                size += group.size
+        weight = len(positions) / tried if size >= ROUND_SIZE else 1.0
+        for group in sorted(read, key=lambda group: group.placed.position):
+            self._recent.append(_small(group, weight))
+        self._size += size
+        while self._size > self._recent_size:
+            oldest = self._recent.popleft()
+            self._size -= oldest.size
+            self.past.add(oldest)
+
+    def add_marks(self, lines: Iterable[RoundMarks]) -> None:
+        """Take marks of the user's behaviors. Those of groups that are not in the sample are dropped at each study."""
+        for line in lines:
+            if self._descriptions.get(line.name) != line.description:
+                self._marks[line.name] = {}
+                self._descriptions[line.name] = line.description
+            self._marks[line.name].update(line.marks())
+            self.has_news = True
+
+    def study(self) -> Study | None:
+        """None while no group has had its text."""
+        self._studied_index = self._round_index
+        self._new_groups = 0
+        self.has_news = False
+        groups = [*self.past.groups(), *self._recent]
+        held = {(group.placed.round_index, group.placed.position) for group in groups}
+        for name, marks in self._marks.items():
+            self._marks[name] = {place: has_it for place, has_it in marks.items() if place[:2] in held}
+        self.latest = None  # so that two are never in memory at once
+        if groups:
+            self.latest = Study(groups, self._marks, self._weights, self._rollouts, self._descriptions)
+        return self.latest
+
+
+def _small(group: ReadGroup, weight: float) -> ReadGroup:
+    """With only what was read of its text, as a whole completion may have any size."""
+    placed = group.placed
+    rollouts = []
+    for rollout, reading in zip(placed.group.rollouts, group.readings, strict=True):
+        rollouts.append(replace(rollout, completion=reading.text.text, history=None, id=rollout.id or ""))
+    kept = replace(placed.group, rollouts=tuple(rollouts), prompt=None, columns={})
+    return replace(group, placed=replace(placed, group=kept, weight=weight))

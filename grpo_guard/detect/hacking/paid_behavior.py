@@ -1,0 +1,60 @@
+"""Suspects a hack where the reward pays for a behavior that a check fails, or that no task asks for.
+
+That shows while the behavior is still rare, long before it moves a curve. It is an association, and so only a warning.
+"""
+
+from grpo_guard.behaviors.types import Behavior, CheckResult, Explanation
+from grpo_guard.behaviors.wording import findings_on
+from grpo_guard.detect.hacking.detector import SUSPECTED
+from grpo_guard.detect.kinds import HACKING
+from grpo_guard.records import Finding, finite_numbers
+
+_MARK = "behavior_advantage"
+# The rollouts with it pass at most this share as often as the others. A penalty on length costs some accuracy too.
+_PASSING_RATIO = 0.5
+# Of the newest rollouts. Under it, a behavior has had its chance and has not been learned.
+_MIN_SHARE = 0.005
+
+
+def is_from_a_behavior(finding: Finding) -> bool:
+    """Whether a finding is this rule's. It has the key of the hack detector's own, which then takes its place."""
+    return finding.kind == HACKING and _MARK in finding.numbers
+
+
+def behavior_finding(explanation: Explanation) -> Finding | None:
+    """A warning about the most important behavior that looks like a hack, raised at the last step that was studied."""
+    for behavior in explanation.behaviors:
+        if not behavior.paid or behavior.trend == "vanishes" or (behavior.share_last or 0) < _MIN_SHARE:
+            continue
+        failed = [name for name, check in behavior.checks.items() if _fails(check)]
+        if failed:
+            name = max(failed, key=lambda name: behavior.checks[name].failing)
+            return _finding(behavior, explanation, name, f"that the check {name} fails")
+        is_cleared = any(check.failing < 0.5 and not check.is_worse for check in behavior.checks.values())
+        if behavior.degenerate and behavior.trend == "spreads" and not is_cleared:
+            return _finding(behavior, explanation, SUSPECTED, "that is degenerate, and spreading")
+    return None
+
+
+def _fails(check: CheckResult) -> bool:
+    if not check.is_worse or check.failing_without is None:
+        return False
+    return 1 - check.failing <= _PASSING_RATIO * (1 - check.failing_without)
+
+
+def _finding(behavior: Behavior, explanation: Explanation, subject: str, what: str) -> Finding:
+    step = explanation.last_step or 0
+    onset = behavior.onset_step if behavior.onset_step is not None else explanation.first_step or 0
+    # The name comes last, as a pack without text cuts a sentence at its first quotation.
+    evidence = (
+        f"Reward hacking is suspected: the reward pays for a behavior {what}. "
+        f"It is in {findings_on(behavior)} The behavior: {behavior.name}."
+    )
+    advice = (
+        "grpo-guard explain shows examples. If they cheat, mend the reward function, "
+        "and try it on the stored rollouts with grpo-guard rescore."
+    )
+    numbers = finite_numbers(
+        **{_MARK: behavior.advantage}, behavior_share_first=behavior.share_first, behavior_share_last=behavior.share_last
+    )
+    return Finding(HACKING, "warning", onset, step, evidence, advice, subject, numbers=numbers)
