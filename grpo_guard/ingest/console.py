@@ -95,7 +95,7 @@ class ConsoleParser:
         if not rows and not self._unfinished:
             rows = self._pair_rows(printed)
         # What is printed after a crash may have a name and a number too.
-        steps = [row for row in rows if LINE_KEY not in row or has_reward(row, self._metadata.names)]
+        steps = [row for row in rows if self._is_of_a_step(row)]
         for row in steps:
             self.note_row(row)
         if not was_in_traceback and (not steps or "Traceback" in line):
@@ -127,6 +127,9 @@ class ConsoleParser:
     def drop_unfinished(self) -> None:
         """Forget a dictionary that has begun, since something else has come in its place."""
         self._unfinished.clear()
+
+    def _is_of_a_step(self, row: Row) -> bool:
+        return row.get(LINE_KEY, Line.WHOLE) is Line.WHOLE or has_reward(row, self._metadata.names)
 
     def _note_version(self, line: str) -> None:
         for trainer, version in _VERSION.findall(line):
@@ -203,7 +206,7 @@ class ConsoleParser:
 
     def _pair_rows(self, line: str) -> list[Row]:
         row: Row | None = None
-        verls = _VERLS_STEP.search(line)
+        verls = _VERLS_STEP.search(line) if "step:" in line else None
         if verls and "/" in line:
             row = _verl_pairs(line[verls.start() :])
             if not self._is_metrics(tuple(row)):

@@ -1,7 +1,9 @@
 """The lines of names and numbers that a training loop of one's own prints, such as `step 3 | avg reward: 0.5`."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
 
 from grpo_guard.ingest.aliases import meaning
 from grpo_guard.ingest.frameworks import INNER_BAR
@@ -19,15 +21,17 @@ _MARGIN = re.compile(
 _BAR = re.compile(r"\d{1,3}%\|[^|]{0,500}\| *(\d{1,12})/(\d{1,12}) \[([^\]]{0,2000})\]")
 _CELLS = re.compile(r"\s{0,20}[│|]([^│|]{1,200})[│|]([^│|]{1,100})[│|]\s*")  # of a table with a line for each metric
 _NUMBER = r"[-+\u2212]?(?:(?:\d{1,30}(?:,\d{1,30}){0,4}(?:\.\d{0,30})?|\.\d{1,30})(?:e[-+]?\d{1,3})?|nan\b|inf\b)"
-_WORD = r"[^\W\d][\w/@.\u0304-]{0,200}+"  # the accent is the bar over a mean
+_WORD = r"[^\W\d][\w/@.\u0304-]{0,200}(?![\w/@.\u0304-])"  # the accent is the bar over a mean
 _PAIR = re.compile(
     rf"(?<![\w/@.-])(?P<name>{_WORD}(?: (?!nan\b|inf\b){_WORD}){{0,4}}?(?:(?<=[lp]ast) \d{{1,6}})?"
     rf"(?: ?\((?:(?!\d{{1,12}}/\d)[^():=]){{1,30}}\))?)"
     rf"(?:\s{{0,40}}(?P<sign>[:=])\s{{0,40}}|\s{{1,40}})[#\[(]?? {{0,12}}(?:np\.\w{{1,20}}\(|tensor\()?"
-    rf"(?P<value>\[{_NUMBER}(?:,? {{0,9}}{_NUMBER}){{0,500}}+\]|(?>{_NUMBER})(?: ?%| ?(?:/|of) {{0,9}}\d{{1,12}}\b)?)"
+    rf"(?P<value>\[(?={_NUMBER})[-+\u2212\d., efina]{{1,10000}}\]|{_NUMBER}(?: ?%| ?(?:/|of) {{0,9}}\d{{1,12}}\b)?)"
     rf"(?P<seconds> ?(?:s|ms|secs?|seconds)\b(?!\s*[:=]))?(?:\s?(?:±|\+/?-)\s?(?P<spread>{_NUMBER}))?",
     re.IGNORECASE,
 )
+# What changes between the lines of one print statement. The 1 of `pass@1` does not.
+_FILLED_IN = re.compile(r"([-\d](?<![\w@.].)(?:(?<=\d)|\d)\d{0,29}(?:\.\d{1,30})?(?:e[-+]?\d{1,3})?%?)")
 _KEY = re.compile(r"\s{0,40}([a-z][\w@/.-]{0,80}):")  # of YAML, with more keys under it
 _ROUND = re.compile(r"\brollout (\d{1,12}): ?$")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")
@@ -45,17 +49,45 @@ _COUNTERS = ("step", "epoch")
 # So many words beside the names and numbers make a line a sentence, such as one of a printed completion.
 _WORDS_OF_A_SENTENCE = 4
 _MAX_NAMES = 500
+_MAX_TEMPLATES = 1000
 
 
-@dataclass(frozen=True)
-class _Pair:
+class _Pair(NamedTuple):
     """A name and its number."""
 
     name: str
     value: str
     field: str  # that it may stand for, or "" for none
-    is_stated: bool  # whether a colon or an equals sign joins them
+    is_stated: bool = True  # whether a colon or an equals sign joins them
     before: str = ""  # the text between it and the pair before
+    start: int = 0  # of the name in its line
+    span: tuple[int, int] = (0, 0)  # of the value
+
+
+@dataclass(frozen=True)
+class _Template:
+    """Where the metrics are in the lines of one print statement. It spares reading the same words at every step."""
+
+    slots: tuple[tuple[str, str, int, int], ...]  # a name, its field, and the range of the pieces that make its value
+
+    @classmethod
+    def of(cls, pairs: list[_Pair], pieces: list[str]) -> "_Template | None":
+        """From one line, cut into texts and numbers. None if another such line may have other names or values."""
+        offsets = list(accumulate(map(len, pieces), initial=0))
+        slots = []
+        for pair in pairs:
+            start, end = pair.span
+            if start not in offsets or end not in offsets or _FILLED_IN.search(pair.name):
+                return None
+            slots.append((pair.name, pair.field, offsets.index(start), offsets.index(end)))
+        return cls(tuple(slots))
+
+    def pairs_in(self, pieces: list[str]) -> list[_Pair]:
+        pairs = []
+        for name, field, first, end in self.slots:
+            value = pieces[first] if end == first + 1 else _plain_value("".join(pieces[first:end]), field)
+            pairs.append(_Pair(name, value, field))
+        return pairs
 
 
 class PrintedLines:
@@ -71,13 +103,14 @@ class PrintedLines:
         self._order: dict[str, int] = {}  # where each name stood in the last step that had a reward
         self._drawn = ("", "")  # the progress bar's last count, and its text
         self._count_with_row = ""
+        self._templates: dict[tuple[object, ...], _Template] = {}  # by a line's texts, and what it stands under
 
     def row_of(self, line: str) -> Row | None:
         """None for a line that holds no metrics."""
         if len(line) > _LONGEST_LINE or line.startswith("wandb:"):  # its closing summary repeats the last step
             return None
         line = line.rstrip()
-        bar = _BAR.search(line)
+        bar = _BAR.search(line) if "%|" in line else None
         if bar and bar.end() == len(line):
             return None if INNER_BAR in line else self._bar_row(line[: bar.start()], bar)
         if bar:
@@ -100,7 +133,25 @@ class PrintedLines:
                 self._heading, self._heading_indent = " ".join(_TEXT.findall(line)), indent
             return None
 
-        line = _MARGIN.sub("|", line)
+        pairs = self._metrics_in(line)
+        if not pairs:
+            return None
+        has_only_counters = all(pair.field in _COUNTERS for pair in pairs)
+        if has_only_counters and not self._heading and _says_evaluation(_MARGIN.sub("|", line)):
+            self._heading, self._heading_indent = "eval", indent
+        row: Row = {pair.name: pair.value for pair in reversed(pairs)}
+        row[LINE_KEY] = self._kind_of(pairs, may_be_a_heading=not (is_cell or self._keys))
+        return row
+
+    def _metrics_in(self, line: str) -> list[_Pair]:
+        """The names that may be metrics or counters, with their numbers. Empty if it is no line of metrics."""
+        pieces = _FILLED_IN.split(line)
+        statement = (self._heading, *self._keys, *pieces[::2])
+        template = self._templates.get(statement)
+        if template:
+            return template.pairs_in(pieces)
+
+        line = _MARGIN.sub(lambda margin: "|" * len(margin[0]), line)  # so that the values keep their places
         of_a_step = _OF_A_STEP.search(line)
         if of_a_step:  # as in "Mean reward at step 3: 0.5"
             line = f"{of_a_step[1]} | {line[: of_a_step.start()]}{line[of_a_step.end() :]}"
@@ -110,13 +161,13 @@ class PrintedLines:
             for pair in pairs:
                 if pair.field or pair.is_stated:
                     self._metadata.note_name(pair.name)
-        if not is_of_metrics:
-            return None
-        if not self._heading and all(pair.field in _COUNTERS for pair in pairs) and _says_evaluation(line):
-            self._heading, self._heading_indent = "eval", indent
-        pairs = [pair for pair in pairs if pair.field]
-        kind = self._kind_of(pairs, may_be_a_heading=not (is_cell or self._keys))
-        return {pair.name: pair.value for pair in reversed(pairs)} | {LINE_KEY: kind}
+        pairs = [pair for pair in pairs if pair.field and is_of_metrics]
+        template = None if of_a_step else _Template.of(pairs, pieces)
+        if template:
+            if len(self._templates) == _MAX_TEMPLATES:
+                self._templates.clear()
+            self._templates[statement] = template
+        return pairs
 
     def label_of(self, text: str) -> tuple[Row, bool]:
         """Of the text before a printed dictionary: the step that it gives, and whether it names an evaluation."""
@@ -129,7 +180,8 @@ class PrintedLines:
 
     def close(self) -> None:
         """No later line goes on with the current step."""
-        if any(pair.field in ("reward", "rewards") for pair in self._open.values()):
+        is_as_before = list(self._open) == list(self._order)
+        if not is_as_before and any(pair.field in ("reward", "rewards") for pair in self._open.values()):
             self._order = {name: position for position, name in enumerate(self._open)}
         self._open = {}
 
@@ -175,18 +227,19 @@ class PrintedLines:
                 subject = " ".join(word for word in name.split() if not names_a_statistic(word))
                 if names_a_reward(self._heading) and not self._field_of(name):
                     name = f"{self._heading}/{name}"
-            pair = self._pair(name, match["value"], bool(match["sign"]), before, is_evaluated)
+            pair = self._pair(name, match, "value", before, is_evaluated)
             if match["seconds"] and pair.field not in ("step_seconds", "unused", *_COUNTERS):
-                pair = replace(pair, field="")
+                pair = pair._replace(field="")
             pairs.append(pair)
             fields.add(pair.field)
             if match["spread"]:
-                pairs.append(self._pair(f"{subject} std", match["spread"], True, "", is_evaluated))
+                pairs.append(self._pair(f"{subject} std", match, "spread", "", is_evaluated))
 
         loose_words = len(_TEXT.findall(" ".join([*(pair.before for pair in pairs), line[end:]])))
         return _with_bare_counter(pairs), loose_words
 
-    def _pair(self, name: str, value: str, is_stated: bool, before: str, is_evaluated: bool) -> _Pair:
+    def _pair(self, name: str, match: re.Match[str], group: str, before: str, is_evaluated: bool) -> _Pair:
+        is_stated = bool(match["sign"]) or group == "spread"
         field = self._field_of(name)
         if field not in _COUNTERS and is_evaluated and "train" not in name.lower() and not is_evaluation(name):
             if not self._metadata.names.field_of(name):
@@ -194,15 +247,9 @@ class PrintedLines:
             field = self._field_of(name)
         if field == "eval_mark" or (not is_stated and _OF_A_SENTENCE.search(name)):
             field = ""
-
-        if _THOUSANDS.fullmatch(value):
-            value = value.replace(",", "")
-        out_of = _OUT_OF.fullmatch(value)
-        if out_of and field in _COUNTERS:
-            value = f"{out_of[1]}/{out_of[2]}"
-        elif out_of and field in ("reward", "rewards", "length"):  # the second number is the most that it can be
-            value = out_of[1]
-        return _Pair(name, value, field, is_stated, before)
+        return _Pair(
+            name, _plain_value(match[group], field), field, is_stated, before, match.start(), match.span(group)
+        )
 
     def _without_verb(self, name: str) -> str:
         """The counter alone, of a name such as "Finished step"."""
@@ -255,6 +302,18 @@ class PrintedLines:
         return first.field in _COUNTERS or self._order.get(first.name, reached) >= reached
 
 
+def _plain_value(value: str, field: str) -> str:
+    """Without thousands separators, and with "3 of 400" as "3/400"."""
+    if _THOUSANDS.fullmatch(value):
+        return value.replace(",", "")
+    out_of = _OUT_OF.fullmatch(value)
+    if out_of and field in _COUNTERS:
+        return f"{out_of[1]}/{out_of[2]}"
+    if out_of and field in ("reward", "rewards", "length"):  # the second number is the most that it can be
+        return out_of[1]
+    return value
+
+
 def _says_evaluation(text: str) -> bool:
     return any(map(is_evaluation, _WHOLE_WORD.findall(text)))
 
@@ -265,7 +324,9 @@ def _with_bare_counter(pairs: list[_Pair]) -> list[_Pair]:
         counter = _BARE_COUNTER.search(pair.before)
         if counter:
             name = "batch" if any(other.field == "step" for other in pairs) else "step"
-            return [_Pair(name, f"{counter[1]}/{counter[2]}", "step", is_stated=True), *pairs]
+            offset = pair.start - len(pair.before)
+            span = (offset + counter.start(1), offset + counter.end(2))
+            return [_Pair(name, f"{counter[1]}/{counter[2]}", "step", span=span), *pairs]
         if pair.field not in _COUNTERS:
             break
     return pairs

@@ -144,7 +144,7 @@ class RowStore:
                 row = as_evaluation(row, self._metadata)
                 shape = self._shape(row)
                 break
-        values = _flat_values(row, shape)
+        values = self._flat_values(row, shape)
         if values is None:
             numbers: Row = dict(self._numbers(row))
             if _SWIFTS_STEP in row:
@@ -303,6 +303,21 @@ class RowStore:
             self._layouts.append(Layout(names, line, fields_of(names, self._metadata.names)))
         return number
 
+    def _flat_values(self, row: Row, shape: _Shape) -> list[float] | None:
+        """None for a row that is nested, or has a value that is no number."""
+        if not shape.is_flat:
+            return None
+        values = []
+        for name in shape.names:
+            try:
+                values.append(float(row[name]))  # type: ignore[arg-type]
+            except (TypeError, ValueError, OverflowError):
+                number = self._number(name, row[name])
+                if number is None:
+                    return None
+                values.append(number)
+        return values
+
     def _numbers(self, row: Row, prefix: str = "", depth: int = _NESTING) -> Iterator[tuple[str, float]]:
         """The numbers of a row that is nested, or has null or oddly written values."""
         for key, value in row.items():
@@ -328,7 +343,7 @@ class RowStore:
             return None
         if isinstance(value, list) and value and set(map(type, value)) <= {float, int}:  # one for each rollout
             return float(sum(item / len(value) for item in value if not abs(item) >= 1e300))
-        if not isinstance(value, str | int | float):
+        if not isinstance(value, (str, int, float)):
             return None
         of_plan = _OF_PLAN.fullmatch(str(value))
         if of_plan and sense.field in ("step", "epoch"):
@@ -361,13 +376,3 @@ def _places(indices: Sequence[int]) -> NDArray[np.intp]:
     if isinstance(indices, range):  # which NumPy would go through one by one
         return np.arange(indices.start, indices.stop, indices.step)
     return np.asarray(indices, dtype=np.intp)
-
-
-def _flat_values(row: Row, shape: _Shape) -> list[float] | None:
-    """None for a row that is nested, or has null or oddly written values."""
-    if not shape.is_flat:
-        return None
-    try:
-        return list(map(float, map(row.__getitem__, shape.names)))  # type: ignore[arg-type]
-    except (TypeError, ValueError, OverflowError):
-        return None

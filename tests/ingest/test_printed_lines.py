@@ -125,3 +125,9 @@ def test_what_is_printed_after_a_crash_does_not_undo_it(read):
 def test_a_pasted_fragment_is_read(read, fragment):
     (row,) = read(fragment).steps()
     assert (row.reward, row.kl) == (0.25, 0.5)
+
+
+def test_a_line_is_read_the_same_after_other_lines_of_its_print_statement(read):
+    written = {"0.5": 0.5, "-0.25": -0.25, "1e-06": 1e-6, "12,345.5": 12345.5, "45%": 0.45, ".5": 0.5, "7": 7.0}
+    lines = [f"step {step}/400 | reward: {text} | kl: 0.1\n" for step, text in enumerate([*written] * 2, 1)]
+    assert column(read("".join(lines)), "reward") == [*written.values()] * 2
