@@ -1,9 +1,10 @@
 """Generation through an OpenAI-compatible server. No error names the API key."""
 
 import re
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar
 from urllib.parse import urlsplit
@@ -24,6 +25,7 @@ CONNECT_SECONDS = 10.0
 # Pauses before further tries. They are short, since training waits for an eval.
 RETRY_SECONDS = (1.0, 4.0)
 _BUSY = (429, 502, 503, 504)
+_BAD_REQUEST = (400, 413, 422)
 _MAX_QUOTED = 300
 _UNREACHABLE = "could not be reached"
 # A key this short, such as the usual "EMPTY", is a placeholder, and may be a word of an honest answer.
@@ -32,6 +34,10 @@ _MAX_PLACEHOLDER_KEY = len("EMPTY")
 
 class ServerError(RuntimeError):
     """A server gave no completion. The message says why."""
+
+
+class RefusedRequestError(ServerError):
+    """A server would not take this request, as for its length. It may still take others."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +94,8 @@ class Server:
         if status == 200:
             return response
         if status not in (401, 403):
-            raise self._error(f"answered {status} at /{path}", response.text)
+            kind = RefusedRequestError if status in _BAD_REQUEST else ServerError
+            raise self._error(f"answered {status} at /{path}", response.text, kind)
         # Such a body is not quoted, as it often holds a part of the key.
         if self.key:
             raise self._error(f"answered {status}: it refused the api_key")
@@ -112,13 +119,13 @@ class Server:
             request.headers["Authorization"] = f"Bearer {self.key.get_secret_value()}"
         return request
 
-    def _error(self, what: str, said: str = "") -> ServerError:
+    def _error(self, what: str, said: str = "", kind: type[ServerError] = ServerError) -> ServerError:
         message = f"The server at {urlsplit(self.url).netloc} {what}"
         if not said:
-            return ServerError(f"{message}.")
+            return kind(f"{message}.")
         if self.key:
             said = mask_secret(said, self.key.get_secret_value())
-        return ServerError(f"{message}: {mask_users_text(said)[:_MAX_QUOTED]}")
+        return kind(f"{message}: {mask_users_text(said)[:_MAX_QUOTED]}")
 
 
 def base_url(url: str) -> str:
@@ -151,9 +158,37 @@ def secret(api_key: object) -> SecretStr | None:
 def ask_concurrently(
     ask: Callable[[Asked, int], Answer], prompts: Iterable[Asked], seeds: Iterable[int], concurrency: int
 ) -> list[Answer]:
-    """The answers, in the prompts' order. After a failure, requests that have not begun are dropped."""
-    with ThreadPoolExecutor(concurrency, "grpo-guard-generation") as pool:
-        return list(pool.map(ask, prompts, seeds))
+    """The answers, in the prompts' order. After a failure, requests that have not begun are dropped.
+
+    Python joins a thread pool when it exits, so with one a server that hangs would hold up a Ctrl-C or a job's end.
+    """
+    waiting = deque(enumerate(zip(prompts, seeds, strict=False)))
+    answers: dict[int, Answer] = {}
+    errors: dict[int, BaseException] = {}
+
+    def work() -> None:
+        while not errors:
+            try:
+                index, (prompt, seed) = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                answers[index] = ask(prompt, seed)
+            except BaseException as error:  # noqa: BLE001
+                errors[index] = error
+
+    count = min(concurrency, len(waiting))
+    threads = [threading.Thread(target=work, name="grpo-guard-generation", daemon=True) for _ in range(count)]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        waiting.clear()
+    if errors:
+        raise errors[min(errors)]
+    return [answers[index] for index in sorted(answers)]
 
 
 def _is_worth_retrying(response: requests.Response | str) -> bool:
