@@ -78,9 +78,8 @@ def _behavior(name: str, rule: object) -> UserBehavior:
     if callable(rule) and not inspect.isclass(rule):
         summary = (rule.__doc__ or "").strip().partition("\n")[0] if inspect.isfunction(rule) else ""
         return UserBehavior(name, summary or f"Your function {name_of(rule)} finds it", rule=UserFunction(name, rule))
-    raise InputError(
-        f"A behavior is a regular expression, a function or a Question, not {one_line(mask_users_text(repr(rule)), 80)}."
-    )
+    shown = one_line(mask_users_text(repr(rule)), 80)
+    raise InputError(f"A behavior is a regular expression, a function or a Question, not {shown}.")
 
 
 def compiled(name: str, pattern: str) -> re.Pattern[str]:
@@ -163,7 +162,7 @@ def stored_marks(reader: RunReader, groups: Sequence[PlacedGroup]) -> Marked:
 def judged_groups(reader: RunReader) -> set[tuple[int, int]]:
     """The round and position of each group that a live judge answered for. They are few, so a sample needs them all."""
     asked = set()
-    groups = set()
+    groups: set[tuple[int, int]] = set()
     for line in reader.read(streams.BEHAVIOR_MARKS):
         if line.calls:
             asked.add(line.name)

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from grpo_guard._core.json_values import as_text
-from grpo_guard._core.masking import mask_users_text
-from grpo_guard._core.text import count_of, one_line
+from grpo_guard._core.text import count_of
 from grpo_guard.behaviors.judge import MAX_COMPLETION_CHARACTERS, Judge, JudgedQuestion
 from grpo_guard.behaviors.matching import subjects_of
 from grpo_guard.behaviors.types import PlacedGroup, lot
@@ -93,12 +92,15 @@ def _sample(judge: Judge, groups: Sequence[PlacedGroup], max_calls: int) -> dict
 
 
 def _in_turn(groups: Sequence[PlacedGroup]) -> Iterator[PlacedGroup]:
-    """From each fifth of the steps in turn, its group with the lowest lot that is left."""
-    first = min((placed.step for placed in groups), default=0)
-    steps = max((placed.step for placed in groups), default=0) - first + 1
+    """From each fifth of the run in turn, its group with the lowest lot that is left.
+
+    The fifths have equally many groups, so that each group is as likely to be asked about as any other.
+    """
     by_fifth: dict[int, list[PlacedGroup]] = {fifth: [] for fifth in _FIFTHS}
-    for placed in sorted(groups, key=lambda placed: lot(placed.round_index, placed.position)):
-        by_fifth[(placed.step - first) * len(_FIFTHS) // steps].append(placed)
+    for rank, placed in enumerate(sorted(groups, key=lambda placed: (placed.step, placed.round_index))):
+        by_fifth[rank * len(_FIFTHS) // len(groups)].append(placed)
+    for fifth in by_fifth.values():
+        fifth.sort(key=lambda placed: lot(placed.round_index, placed.position))
     for turn in zip_longest(*by_fifth.values()):
         yield from filter(None, turn)
 
@@ -109,13 +111,13 @@ def _users_labels(
     """A label names a rollout by its id or its text. A text that is not of this run is judged without a prompt."""
     found = {}
     for sample in reviewed:
-        if sample.id in labels:
+        if sample.id is not None and sample.id in labels:
             found[sample.id] = Labelled(sample.id, sample.prompt, sample.completion, labels[sample.id])
     for placed in groups:
         for subject in subjects_of(placed):
             rollout_id = placed.group.rollouts[subject.place[2]].id
             for key in (rollout_id, subject.text, as_text(subject.completion)):
-                if key in labels and key not in found:
+                if key is not None and key in labels and key not in found:
                     found[key] = Labelled(rollout_id, subject.prompt, subject.completion, labels[key])
     for key, answer in labels.items():
         if key not in found and not _ROLLOUT_ID.fullmatch(key):
@@ -129,23 +131,13 @@ def _notes(judge: Judge, marks: Mapping[Place, bool]) -> list[str]:
         f"The judge answered for {count_of(len(marks), 'rollout')} in {count_of(groups, 'group')}, "
         f"with {count_of(judge.calls, 'call')} and {count_of(judge.cache_hits, 'cached answer')}."
     ]
-    if judge.unreadable:
-        notes.append(describe_unreadable(judge))
-    if judge.shortened:
+    if judge.unanswered:
+        notes.append(judge.describe_unanswered())
+    if judge.has_shortened:
         notes.append(f"It saw only the two ends of completions over {MAX_COMPLETION_CHARACTERS:,} characters.")
     if judge.cache_error:
         notes.append(f"Its answers could not be cached in {judge.cache_error}.")
     return notes
-
-
-def describe_unreadable(judge: Judge) -> str:
-    """What to tell a user whose judge has answered with something else than yes or no."""
-    newest = judge.unreadable[-1]
-    example = one_line(mask_users_text(newest.text), 60)
-    sentence = f'It gave {count_of(len(judge.unreadable), "answer")} without a yes or no, such as "{example}".'
-    if newest.cut_off:
-        sentence += " That one was cut off: a judge that thinks first needs more tokens."
-    return sentence
 
 
 def _agreement(pairs: Sequence[tuple[bool, bool]], whose: str) -> str:

@@ -1,9 +1,11 @@
 """Tells which rollouts a user's regular expression or function finds."""
 
 import inspect
+import math
 import re
 import signal
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -76,9 +78,12 @@ class SlowPatternError(InputError):
     """A search for a regular expression had to be given up."""
 
 
-def search(name: str, pattern: re.Pattern[str], subjects: Sequence[Subject]) -> dict[Place, bool]:
-    """Whether each rollout's text holds the pattern."""
+def search(
+    name: str, pattern: re.Pattern[str], subjects: Sequence[Subject], seconds: float = math.inf
+) -> dict[Place, bool]:
+    """Whether each rollout's text holds the pattern. Those that are left after so many CPU `seconds` get no mark."""
     marks = {}
+    deadline = time.thread_time() + seconds
     with _watchdog() as wind:
         for subject in subjects:
             text = subject.text
@@ -91,12 +96,14 @@ def search(name: str, pattern: re.Pattern[str], subjects: Sequence[Subject]) -> 
                     f"{subject.step}. Simplify its regular expression: a repeat within a repeat, such as (a+)+, "
                     "or several .* in a row can backtrack without end."
                 ) from None
+            if time.thread_time() > deadline:
+                break
     return marks
 
 
 @contextmanager
 def _watchdog() -> Iterator[Callable[[], object]]:
-    """Gives a function that starts the time limit afresh. Only a signal can end a search, and only on the main thread."""
+    """Gives a function that restarts the time limit. Only a signal can end a search, and only on the main thread."""
     if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
         yield lambda: None
         return
@@ -125,7 +132,7 @@ class UserFunction:
         except ValueError:  # native code
             parameters = [inspect.Parameter("text", inspect.Parameter.POSITIONAL_ONLY)]
         self._takes_any_name = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-        self._parameters = []
+        self._parameters: list[inspect.Parameter] = []
         for parameter in parameters:
             if parameter.kind is parameter.VAR_POSITIONAL and not self._parameters:  # a wrapper's (*args, **kwargs)
                 self._parameters.append(inspect.Parameter("text", parameter.POSITIONAL_ONLY))

@@ -5,6 +5,7 @@ judges cannot leave it, and run there as errands.
 """
 
 import re
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +15,6 @@ from typing import Any
 from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.functions import ScoreFunction
 from grpo_guard.behaviors.judge import Judge, JudgedQuestion
-from grpo_guard.behaviors.judged_sample import describe_unreadable
 from grpo_guard.behaviors.matching import SlowPatternError, Subject, UserFunction, search, subjects_of
 from grpo_guard.behaviors.types import Marks, PlacedGroup, lot
 from grpo_guard.config import UserBehavior
@@ -28,6 +28,8 @@ from grpo_guard.store.rounds import Place
 
 # Of each round. So many rollouts give a share to within about 3 points, as one standard error.
 MAX_ROLLOUTS = 256
+# A pattern gets this much CPU time for a round, since the round's storing and audits wait behind it.
+ROUND_SECONDS = 0.5
 # A run of unknown length has spent half of a question's calls by this step, and never spends all.
 _HALFWAY_STEP = 500
 
@@ -58,7 +60,7 @@ class BehaviorTracker:
         self._errands: dict[str, Errand[_RoundKey]] = {}
         for behavior in behaviors:
             if behavior.pattern is None:
-                self._errands[behavior.name] = Errand(f"the behavior {behavior.name}", dispatch, faults)
+                self._errands[behavior.name] = Errand(_what(behavior), dispatch, faults)
 
     def on_round(self, round_: Round) -> list[RoundMarks]:
         """The marks of this round, and of earlier ones that a function or a judge has finished since."""
@@ -69,7 +71,7 @@ class BehaviorTracker:
         key = (round_.index, round_.step)
         lines: list[RoundMarks] = []
         for behavior in list(self._behaviors) if subjects else ():
-            with self._faults.shield(f"running the behavior {behavior.name}"):
+            with self._faults.shield(f"running {_what(behavior)}"):
                 if behavior.pattern is not None:
                     lines += _lines(behavior, [(key, self._search(behavior, behavior.pattern, subjects))])
                 elif behavior.max_calls is not None:
@@ -80,7 +82,7 @@ class BehaviorTracker:
         return lines
 
     def finish(self) -> list[RoundMarks]:
-        """The marks that are still to come when the run has ended. All share one short wait."""
+        """The marks that are still to come after the run's last step. All share one short wait."""
         deadline = time.monotonic() + errands.LAST_SECONDS
         lines: list[RoundMarks] = []
         for behavior in self._behaviors:
@@ -89,8 +91,15 @@ class BehaviorTracker:
         return lines
 
     def _search(self, behavior: UserBehavior, pattern: str, subjects: Sequence[Subject]) -> Marks:
+        """A pattern that cannot be searched for safely is tracked no more."""
+        if threading.current_thread() is not threading.main_thread():
+            self._behaviors.remove(behavior)
+            raise RuntimeError(
+                "No analysis process could start, and in the trainer's a search could halt the training. "
+                "Pass the pattern to explain afterwards."
+            )
         try:
-            return search(behavior.name, re.compile(pattern, behavior.flags), subjects)
+            return search(behavior.name, re.compile(pattern, behavior.flags), subjects, ROUND_SECONDS)
         except SlowPatternError:
             self._behaviors.remove(behavior)
             raise
@@ -139,6 +148,11 @@ def errand_functions(behaviors: Iterable[UserBehavior]) -> dict[str, ScoreFuncti
     return functions
 
 
+def _what(behavior: UserBehavior) -> str:
+    """For a fault. A name may quote a completion, and a pack without text drops what stands in these marks."""
+    return f"the behavior “{behavior.name}”"
+
+
 def _errand_key(name: str) -> str:
     """Apart from the names of the audit scorers."""
     return f"behavior {name}"
@@ -152,14 +166,12 @@ def _judged(question: JudgedQuestion, subjects: Sequence[Subject]) -> dict[Place
     judge = Judge(question)
     requests = {subject.place: judge.request(subject.prompt, subject.completion) for subject in subjects}
     answers = judge.answers(list(requests.values()))
-    if not answers:
-        raise ValueError(describe_unreadable(judge))
     return {place: answers[request] for place, request in requests.items() if request in answers}
 
 
 def _sampled_groups(round_: Round) -> list[list[Subject]]:
     """Whole groups, by their lots."""
-    groups = []
+    groups: list[list[Subject]] = []
     room = MAX_ROLLOUTS
     for position in sorted(range(len(round_.groups)), key=partial(lot, round_.index)):
         subjects = subjects_of(PlacedGroup(round_.index, position, round_.step, round_.groups[position]))

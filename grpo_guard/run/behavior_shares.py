@@ -18,7 +18,7 @@ class BehaviorShares:
     def __init__(self, names: Sequence[str]) -> None:
         self._metrics: dict[str, str] = {}
         for name in names:
-            plain = _NOT_IN_A_METRIC.sub("_", name)[:_MAX_NAME_CHARACTERS]
+            plain = _NOT_IN_A_METRIC.sub("_", name).strip("_ ")[:_MAX_NAME_CHARACTERS] or "_"
             metric = f"guard/behavior/{plain}"
             while metric in self._metrics.values():
                 metric += "_"
