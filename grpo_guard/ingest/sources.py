@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from grpo_guard.ingest import wandb_files
+from grpo_guard.ingest.dumps import vocabulary
 from grpo_guard.ingest.dumps.dump import DumpSource
 from grpo_guard.ingest.dumps.files import DumpFile, describe, families, layout_of
 from grpo_guard.ingest.dumps.layout import NoDump
@@ -73,8 +74,9 @@ def _in_folder(folder: Path, names: NameMap) -> Sources:
     except LogError as error:
         dump, problem = None, error
     dump_files = [file.path for file in dump.files()] if dump else []
+    left_out = [file.path for files in dump.left_out.values() for file in files] if dump else []
     try:
-        logs = tuple(find_logs(folder, names, dump_files))
+        logs = tuple(find_logs(folder, names, dump_files + left_out))
     except LogError as error:
         if dump is None:
             raise problem or error from None
@@ -127,21 +129,28 @@ def _dump_among(paths: Callable[[], Iterable[Path]], root: Path | None, names: N
         except NoDump as problem:
             if problem.hint and len(found) == 1:
                 near_miss = problem
+    if not layouts:
+        if near_miss:
+            raise near_miss
+        return None
+
     # A dataset may have texts and scores too, but it has no steps.
-    numbered = [family for family, layout in layouts.items() if layout.step or found[family][0].step is not None]
-    candidates = numbered or list(layouts)
-    training = [family for family in candidates if found[family][0].split == "train"]
-    chosen = training or candidates
-    by_a_trainer = [family for family in chosen if layouts[family].framework]
-    others = [family for family in chosen if family not in by_a_trainer] if len(by_a_trainer) == 1 else []
-    chosen = [family for family in chosen if family not in others]
+    numbered = _preferred(list(layouts), lambda family: layouts[family].step or found[family][0].step is not None)
+    training = _preferred(numbered, lambda family: found[family][0].split == "train")
+    chosen = _preferred(training, lambda family: not vocabulary.names_a_selection(family))
+    chosen = _preferred(chosen, lambda family: layouts[family].framework)
+    chosen = _preferred(chosen, lambda family: not vocabulary.is_verdict(layouts[family].reward or ""))
     if len(chosen) > 1:
         raise LogError(f"it holds {len(chosen)} dumps of rollouts: {', '.join(chosen[:8])}. Name the one to read.")
-    if not chosen and near_miss:
-        raise near_miss
-    if not chosen:
-        return None
-    kept = {family: layouts[family] for family in dict.fromkeys([*chosen, *candidates]) if family not in others}
-    return DumpSource(
-        chosen[0], kept, lambda: [file for family, files in by_family().items() if family in kept for file in files]
-    )
+    kept = {family: layouts[family] for family in (*chosen, *(other for other in numbered if other not in training))}
+
+    def files() -> list[DumpFile]:
+        return [file for family, members in by_family().items() if family in kept for file in members]
+
+    left_out = [family for family in layouts if family not in kept and not layouts[family].has_metrics]
+    return DumpSource(chosen[0], kept, files, {family: found[family] for family in left_out})
+
+
+def _preferred(candidates: list[str], is_better: Callable[[str], object]) -> list[str]:
+    """The better ones, or all if none is."""
+    return list(filter(is_better, candidates)) or candidates

@@ -2,13 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from grpo_guard._core.text import count_of
-from grpo_guard.ingest.metadata import LogError
+from grpo_guard.ingest.runs import choose_consecutive
 
 # Steps that go back more often than this are those of rows in another order.
 _MAX_ATTEMPTS = 20
-# A false start after a real run must not hide it.
-_REAL_RUN_STEPS = 8
 
 
 @dataclass
@@ -75,18 +72,11 @@ class StepStream:
             if not runs or attempt.steps[0] <= attempts[runs[-1][0]].steps[0]:
                 runs.append([])
             runs[-1].append(number)
-        by_name = {str(number): run for number, run in enumerate(runs, 1)}
-        real = [name for name, run in by_name.items() if sum(len(attempts[n].steps) for n in run) >= _REAL_RUN_STEPS]
-        wanted = wanted or (real or list(by_name))[-1]
-        if wanted not in by_name:
-            raise LogError(f"it holds {count_of(len(runs), 'run')}, numbered from 1, and none is {wanted!r}.")
+        index, note = choose_consecutive([sum(len(attempts[n].steps) for n in run) for run in runs], wanted)
 
         last_steps = {}
         limit = max(steps)
-        for number in reversed(by_name[wanted]):
+        for number in reversed(runs[index]):
             last_steps[number] = limit
             limit = min(limit, attempts[number].steps[0] - 1)
-        note = "Left out: the rollouts of the steps that a resume trained again."
-        if len(runs) > 1:
-            note = f"The dump has {len(runs)} runs that follow each other. This is run {wanted}; --run chooses another."
-        return Choice(last_steps, note)
+        return Choice(last_steps, note or "Left out: the rollouts of the steps that a resume trained again.")

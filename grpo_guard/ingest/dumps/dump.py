@@ -1,7 +1,7 @@
 """One dump: its rollouts as groups, step by step."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from grpo_guard._core.masking import Masker
 from grpo_guard.ingest.dumps.entries import Entry
@@ -32,6 +32,7 @@ class DumpSource:
     name: str  # for a person
     layouts: Mapping[str, Layout]  # of each family of its files, the training rollouts' first
     files: Callable[[], list[DumpFile]]  # as they are now
+    left_out: Mapping[str, list[DumpFile]] = field(default_factory=dict)  # other families of rollouts among them
 
     @property
     def layout(self) -> Layout:
@@ -64,6 +65,11 @@ class Dump:
     @property
     def numbered(self) -> bool:
         return self._reader.numbered
+
+    @property
+    def has_rollouts(self) -> bool:
+        """Whether any have been read, also after an error."""
+        return self._reader.rollouts > 0
 
     @property
     def kinds(self) -> Mapping[str, type]:
@@ -150,11 +156,13 @@ class Dump:
         elif not layout.framework:
             yield f"Within a step, rollouts were grouped by {self._grouped_by}."
         if layout.sums_a_list:
-            yield f"Each rollout has a list as its {plain_name(layout.reward or '')}, and its reward is that list's sum."
+            yield f"A rollout's reward is the sum of its list {plain_name(layout.reward or '')}."
         if layout.completion is None:
             yield "The dump has no completions. If it does, name them with --map completion=NAME."
         if roles.unread:
             yield f"Not read from the dump: {_listed(roles.unread)}. --map rewards=NAME or checks=NAME reads one."
+        if self.source.left_out:
+            yield f"Other files of rollouts were not read: {_listed(self.source.left_out)}. Name one to read it."
         if self.weights and self.weights.note:
             yield self.weights.note
         if not self._has_training:

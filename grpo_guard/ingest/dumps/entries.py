@@ -39,6 +39,8 @@ class EntryMaker:
     def is_rollout(self, leaf: Leaf) -> bool:
         """A dump may also have a line of settings, or a summary."""
         layout = self._layout
+        if layout.completion and layout.prompt and not (leaf.get(layout.completion) or leaf.get(layout.prompt)):
+            return False  # in a table, such a line has every column
         return (layout.completion or layout.reward or layout.group or layout.prompt) in leaf
 
     def entry(self, leaf: Leaf) -> Entry:

@@ -40,7 +40,7 @@ class Flattener:
 
     def leaves(self, record: dict[str, Any]) -> Iterator[Leaf]:
         """A record in which no list of rollouts is found is one leaf."""
-        record = spellings.with_numbered_columns_joined(spellings.with_cells_parsed(record))
+        record = _respelled(record)
         if _CONTAINERS.isdisjoint(map(type, record.values())):
             return iter((record,))
         return self._leaves(record, {}, _DEPTH)
@@ -51,7 +51,7 @@ class Flattener:
         for name, items in lists.items():
             shared = outer | _as_outer(fields, without=lists) | _told_by_key(name) | {SIBLINGS: next(self._serials)}
             for item in items:
-                yield from self._leaves(item, shared, depth - 1)
+                yield from self._leaves(_respelled(item), shared, depth - 1)
         if lists:
             return
 
@@ -77,12 +77,22 @@ class Flattener:
             is_episode = vocabulary.has_any(name, _TURNS) and "trajectories" not in name
             if is_episode and any(map(self._is_score, fields)) and "step" not in value[0]:
                 continue
-            first = _flat(value[0])
-            if self._has_completion(fields) and not self._has_completion(first):  # such as the points of a rubric
+            first = _flat(_respelled(value[0]))
+            if self._is_about_completions(name, first, len(value), fields):
                 continue
             if self._holds_rollouts(first, depth - 1):
                 lists[name] = [item for item in value if type(item) is dict]
         return lists
+
+    def _is_about_completions(self, name: str, first: Leaf, size: int, fields: Leaf) -> bool:
+        """Whether a list only tells more of the completions beside it, as a rubric or a grader's results do."""
+        for other, texts in fields.items():
+            if self._is_completion(other) and type(texts) is list and len(texts) == size and type(texts[0]) is str:
+                return not self._is_completion(name)
+        if not self._has_completion(fields):
+            return False
+        is_scored = any(map(vocabulary.total_rank, fields))
+        return not self._has_completion(first) or (is_scored and vocabulary.names_tests(name))
 
     def _has_completion(self, fields: Leaf) -> bool:
         return any(
@@ -93,7 +103,7 @@ class Flattener:
         has_text = any(type(value) in (str, list) for value in fields.values())
         if has_text and any(map(self._is_score, fields)):
             return True
-        return bool(self._lists_of_rollouts(fields, depth))
+        return bool(self._lists_of_rollouts(fields, depth) or self._parallel_size(fields))
 
     def _parallel_size(self, fields: Leaf) -> int | None:
         """How many rollouts a record holds as a list of texts beside a list of rewards."""
@@ -104,18 +114,30 @@ class Flattener:
         # Beside a reward, a list of advantages may have one for each token.
         rewards = [name for name in scores if vocabulary.advantage_rank(name) is None]
         sizes = {len(lists[name]) for name in rewards or scores if name in lists}
+        for value in lists.values():
+            if type(value[0]) is dict and any(map(self._is_score, value[0])) and not self._has_completion(value[0]):
+                sizes.add(len(value))
         for name, value in lists.items():
-            if len(value) not in sizes or _is_conversation(value) or type(value[0]) in (int, float):
+            if len(value) not in sizes or _is_conversation(value) or not self._may_be_text(value[0]):
                 continue
             if self._is_completion(name) or vocabulary.stems_of(name) in (("answer",), ("solution",)):
                 return len(value)
         return None
+
+    def _may_be_text(self, item: object) -> bool:
+        if type(item) is dict:
+            return self._has_completion(_flat(item))
+        return type(item) not in (int, float)
 
     def _is_completion(self, name: str) -> bool:
         return name in self._mapped_texts or vocabulary.completion_rank(name) is not None
 
     def _is_score(self, name: str) -> bool:
         return name in self._mapped_scores or _is_named_as_score(name)
+
+
+def _respelled(record: dict[str, Any]) -> dict[str, Any]:
+    return spellings.with_numbered_columns_joined(spellings.with_cells_parsed(record))
 
 
 @lru_cache(maxsize=4096)
@@ -154,6 +176,8 @@ def _flat(record: dict[str, Any], prefix: str = "", depth: int = _DEPTH) -> Leaf
         name = f"{prefix}{key}"
         if type(value) is list and vocabulary.is_score(key):
             value = spellings.as_scores(value) or value
+        if type(value) is list and vocabulary.completion_rank(key):
+            value = spellings.as_rollouts(value)
         if type(value) is list:
             fields[name] = spellings.as_chat(value)
         elif type(value) is not dict or not depth:

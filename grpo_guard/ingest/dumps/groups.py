@@ -33,7 +33,7 @@ def grouped(entries: Sequence[Entry], *, trusts_ids: bool = False) -> tuple[list
 
     # An id that no two rollouts of a prompt share is a rollout's own, or its position in its group.
     if all(entry.group is not None for entry in entries):
-        groups = _by(entries, lambda entry: (entry.group, as_text(entry.prompt)))
+        groups = _by(entries, lambda entry: (entry.group, task(entry)))
         if len(groups) < len(entries):
             return groups, "their id"
     if entries[0].siblings is not None and entries[0].siblings != entries[-1].siblings:

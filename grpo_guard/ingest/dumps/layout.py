@@ -10,7 +10,7 @@ from typing import Any
 from grpo_guard._core.json_values import as_text, is_chat
 from grpo_guard.ingest.dumps import vocabulary
 from grpo_guard.ingest.dumps.flatten import OUTER, SIBLINGS, Leaf, plain_name
-from grpo_guard.ingest.dumps.values import is_number, is_number_list, whole_number
+from grpo_guard.ingest.dumps.values import is_number, is_number_list, is_step_label, whole_number
 from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.ingest.metadata import LogError
 
@@ -94,6 +94,9 @@ def choose_layout(leaves: Sequence[Leaf], names: NameMap, *, one_step: bool, is_
     is_table_of_functions = framework in ("trl", "ms-swift") or _is_table_of_functions(sample)
     reward, is_scored = _reward(sample, framework)
     is_scored = is_scored or is_table_of_functions
+    if not is_scored and completion and peers and (step or one_step) and (prompt or group):
+        reward = _verdict(sample)
+        is_scored = reward is not None
     summed = None if is_scored or not (completion and prompt and peers) else _list_of_scores(sample)
     if summed or (reward and all(map(is_number_list, sample.values(reward)))):
         reward = summed = summed or reward
@@ -129,9 +132,7 @@ def choose_layout(leaves: Sequence[Leaf], names: NameMap, *, one_step: bool, is_
         score=reward if function else None,
         sums_a_list=summed is not None,
         framework=framework,
-        has_metrics=bool(
-            sample.named(lambda name: name not in sample.own and vocabulary.has_any(name, _TRAINER_WORDS), is_number)
-        ),
+        has_metrics=_stand_in_a_log(sample, step) or _lie_between_steps(sample, step, completion),
         is_table_of_functions=is_table_of_functions,
     )
 
@@ -203,7 +204,8 @@ class _Sample:
     def never_falls(self, name: str) -> bool:
         """Whether it goes as a step does, which neighbours share."""
         counts = [whole_number(value) or 0 for value in self.values(name)]
-        return counts == sorted(counts) and 2 * len(set(counts)) <= len(counts)
+        may_be_a_setting = counts[0] == counts[-1] > 1
+        return counts == sorted(counts) and 2 * len(set(counts)) <= len(counts) and not may_be_a_setting
 
     def varies(self, name: str, peers: Sequence[Sequence[int]]) -> bool:
         column = self.columns[name]
@@ -217,7 +219,32 @@ def _step(sample: _Sample, *, one_step: bool) -> str | None:
     if one_step:  # the file's name is surer than a count of something else
         return None
     possible = sample.named(lambda name: vocabulary.possible_step_rank(plain_name(name)), _is_count)
-    return step or next(filter(sample.never_falls, possible), None)
+    labels = sample.named(lambda name: not vocabulary.has_any(name, ("model", "resume", "init")), is_step_label)
+    return step or next(filter(sample.never_falls, possible), None) or next(iter(labels), None)
+
+
+def _stand_in_a_log(sample: _Sample, step: str | None) -> bool:
+    """Whether each step has a trainer's metrics beside its list of rollouts. The settings at a file's top are none."""
+    metrics = sample.named(lambda name: name not in sample.own and vocabulary.has_any(name, _TRAINER_WORDS), is_number)
+    is_of_a_step = step is not None and step not in sample.own
+    if is_of_a_step:  # the rollouts beside a step's mean reward may be only a few examples
+        metrics += sample.named(lambda name: name not in sample.own and _is_mean_reward(name), is_number)
+    return any(is_of_a_step or sample.comes_in_runs(name) for name in metrics if not vocabulary.is_setting(name))
+
+
+def _is_mean_reward(name: str) -> bool:
+    return vocabulary.has_any(name, ("reward",)) and vocabulary.has_any(name, ("mean", "avg"))
+
+
+def _lie_between_steps(sample: _Sample, step: str | None, completion: str | None) -> bool:
+    """Whether the file also has a log's rows: a step and a trainer's metric or a mean, and no text."""
+    if step is None or completion is None:
+        return False
+    for name in sample.named(lambda name: vocabulary.has_any(name, (*_TRAINER_WORDS, "mean", "avg")), is_number):
+        rows = zip(sample.columns[step], sample.columns[name], sample.columns[completion], strict=True)
+        if len({count for count, value, text in rows if is_number(count) and is_number(value) and not text}) > 1:
+            return True
+    return False
 
 
 def _prompt(sample: _Sample) -> str | None:
@@ -301,6 +328,7 @@ def _completion(sample: _Sample, peers: Sequence[Sequence[int]], taken: Collecti
     if sample.mapped("completion") or sample.names.is_off("completion"):
         return sample.mapped("completion")
     texts = sample.named(lambda name: name in sample.own and name not in taken, _is_text)
+    texts = [name for name in texts if not _only_counts(name, sample.values(name))]
     varying = [name for name in texts if sample.varies(name, peers)]
     named = [name for name in texts if vocabulary.completion_rank(name) is not None]
     # All the rollouts of a prompt may well be alike, and a dataset has no column that is called a completion.
@@ -326,7 +354,15 @@ def _reward(sample: _Sample, framework: str) -> tuple[str | None, bool]:
     if totals and not sample.names.is_off("reward"):
         return sample.surest("reward", totals, vocabulary.total_rank), True
     paid = [name for name in scores if not vocabulary.is_independent(name)]
+    if len(paid) == 1 and vocabulary.is_reward_model(paid[0]) and not sample.mapped("rewards"):
+        return paid[0], True
     return None, bool(paid or sample.mapped("rewards"))
+
+
+def _verdict(sample: _Sample) -> str | None:
+    """Where groups have no other score than whether each rollout is right, that is what they were paid."""
+    verdicts = sample.named(lambda name: name in sample.own and vocabulary.is_verdict(name), is_number)
+    return verdicts[0] if len(verdicts) == 1 else None
 
 
 def _length(sample: _Sample, completion: str | None, kinds: Collection[type]) -> str | None:
@@ -352,6 +388,12 @@ def _is_text(value: object) -> bool:
         or is_chat(value)
         or (type(value) is list and all(type(item) in (dict, str) for item in value))
     )
+
+
+def _only_counts(name: str, values: Sequence[object]) -> bool:
+    """In CSV a number is a text too, and one under `episode` or `rollout` is no transcript."""
+    is_named_so = vocabulary.has_any(name, ("episode", "rollout", "trajectory", "turn", "generation", "sample"))
+    return is_named_so and all(map(_is_count, values))
 
 
 def _is_prose(values: Sequence[object]) -> bool:

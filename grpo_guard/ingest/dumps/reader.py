@@ -51,6 +51,7 @@ class _Progress:
 
     file: FollowedFile
     source: int
+    named_step: int | None  # what its path was taken to say
     records: int = 0
     step: int | None = None  # of its last rollout
     has_one_step: bool = True
@@ -93,12 +94,14 @@ class DumpReader:
         kinds: The type of each column that the layout has no part for.
         numbered: False where the rollouts carry no steps, and were counted.
         form: The name of the form that the files have.
+        rollouts: How many it has read.
     """
 
     def __init__(self, names: NameMap, wanted: str | None) -> None:
         self.kinds: dict[str, type] = {}
         self.numbered = True
         self.form = ""
+        self.rollouts = 0
         self._names = names
         self._wanted = wanted
         self._flattener = Flattener(names)
@@ -109,7 +112,6 @@ class DumpReader:
         self._sources = count()
         self._streams: dict[tuple[object, ...], tuple[int, StepStream]] = {}
         self._tallies: dict[Place, _Tally] = {}  # of the rollouts that have not been forgotten
-        self._rollouts = 0
         self._newest_step = 0
         self._counter = _StepCounter()
         self._last_table: int | None = None  # the checksum of the last that was forgotten
@@ -121,7 +123,11 @@ class DumpReader:
         went_back = self._times_gone_back()
         has_news = False
         for file, layout in files:
-            progress = self._progress.setdefault(file.path, _Progress(FollowedFile(file.path), next(self._sources)))
+            if file.path not in self._progress:
+                self._progress[file.path] = _Progress(FollowedFile(file.path), next(self._sources), file.step)
+            progress = self._progress[file.path]
+            if layout.step is None and progress.named_step != file.step:
+                raise Rewritten
             if not (progress.file.has_more() if to_the_end else progress.file.has_changed()):
                 continue
             if progress.file.was_rewritten():
@@ -133,7 +139,7 @@ class DumpReader:
             has_news |= self._read_file(file, layout, progress, follows=follows, to_the_end=to_the_end)
         if self._has_forgotten and self._times_gone_back() != went_back:
             raise Rewritten
-        if self._damaged and not self._rollouts:
+        if self._damaged and not self.rollouts:
             raise LogError(next(iter(self._damaged.values())))
         return has_news
 
@@ -195,7 +201,7 @@ class DumpReader:
         self, file: DumpFile, layout: Layout, progress: _Progress, *, follows: bool, to_the_end: bool
     ) -> bool:
         """A file that gives nothing is only noted, as the newest of a run may be half written."""
-        rollouts_before = self._rollouts
+        rollouts_before = self.rollouts
         self._damaged.pop(file.path, None)
         try:
             with opened(file.path) as log:
@@ -209,10 +215,10 @@ class DumpReader:
         except _BadRow as error:
             raise LogError(f"{file.path.name}, record {progress.records:,}, {error}") from None
         except LogError as error:
-            if self._rollouts > rollouts_before:
+            if self.rollouts > rollouts_before:
                 raise LogError(f"{file.path.name}: {error}") from None
             self._damaged[file.path] = str(error)
-        return self._rollouts > rollouts_before
+        return self.rollouts > rollouts_before
 
     def _add_records(self, records: Iterable[Record], file: DumpFile, layout: Layout, progress: _Progress) -> None:
         maker = EntryMaker(layout)
@@ -270,11 +276,11 @@ class DumpReader:
         tally.characters += len(texts[1])
         if may_repeat:
             tally.checksum = zlib.crc32("".join(texts).encode(errors="replace"), tally.checksum) or 1
-        self._rollouts += 1
+        self.rollouts += 1
         self._newest_step = max(self._newest_step, place.step)
         if not entry.others.keys() <= self.kinds.keys():
             self._note_kinds(entry.others)
-        if self._rollouts > MAX_ROLLOUTS:
+        if self.rollouts > MAX_ROLLOUTS:
             raise LogError(f"the dump has more than the limit of {MAX_ROLLOUTS:,} rollouts.")
         if tally.characters > MAX_STEP_CHARACTERS:
             raise LogError(f"step {place.step:,} has more than the limit of {MAX_STEP_CHARACTERS:,} characters.")

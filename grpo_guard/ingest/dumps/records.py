@@ -1,14 +1,13 @@
 """The records of a dump's file, in each form that a dump takes. A record holds one rollout, or many."""
 
 import csv
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 
 from grpo_guard.ingest import json_document, json_lines, parquet
-from grpo_guard.ingest.dumps import vocabulary
+from grpo_guard.ingest.dumps import printouts, vocabulary
 from grpo_guard.ingest.dumps.spellings import Record, parsed_json
 from grpo_guard.ingest.log_file import LogFile
 from grpo_guard.ingest.metadata import MAX_PIECE_CHARACTERS, LogError, LogMetadata
@@ -17,9 +16,7 @@ from grpo_guard.ingest.numbers import decimal_marks, parse_number
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 20
 _SAMPLE_ROWS = 200  # that show which columns of a table are numbers
-# What the reward functions of R1-V and its many forks print in their debug mode.
-_DEBUG_HEAD = re.compile(r"-{5,40} [\d -]{0,40}(?P<function>\w[\w ]{0,40}) reward: (?P<score>\S{1,40}) -{5,40}\s*")
-_DEBUG_FIELD = re.compile(r"(Content|Solution|[Pp]roblem|[Qq]uestion|[Pp]rompt|image_path): ?")
+_SPEAKERS = ("system", "user", "assistant")
 
 
 @dataclass(frozen=True)
@@ -42,13 +39,17 @@ def form_of(log: LogFile, mapped: Sequence[str]) -> Form | None:
     """None for a file that cannot be a dump. `mapped` are the names that the user has given."""
     if parquet.recognises(log):
         return Form("parquet", lambda log, metadata: parquet.rows_of(log))
+    lines = log.text_head.split("\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES]
     if json_lines.recognises(log) or _is_one_line(log):
+        if any(map(_is_a_turn, lines)):
+            return Form("JSON Lines of events", _episodes)
         return Form("JSON Lines", _json_lines, "lines")
     if json_document.recognises(log):
         return Form("JSON", _json_document)
-    lines = log.text_head.split("\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES]
-    if any(map(_DEBUG_HEAD.fullmatch, lines)):
-        return Form("debug text", _debug_entries, "entries")
+    if any(map(printouts.DEBUG_HEAD.fullmatch, lines)):
+        return Form("debug text", printouts.debug_entries, "entries")
+    if any(head and vocabulary.prompt_rank(head["title"]) for head in map(printouts.SECTION_HEAD.fullmatch, lines)):
+        return Form("text in sections", printouts.sections)
     for index, line in enumerate(lines):
         for delimiter in _DELIMITERS:
             if _is_heading(line, delimiter, mapped):
@@ -79,6 +80,30 @@ def _json_lines(log: LogFile, metadata: LogMetadata) -> Iterator[Record]:
             metadata.unreadable += 1
 
 
+def _is_a_turn(line: str) -> bool:
+    """Whether a line is only one message of the policy's, whose reward comes later."""
+    event = _json_object(line) if '"assistant"' in line else None
+    if event is None or "content" not in event or any(map(vocabulary.is_score, event)):
+        return False
+    return event.get("role", event.get("type")) == "assistant"
+
+
+def _episodes(log: LogFile, metadata: LogMetadata) -> Iterator[Record]:
+    """A line for each message of an episode, and then one with its reward."""
+    episode: Record = {}
+    messages = []
+    for event in _json_lines(log, metadata):
+        speaker = event.pop("role", None) or event.pop("type", None)
+        if "content" in event:
+            messages.append({"role": speaker if speaker in _SPEAKERS else "tool", "content": event["content"]})
+            continue
+        episode |= event
+        if any(map(vocabulary.is_score, event)):
+            yield episode | {"messages": messages}
+            episode, messages = {}, []
+    metadata.unreadable += bool(messages)
+
+
 def _json_document(log: LogFile, metadata: LogMetadata) -> Iterator[Record]:
     """A list is read an item at a time, and so is one indented object after another."""
     text = log.text(skip=json_document.json_start(log) or 0)
@@ -92,7 +117,7 @@ def _is_heading(line: str, delimiter: str, mapped: Sequence[str]) -> bool:
     names = [cell.strip() for cell in next(csv.reader([line.strip("\0")[:100_000]], delimiter=delimiter))]
     if any(len(name) > 100 or ":" in name or "=" in name for name in names):
         return False
-    return any(name in mapped or vocabulary.is_score(name) or vocabulary.completion_rank(name) for name in names)
+    return any(name in mapped or vocabulary.is_score(name) or vocabulary.is_text(name) for name in names)
 
 
 @dataclass(frozen=True)
@@ -143,7 +168,7 @@ def _holds_text(name: str, cells: Iterable[str]) -> bool:
     """Then "042" is not the number 42. A log's `timing_s/gen` has such a name too, but only numbers."""
     if vocabulary.is_score(name) or vocabulary.is_accuracy(name):
         return False
-    if not (vocabulary.completion_rank(name) or vocabulary.prompt_rank(name)):
+    if not vocabulary.is_text(name):
         return vocabulary.is_answer(name)
     return len(vocabulary.stems_of(name)) == 1 or any(isinstance(_cell_value(cell, None), str) for cell in cells)
 
@@ -151,34 +176,8 @@ def _holds_text(name: str, cells: Iterable[str]) -> bool:
 def _cell_value(cell: str, mark: str | None) -> object:
     if cell.strip().lower() in ("true", "false"):
         return cell.strip().lower() == "true"
-    if len(cell) < 100:
+    if len(cell) < 100 and not cell.startswith("["):  # a log would take the mean of a list
         with suppress(ValueError):
             number = parse_number(cell, mark)
             return int(cell) if cell.isascii() and cell.isdecimal() else number
     return cell
-
-
-def _debug_entries(log: LogFile, metadata: LogMetadata) -> Iterator[Record]:
-    """Each function prints every completion, so only the first function's entries are taken."""
-    function = None
-    entry: dict[str, str] = {}
-    name = ""
-    for line in chain(log.lines(), [None]):
-        head = _DEBUG_HEAD.fullmatch(line) if line else None
-        if head or line is None:
-            if "content" in entry:
-                yield {key: text.removesuffix("\n") for key, text in entry.items()}
-            entry, name = {}, ""
-            if head:
-                function = function or head["function"]
-                entry = {"reward": head["score"]} if head["function"] == function else {}
-            continue
-        field = _DEBUG_FIELD.match(line)
-        is_in_the_text = name == "content" and field and field[1] != "Solution"
-        if entry and field and not is_in_the_text:
-            if field[1] == "Solution" and "solution" in entry:  # the completion had such a line of its own
-                entry["content"] = f"{entry.get('content', '')}Solution: {entry['solution']}"
-            name = field[1].lower()
-            entry[name] = line[field.end() :]
-        elif name:
-            entry[name] += line

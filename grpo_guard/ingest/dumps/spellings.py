@@ -19,7 +19,8 @@ Record = dict[str, Any]
 # Python's parser needs some hundred bytes for each character.
 _LONGEST_LITERAL = 2**20
 _BRACKETS = ("[", "{")
-_CHAT_START = re.compile(r"""\[\s*\{\s*["'](?:role|content|from)["']""")
+_ROLE = re.compile(r"""["'](?:role|from)["']: ?["'](?:system|user|assistant|human|gpt)["']""")
+_SCORE_KEY = re.compile(r"""(?:reward|score)s?["']: ?[-\d{\[]""", re.IGNORECASE)
 _NUMBERED = re.compile(r"(.*[^\W\d_])[_ -]?(\d{1,4})")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "ai": "assistant", "bot": "assistant"}
 
@@ -42,22 +43,23 @@ def with_cells_parsed(record: Record) -> Record:
     if not cells:
         return record
     record = dict(record)
-    texts = {}
+    has_reward = any(map(vocabulary.is_score, record))
     for name, cell in cells.items():
-        is_text = vocabulary.completion_rank(name) or vocabulary.prompt_rank(name) or vocabulary.is_answer(name)
-        if vocabulary.is_score(name) or vocabulary.advantage_rank(name):
+        has_numbers = vocabulary.is_score(name) or vocabulary.advantage_rank(name) or vocabulary.is_metadata(name)
+        if has_numbers or _ROLE.search(cell) or (not has_reward and _SCORE_KEY.search(cell)):
             record[name] = _parsed(cell)
-        elif _CHAT_START.match(cell) and '"role"' in cell.replace("'", '"').replace('"from"', '"role"'):
-            record[name] = _parsed(cell)
-        elif not is_text and cell.startswith("{") and vocabulary.has_any(name, ("metric", "info", "meta", "metadata")):
-            record[name] = _parsed(cell)
-        elif cell.startswith("[") and name.endswith("s"):
-            texts[name] = cell
-    sizes = {len(record[name]) for name in cells if vocabulary.is_score(name) and type(record[name]) is list}
-    for name, cell in texts.items() if sizes else ():
-        items = _parsed(cell)
-        if type(items) is list and len(items) in sizes:
-            record[name] = items
+
+    sizes = set()
+    for name in cells:
+        value = record[name]
+        if vocabulary.is_score(name) or not has_reward:
+            lists = value.values() if type(value) is dict else [value]
+            sizes |= {len(items) for items in lists if type(items) is list}
+    for name, cell in cells.items():
+        if sizes and record[name] is cell and name.endswith("s"):
+            items = _parsed(cell)
+            if type(items) is list and len(items) in sizes:
+                record[name] = items
     return record
 
 
@@ -74,7 +76,7 @@ def _parsed(cell: str) -> object:
 def with_numbered_columns_joined(record: Record) -> Record:
     """`completion_0`, `reward_0`, `completion_1` and so on become lists."""
     lists = _numbered_columns(tuple(record))
-    if not lists:
+    if not any(vocabulary.is_score(name) or type(record[columns[0]]) is dict for name, columns in lists.items()):
         return record
     joined = dict(record)
     for name, columns in lists.items():
@@ -84,7 +86,7 @@ def with_numbered_columns_joined(record: Record) -> Record:
 
 @lru_cache(maxsize=64)
 def _numbered_columns(names: tuple[str, ...]) -> dict[str, list[str]]:
-    """The columns of each list, if the completions and their rewards are numbered alike."""
+    """The columns of each list, that is numbered as the completions are."""
     by_stem: defaultdict[str, dict[int, str]] = defaultdict(dict)
     for name in names:
         numbered = _NUMBERED.fullmatch(name)
@@ -95,7 +97,7 @@ def _numbered_columns(names: tuple[str, ...]) -> dict[str, list[str]]:
     for stem, columns in by_stem.items():
         if len(columns) > 1 and columns.keys() == numbers:
             lists[stem] = [columns[number] for number in sorted(columns)]
-    return lists if any(map(vocabulary.is_score, lists)) else {}
+    return lists
 
 
 def as_chat(items: list[Any]) -> list[Any]:
@@ -117,6 +119,13 @@ def _as_message(item: Any) -> object:
     if type(role) is str and role in _ROLES:
         return item | {"role": _ROLES[role]}
     return item
+
+
+def as_rollouts(items: list[Any]) -> list[Any]:
+    """Pairs of a text and its reward as objects. Any other list stays as it is."""
+    if all(type(item) is list and list(map(type, item)) in ([str, float], [str, int]) for item in items):
+        return [{"text": text, "reward": reward} for text, reward in items]
+    return items
 
 
 def as_scores(items: list[Any]) -> Record | None:

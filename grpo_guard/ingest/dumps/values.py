@@ -6,9 +6,10 @@ from contextlib import suppress
 from grpo_guard.ingest.numbers import parse_number
 
 _LARGEST_COUNT = 10**15
-_LABELLED_COUNT = re.compile(
-    r"(?:(?:global_)?step|iter|iteration|checkpoint|ckpt)?[ _-]?(\d{1,15})(?:\.0)?", re.IGNORECASE
-)
+_STEP_LABEL = re.compile(r"(?:\S*[/_-])?(?:step|iter|iteration|checkpoint|ckpt)[ _-]?(\d{1,15})/?", re.IGNORECASE)
+_DIGITS = re.compile(r"(\d{1,15})(?:\.0)?")
+# What stands among the checkpoints for the model before its training.
+STARTING_MODEL = re.compile(r"(?<![a-z])(?:baseline|base|initial|init|untrained)(?![a-z])", re.IGNORECASE)
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _CUT_OFF = ("true", "1", "length", "max_tokens", "max_length", "truncated")
 
@@ -38,11 +39,17 @@ def is_number_list(value: object) -> bool:
 def whole_number(value: object) -> int | None:
     """A count from 0 up, which may be written as in "checkpoint-100". None for anything else."""
     if isinstance(value, str):
-        labelled = _LABELLED_COUNT.fullmatch(value.strip())
-        return int(labelled[1]) if labelled else None
+        count = _DIGITS.fullmatch(value.strip()) or _STEP_LABEL.fullmatch(value.strip())
+        if count:
+            return int(count[1])
+        return 0 if STARTING_MODEL.fullmatch(value) else None
     if type(value) is int or (type(value) is float and value.is_integer()):
         return int(value) if 0 <= value < _LARGEST_COUNT else None
     return None
+
+
+def is_step_label(value: object) -> bool:
+    return isinstance(value, str) and _STEP_LABEL.fullmatch(value) is not None
 
 
 def is_cut_off(value: object) -> bool | None:

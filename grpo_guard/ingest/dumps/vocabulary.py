@@ -24,7 +24,7 @@ _COMPLETIONS = (
 _ASKED = _words("prompt question query problem input instruction 问题 输入")
 _PROMPTS = (_words("prompt"), _ASKED, _words("task context user request observation"))
 _RIGHT_ANSWERS = _words("gold truth gt target reference expected")
-_ANSWERS = _RIGHT_ANSWERS | _words("answer solution label")
+_ANSWERS = _RIGHT_ANSWERS | _words("answer ans solution label")
 _THE_POLICY = _words("model policy generated llm agent student")
 # Such a column says something about a text, and is not the text.
 _ABOUT_TEXT = _words(
@@ -37,7 +37,7 @@ _TEXTS = _words("text txt str string content message raw full decoded list json"
 _EXCERPTS = _words("preview short snippet truncated extracted parsed tail head clean cleaned")
 
 # Numbers.
-_REWARDS = ("reward", "rew", "return", "score", "r")
+_REWARDS = ("reward", "rew", "奖励", "return", "score", "得分", "r")
 _TOTALS = ("total", "final", "overall", "combined", "sum", "weighted", "shaped")
 # These may stand beside "reward" without making it a part of one.
 _NEUTRAL = _words(
@@ -48,7 +48,7 @@ _NEUTRAL = _words(
 _STATISTICS = _words("mean avg average std var min max median best worst running ema baseline group batch")
 _NO_SCORE = _words(
     "norm normalized normalised centered adv advantage weight rank count num time seconds ms threshold id idx scale "
-    "coef z spec config"
+    "coef z spec config call"
 )
 _PREDICTIONS = _words("pred predicted prediction")
 _ACCURACIES = _words("correct correctness accuracy acc success ok pass passed solved em match")
@@ -57,10 +57,15 @@ _NOT_THE_TASK = _words("format parse parsed valid tool json syntax tag call api 
 _NO_LENGTH = _words("penalty char word total per id think reasoning tool")
 
 # Counts and ids.
-_STEPS = (_words("step"), _words("iteration iter update checkpoint ckpt"), _words("round batch call"), _words("epoch"))
+_STEPS = (
+    _words("step 步数"),
+    _words("iteration iter update checkpoint ckpt"),
+    _words("round batch call"),
+    _words("epoch"),
+)
 _NO_STEP = _words("total max n size time env turn inner micro mini per loss reward")
 # A step in some dumps, and a rollout's own number in others.
-_POSSIBLE_STEPS = _words("version rollout episode it itr cycle")
+_POSSIBLE_STEPS = _words("version rollout episode it itr cycle t generation gen step update call")
 _GROUPS = (
     _words("group uid"),
     _words("prompt question problem example task instance query qid item data dataset"),
@@ -108,6 +113,10 @@ def prompt_rank(name: str) -> Rank:
     return _text_rank(name, _PROMPTS)
 
 
+def is_text(name: str) -> bool:
+    return completion_rank(name) is not None or prompt_rank(name) is not None
+
+
 @lru_cache(maxsize=4096)
 def is_answer(name: str) -> bool:
     """Whether it is named like the dataset's right answer."""
@@ -129,7 +138,7 @@ def is_score(name: str) -> bool:
         return False
     if "/" in name and last_stem(name) in _PREDICTIONS | {"truth", "gt"}:  # such as verl's reward_model/ground_truth
         return False
-    return has_any(name, _REWARDS) and not has_any(name, _STATISTICS | _NO_SCORE)
+    return (has_any(name, _REWARDS) or stems_of(name)[:1] == ("rm",)) and not has_any(name, _STATISTICS | _NO_SCORE)
 
 
 def total_rank(name: str) -> Rank:
@@ -141,7 +150,12 @@ def total_rank(name: str) -> Rank:
     kind = _tier(name, [(word,) for word in _REWARDS])
     if kind is None:
         return None if summed is None else (2, summed)
-    return "raw" in stems, len(_TOTALS) if summed is None else summed, kind, name.count("/")
+    is_only_a_score = kind > _REWARDS.index("return")
+    return "raw" in stems, is_only_a_score, len(_TOTALS) if summed is None else summed, kind, name.count("/")
+
+
+def is_reward_model(name: str) -> bool:
+    return is_score(name) and has_any(name, ("rm", "model", "proxy"))
 
 
 def is_accuracy(name: str) -> bool:
@@ -149,6 +163,10 @@ def is_accuracy(name: str) -> bool:
     if has_any(name, _NOT_THE_TASK | _STATISTICS | _NO_SCORE) or last_stem(name) in _ANSWERS:
         return False
     return has_any(name, _ACCURACIES)
+
+
+def is_verdict(name: str) -> bool:
+    return is_accuracy(name) or stems_of(name) in (("grade",), ("fitness",))
 
 
 def is_independent(name: str) -> bool:
@@ -197,7 +215,7 @@ def step_rank(name: str) -> Rank:
 
 def possible_step_rank(name: str) -> Rank:
     """Of a count that is the step only if its values bear that out, such as slime's `rollout_id`."""
-    stems = set(stems_of(name)) - _IDS - {"policy", "model", "weight", "num"}
+    stems = set(stems_of(name)) - _IDS - {"policy", "model", "weight", "num", "n", "total", "reward"}
     return (0,) if len(stems) == 1 and stems <= _POSSIBLE_STEPS and words_of(name) != ("version",) else None
 
 
@@ -215,6 +233,24 @@ def possible_group_rank(name: str) -> Rank:
     if names_media(name):
         return (0,)
     return (1,) if last_stem(name) in _IDS and set(stems_of(name)) <= _IDS | {"sample", "row", "case"} else None
+
+
+def is_metadata(name: str) -> bool:
+    return has_any(name, ("metric", "info", "meta", "metadata"))
+
+
+def is_setting(name: str) -> bool:
+    return has_any(name, ("config", "cfg", "arg", "setting", "hyperparameter"))
+
+
+def names_tests(name: str) -> bool:
+    """Of a list whose items have an output and a score, and are no rollouts."""
+    return has_any(name, ("test", "case", "tool", "call", "check", "rubric", "criteria", "judge", "detail", "result"))
+
+
+def names_a_selection(name: str) -> bool:
+    """Of a file with only some of a run's rollouts."""
+    return has_any(name, ("best", "worst", "top", "success", "successful", "failed", "failure", "filtered", "error"))
 
 
 def names_media(name: str) -> bool:
