@@ -11,6 +11,7 @@ from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.text import number, one_line
 from grpo_guard.cli.importing import require_apart
 from grpo_guard.ingest.foreign import ForeignRun
+from grpo_guard.ingest.growing_run import GrowingRun
 from grpo_guard.ingest.log import Log, read_log, with_plan
 from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.ingest.metadata import LogError
@@ -56,16 +57,18 @@ class Follower:
     Attributes:
         importer: Keeps that folder, once the run has turned out to be a foreign one.
         problem: Why it cannot be kept, if so.
+        fatal: The error that ended the updates, if one did.
     """
 
     def __init__(self, path: Path, choices: Choices, reports: Path, closing: ExitStack) -> None:
         self.importer: Importer | None = None
         self.problem: str | None = None
+        self.fatal: InputError | None = None
         self._path = path
         self._choices = choices
         self._reports = reports
         self._closing = closing
-        self._foreign: ForeignRun | None = None
+        self._foreign: GrowingRun | None = None
         self._replayer: Replayer | None = None
         self._seen: object = None  # the state of a run folder's files
         self._steps = RunReader(path)
@@ -73,16 +76,25 @@ class Follower:
         self._is_at_work = False
 
     def updates(self, interval: float) -> Iterator[Replay | InputError]:
-        """A new diagnosis at each change, until the run ends. A log that cannot be read yet gives its error."""
+        """A new diagnosis at each change, until the run ends. A log that cannot be read yet gives its error.
+
+        It also ends at an error that comes again when all has been read anew, as waiting will not mend that.
+        """
+        failure = None
         while True:
             began = time.monotonic()
             try:
                 result = self._look()
+                failure = None
                 if result is not None:
                     yield result
                     if result.log.finished:
                         return
             except InputError as error:
+                if self._is_at_work and self._foreign and str(error) == failure:
+                    self.fatal = error
+                    return
+                failure = str(error)
                 yield error
             except FileNotFoundError:  # a checkpoint was rotated away just now
                 pass
@@ -128,11 +140,12 @@ class Follower:
         return read_log(self._path, max_steps=self._choices.max_steps) if self._seen != earlier else None
 
     def _new_foreign(self, to_the_end: bool) -> Log | None:
-        self._foreign = self._foreign or ForeignRun(self._path, self._choices.run, self._choices.names)
+        if self._foreign is None:
+            self._foreign = GrowingRun(ForeignRun(self._path, self._choices.run, self._choices.names))
         try:
             log = self._foreign.follow(to_the_end=to_the_end)
         except LogError as error:
-            self._is_at_work = not self._foreign.can_go_on
+            self._is_at_work = self._foreign.run.is_half_read
             raise LogError(f"Cannot read {self._path}: {error}") from None
         return with_plan(log, self._choices.max_steps) if log else None
 

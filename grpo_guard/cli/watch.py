@@ -85,8 +85,8 @@ def watch(
             sinks.tell(last_update)
     for sink, (count, why) in sinks.close().items():
         typer.echo(one_line(f"{count_of(count, 'alert')} did not reach {sink}: {why}."), err=True)
-    if display.last is None:
-        raise problem
+    if follower.fatal or display.last is None:
+        raise follower.fatal or problem
     exit_by_verdict([display.last])
 
 

@@ -16,7 +16,14 @@ from grpo_guard.store.reader import RunReader
 from grpo_guard.store.run_info import Imported
 
 
-def read_log(path: Path, run: str | None = None, max_steps: int | None = None, names: NameMap | None = None) -> Log:
+def read_log(
+    path: Path,
+    run: str | None = None,
+    max_steps: int | None = None,
+    names: NameMap | None = None,
+    *,
+    prefers_dump: bool = False,
+) -> Log:
     """Read one run. A path that cannot be read, or not without guessing, raises LogError.
 
     Args:
@@ -24,10 +31,11 @@ def read_log(path: Path, run: str | None = None, max_steps: int | None = None, n
         run: The name, or the number from 1, of one of several runs in a file.
         max_steps: The planned number of steps, in place of what the log says.
         names: What the names of a foreign file stand for, where their words do not tell.
+        prefers_dump: Whether to keep a folder's dump, and not its log, if the two cannot be joined.
     """
     folder = find_guarded_run(path)
     try:
-        log = _guarded(folder) if folder else ForeignRun(path, run, names or NameMap()).read()
+        log = _guarded(folder) if folder else ForeignRun(path, run, names or NameMap(), prefers_dump).read()
     except LogError as error:
         raise LogError(f"Cannot read {path}: {error}") from None
     return with_plan(log, max_steps)

@@ -63,7 +63,7 @@ def rollout_folder(path: Path, names: NameMap, run: str | None = None) -> Iterat
     from grpo_guard.store.rollout_store import RolloutStore
     from grpo_guard.store.writer import RunWriter
 
-    log = read_log(path, run, names=names)
+    log = read_log(path, run, names=names, prefers_dump=True)
     if log.rollouts is None:
         raise InputError(f"{path} is a log ({log.format}), and has no rollouts. {' '.join(log.notes)}".strip())
     with tempfile.TemporaryDirectory() as scratch:

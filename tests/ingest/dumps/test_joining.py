@@ -6,8 +6,9 @@ import pytest
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from grpo_guard.ingest import foreign
+from grpo_guard.ingest import growing_run
 from grpo_guard.ingest.foreign import ForeignRun
+from grpo_guard.ingest.growing_run import GrowingRun
 from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.records import Round
 from tests.ingest.dumps.support import by, expected, outline, plain, read, rollouts, verl_log, verl_rows, write_lines
@@ -85,7 +86,7 @@ class Followed:
     """Gathers what a follower is given, and starts again when it is told to."""
 
     def __init__(self, path):
-        self.run = ForeignRun(path, None, NameMap())
+        self.run = GrowingRun(ForeignRun(path, None, NameMap()))
         self.past = self.log = None
         self.restarts = -1
 
@@ -171,7 +172,7 @@ def test_a_step_waits_for_the_rest_of_its_rollouts_and_for_its_row(tmp_path, mon
     assert followed.look() == 5
     write_lines(log, LOG[5:7], "a")
     assert followed.look() == 6
-    monkeypatch.setattr(foreign, "SETTLING_SECONDS", -1)
+    monkeypatch.setattr(growing_run, "SETTLING_SECONDS", -1)
     assert (followed.look(), followed.look(), followed.restarts) == (7, None, 0)
     assert [[len(group.rollouts) for group in round_.groups] for round_ in followed.rounds()] == [[4, 4]] * 6
 
