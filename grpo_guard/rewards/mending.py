@@ -168,6 +168,8 @@ def _weights(
     guess = np.array([known.get(name, 1.0) for name in names], dtype=float)
     if np.linalg.norm(parts @ guess - totals) <= allowed:
         weights, notes = guess, []
+    elif set(names) <= set(known):
+        weights, notes = guess, ["The run's last weights were used, though they do not give all of its totals."]
     else:
         correction, *_ = np.linalg.lstsq(parts, totals - parts @ guess, rcond=None)
         weights, notes = guess + correction, ["The run's weights were worked out from its totals."]

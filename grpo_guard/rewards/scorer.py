@@ -5,11 +5,13 @@ import inspect
 import math
 import re
 from collections.abc import Awaitable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.functions import ScoreFunction
 from grpo_guard._core.json_values import as_text
+from grpo_guard._core.text import one_line
 from grpo_guard.records import Group
 from grpo_guard.rewards.calling import describe_error, exit_as_error, ignore, in_time, own_loop
 from grpo_guard.rewards.functions import as_scores, copied
@@ -24,7 +26,7 @@ _GROUND_TRUTHS = ("ground_truth", "gts", "reward_model/ground_truth", "solution"
 # A dump holds text where the trainer had chat messages. Only Python's own words for that mix-up are taken as its sign:
 # after any other error, the other form might run through, and give scores that mean nothing.
 _WANTS_CHAT = re.compile(r"string indices must be integers|'str' object has no attribute 'get'")
-_WANTS_TEXT = re.compile(r"expected string or bytes-like object, got 'list'|'list' object has no attribute")
+_WANTS_TEXT = re.compile(r"expected string or bytes-like object|'list' object has no attribute")
 
 
 class Scorer:
@@ -37,13 +39,20 @@ class Scorer:
         function: Plain or async.
         columns: The dataset's, as the groups have them.
         max_steps: Of the run, if that is known.
+        stored_scores: The names of the run's reward functions and checks. An argument with such a name and no default
+            gets the scores that the run has stored.
 
     Attributes:
         notes: What had to be assumed to call it.
     """
 
     def __init__(
-        self, name: str, function: ScoreFunction, columns: Collection[str], max_steps: int | None = None
+        self,
+        name: str,
+        function: ScoreFunction,
+        columns: Collection[str],
+        max_steps: int | None = None,
+        stored_scores: Collection[str] = (),
     ) -> None:
         self.name = name
         self.notes: list[str] = []
@@ -55,7 +64,7 @@ class Scorer:
         self._form: str | None = None  # "chat" or "text", if it wants another than is stored
         self._has_scored = False
         self._used: list[str] = []  # the stand-ins that it has tried to use
-        self._require_arguments()
+        self._scores_asked_for = self._require_arguments(stored_scores)
 
     def score(self, groups: Sequence[Group], step: int = 1) -> list[Scores]:
         """For each group, a score for each rollout, or None where the function gives none.
@@ -68,8 +77,10 @@ class Scorer:
             scores = self._in_either_form(groups, step)
         except Exception as error:  # noqa: BLE001
             self._require_no_stand_in()
-            columns = f" {self._columns_there_are()}" if isinstance(error, KeyError) else ""
-            raise InputError(f"{self.name} failed at step {step:,}: {describe_error(error)}.{columns}") from None
+            message = f"{self.name} failed at step {step:,}: {describe_error(error).removesuffix('.')}."
+            if isinstance(error, KeyError) and not self._has_scored:
+                message += f" {self._columns_there_are()}"
+            raise InputError(message + self._culprit(error, groups, step)) from None
         self._require_no_stand_in()
         self._has_scored = True
         if any(score is not None and math.isinf(score) for score in scores):
@@ -78,10 +89,27 @@ class Scorer:
         remaining = iter([None if score is None or math.isnan(score) else score for score in scores])
         return [[next(remaining) for _ in group.rollouts] for group in groups]
 
-    def _require_arguments(self) -> None:
+    def _culprit(self, error: Exception, groups: Sequence[Group], step: int) -> str:
+        """A sentence on the first rollout that gives the same error by itself, if there is one."""
+        if isinstance(error, TimeoutError):
+            return ""
+        for group in groups:
+            for rollout in group.rollouts:
+                try:
+                    self._in_either_form([replace(group, rollouts=(rollout,))], step)
+                except Exception as again:  # noqa: BLE001
+                    if describe_error(again) == describe_error(error):
+                        return f" It fails on the completion «{one_line(as_text(rollout.completion), 300)}»."
+                    return ""
+        return ""
+
+    def _require_arguments(self, stored_scores: Collection[str]) -> list[str]:
+        """Raise if it cannot be called. Returns the stored scores that it takes."""
         given = {*(_VERL_KEYWORDS if self._is_verl else _TRL_KEYWORDS), *self._columns}
         missing = [name for name in self._parameters if name not in given]
         required = [name for name in missing if self._parameters[name].default is inspect.Parameter.empty]
+        scores = [name for name in required if name in stored_scores and not self._is_verl]
+        required = [name for name in required if name not in scores]
         if required and not (self._is_verl or self._takes_any or "completions" in self._parameters):
             raise InputError(
                 f"{self.name}({', '.join(self._parameters)}) has neither TRL's signature, (completions, **kwargs), "
@@ -92,6 +120,7 @@ class Scorer:
         for name in missing:
             if self._parameters[name].default is None:
                 self.notes.append(f"There is no column {name}, so {self.name} had its default for that, None.")
+        return scores
 
     def _require_no_stand_in(self) -> None:
         if self._used:
@@ -131,8 +160,10 @@ class Scorer:
         arguments: dict[str, object] = {}
         for column in self._columns:
             arguments[column] = [copied(group.columns.get(column)) for group, _ in pairs]
-        arguments["prompts"] = [self._text("the prompts", "user", group.prompt) for group, _ in pairs]
-        arguments["completions"] = [self._text("the completions", "assistant", one.completion) for _, one in pairs]
+        for name in self._scores_asked_for:
+            arguments[name] = [one.rewards.get(name, one.checks.get(name)) for _, one in pairs]
+        arguments["prompts"] = [self._text("the prompt", "user", group.prompt) for group, _ in pairs]
+        arguments["completions"] = [self._text("the completion", "assistant", one.completion) for _, one in pairs]
         arguments["completion_ids"] = [StandIn("completion_ids", self._used, one.length) for _, one in pairs]
         state = {"global_step": step - 1} | ({"max_steps": self._max_steps} if self._max_steps else {})
         arguments["trainer_state"] = StandIn("trainer_state", self._used, None, **state)

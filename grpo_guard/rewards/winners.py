@@ -14,15 +14,16 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class Winners:
-    """Counts of groups. The others add up to `groups`. All the rollouts that share the best reward are winners."""
+    """Counts of groups. All the rollouts that share the best reward are winners."""
 
     groups: int = 0  # in which both rewards score two or more of the same rollouts
     same: int = 0
-    changed: int = 0  # no winner is one under both rewards
+    stayed_tied: int = 0
+    changed: int = 0  # in any of the four ways below
+    overturned: int = 0  # no winner is one under both rewards
     partly_changed: int = 0  # some are, and others are not
     became_tied: int = 0  # now all rollouts get the same, so the group gives no gradient
     became_untied: int = 0
-    stayed_tied: int = 0
 
 
 def compare_winners(groups: Iterable[tuple[Rewards, Rewards]]) -> Winners:
@@ -33,7 +34,8 @@ def compare_winners(groups: Iterable[tuple[Rewards, Rewards]]) -> Winners:
         if len(pairs) > 1:
             before, after = map(_winners, zip(*pairs, strict=True))
             counts[_change(before, after, len(pairs))] += 1
-    return Winners(counts.total(), **counts)
+    changed = counts.total() - counts["same"] - counts["stayed_tied"]
+    return Winners(counts.total(), changed=changed, **counts)
 
 
 def _winners(rewards: Sequence[float]) -> set[int]:
@@ -48,4 +50,4 @@ def _change(before: set[int], after: set[int], size: int) -> str:
         return "became_tied"
     if before == after:
         return "same"
-    return "partly_changed" if before & after else "changed"
+    return "partly_changed" if before & after else "overturned"

@@ -48,6 +48,12 @@ def test_the_new_total_is_the_weighted_sum_and_none_adds_nothing():
     assert [rollout.reward for rollout in mended.rollouts] == [3.5, 1.5, None]
 
 
+def test_a_run_whose_weights_were_changed_is_mended_under_the_last_ones():
+    earlier = group(lambda accuracy, style: accuracy + 3 * style)
+    mend = plan_mend([earlier, group()], WEIGHTS, ["accuracy"], Choices())
+    assert (weights(mend), len(mend.notes)) == ({"accuracy": 2, "style": 0.5}, 1)
+
+
 def test_a_total_that_is_no_sum_is_replaced_or_added_to_only_as_a_whole():
     groups = [group(lambda accuracy, style: accuracy * style)]
     assert weights(plan_mend(groups, {}, ["accuracy_v2"], Choices())) == {"accuracy_v2": 1}
@@ -76,7 +82,7 @@ def test_a_choice_that_cannot_be_met_is_refused(choices, cause):
         ([1, 0, 0], [-5, -9, -7], "same"),
         ([0.3, 0.30000001, 0], [0.3, 0.3, 0], "same"),
         ([1, 0, 9], [1, 0, None], "same"),
-        ([1, 0, 0], [0, 1, 0], "changed"),
+        ([1, 0, 0], [0, 1, 0], "overturned"),
         ([1, 1, 0], [1, 0, 0], "partly_changed"),
         ([1, 0, 0], [2, 2, 2], "became_tied"),
         ([1, 1, 1], [0, 1, 0], "became_untied"),
@@ -84,4 +90,5 @@ def test_a_choice_that_cannot_be_met_is_refused(choices, cause):
     ],
 )
 def test_a_group_counts_under_one_kind_of_change(before, after, kind):
-    assert compare_winners([(before, after), ([1], [2])]) == Winners(groups=1, **{kind: 1})
+    changed = kind not in ("same", "stayed_tied")
+    assert compare_winners([(before, after), ([1], [2])]) == Winners(groups=1, changed=changed, **{kind: 1})
