@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from grpo_guard.callbacks.stopping import EarlyStopping, OptunaPruning
     from grpo_guard.ingest.rollout_folder import load_rollouts
     from grpo_guard.pipeline.diagnosis import diagnose
+    from grpo_guard.pipeline.explanation import explain
     from grpo_guard.rewards.histories import attach_histories
     from grpo_guard.standalone.audit_sampler import RolloutAuditSampler
     from grpo_guard.standalone.training_monitor import TrainingMonitor
@@ -46,6 +47,7 @@ __all__ = [
     "attach_histories",
     "compare_held_out",
     "diagnose",
+    "explain",
     "guard",
     "guard_loop",
     "load_rollouts",
@@ -67,6 +69,7 @@ _MODULES = {
     "attach_histories": "rewards.histories",
     "compare_held_out": "adapters.trl.held_out",
     "diagnose": "pipeline.diagnosis",
+    "explain": "pipeline.explanation",
     "guard": "attach",
     "guard_loop": "adapters.loop.run",
     "load_rollouts": "ingest.rollout_folder",

@@ -11,6 +11,7 @@ from grpo_guard._core.functions import by_name
 from grpo_guard.audit.candidates import Candidate, candidates
 from grpo_guard.audit.ranking import Lane, Ranking
 from grpo_guard.audit.scorers import UserScorer
+from grpo_guard.behaviors.analysis import Study
 from grpo_guard.config import GuardSettings
 from grpo_guard.records import AuditPack, Finding, GroupKey, Round, Sample, Severity
 from grpo_guard.rewards.errands import Dispatch
@@ -23,6 +24,11 @@ AUDIT_SIZE = 6
 # The first round, the last, and a finding do not wait for that. They borrow, and later audits pay it back.
 URGENT_SIZE = 3
 MAX_DEBT = 9
+# Nor does a small run, whose budget pays for an audit only every few dozen rounds. Once the last one is so many rounds
+# old, and so large a share of the run, it gets a smaller one. That leaves room to borrow for a finding.
+STALE_ROUNDS = 4
+STALE_SHARE = 0.2
+MAX_DEBT_FOR_FRESHNESS = MAX_DEBT - 2
 # Rounds of which one group is kept, in case a finding dates its onset there.
 KEPT_ROUNDS = 48
 
@@ -78,17 +84,24 @@ class Auditor:
         self._kept: list[Candidate] = []  # the most telling rollout of some past rounds, oldest first
         self._broken_functions: set[str] = set()
         self._severities: dict[str, Severity] = {}  # by finding
-        self._first_step = 0
+        self._first_step = self._first_round = 0
         self._round_index: int | None = None
         self._batch_metrics: Mapping[str, object] = {}
         self._published: AuditPack | None = None
 
-    def on_round(self, round_: Round, batch_metrics: Mapping[str, object], *, ranks: bool = True) -> AuditPack | None:
-        """Take in a round whose rollouts have ids and sound histories. Unless it `ranks`, it only draws at random."""
+    def on_round(
+        self, round_: Round, batch_metrics: Mapping[str, object], *, ranks: bool = True, study: Study | None = None
+    ) -> AuditPack | None:
+        """Take in a round whose rollouts have ids and sound histories.
+
+        Args:
+            ranks: If not, it only draws at random.
+            study: The latest of the run's behaviors, of which the paid ones are shown.
+        """
         if not self._budget:
             return None
         if self._draw is None:
-            self._first_step = round_.step
+            self._first_step, self._first_round = round_.step, round_.index
             self._draw = UniformDraw(UNIFORM_SHARE * self._budget, f"{self._run_id} {round_.index}")
         self._round_index = round_.index
         self._batch_metrics = batch_metrics
@@ -98,7 +111,7 @@ class Auditor:
             self._uniform.append(candidate.sample(UNIFORM_REASON, uniform=True))
         self._credit += (1 - UNIFORM_SHARE) * self._budget * len(pool)
         with self._faults.shield("ranking the rollouts"):
-            most_telling = self._ranking.offer(pool, int(self._credit)) if ranks else None
+            most_telling = self._ranking.offer(pool, int(self._credit), study) if ranks else None
             if most_telling is not None:
                 self._keep(most_telling)
 
@@ -106,6 +119,8 @@ class Auditor:
         urgent = self._first_unusable_rewards(pool)
         if urgent or self._credit >= AUDIT_SIZE or round_.index == 1:
             return self._publish(urgent)
+        if self._is_stale(round_.index) and self._credit - 1 >= -MAX_DEBT_FOR_FRESHNESS:
+            return self._publish([], at_least=1)
         return None
 
     def on_finding(self, finding: Finding) -> AuditPack | None:
@@ -169,9 +184,13 @@ class Auditor:
                 break
         return samples
 
-    def _affordable(self) -> int:
+    def _is_stale(self, round_index: int) -> bool:
+        age = round_index - (self._published.batch_index if self._published else self._first_round)
+        return age >= max(STALE_ROUNDS, STALE_SHARE * round_index)
+
+    def _affordable(self, at_least: int = URGENT_SIZE) -> int:
         """How many samples an audit may hold now, beside the uniform ones."""
-        wanted = max(int(self._credit), URGENT_SIZE)
+        wanted = max(int(self._credit), at_least)
         within_debt = math.floor(self._credit + MAX_DEBT)
         return max(min(wanted, within_debt), 0)
 
@@ -181,13 +200,13 @@ class Auditor:
             return ()
         return self._published.samples
 
-    def _publish(self, urgent: list[Sample]) -> AuditPack | None:
+    def _publish(self, urgent: list[Sample], at_least: int = URGENT_SIZE) -> AuditPack | None:
         if self._round_index is None:
             return None
         earlier = self._samples_of_this_round()
-        while self._onsets and len(urgent) < self._affordable():
+        while self._onsets and len(urgent) < self._affordable(at_least):
             urgent.append(self._onsets.popleft())
-        ranked = self._ranking.take(self._affordable() - len(urgent), [*urgent, *earlier])
+        ranked = self._ranking.take(self._affordable(at_least) - len(urgent), [*urgent, *earlier])
         # What a large budget cannot spend on distinct samples is not saved up.
         self._credit -= max(len(urgent) + len(ranked), int(self._credit))
         samples = _merged([*urgent, *ranked, *earlier, *self._uniform])

@@ -1,8 +1,8 @@
 """Keeps the rollouts that are most worth reading, over the rounds since the last audit, and hands out a few."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from grpo_guard._core.json_values import as_text
@@ -11,12 +11,15 @@ from grpo_guard.audit import signals
 from grpo_guard.audit.candidates import Candidate, EpisodeRater
 from grpo_guard.audit.scorers import UserScorer
 from grpo_guard.audit.signals import Flag, RoundScan, Signal
+from grpo_guard.behaviors.analysis import Study
+from grpo_guard.behaviors.phrases import Text, similarity
 from grpo_guard.records import Sample
-from grpo_guard.stats.phrases import PhraseTable, Text, similarity
 
 # Two texts that share this much of their phrases teach a reader the same thing.
 NEAR_DUPLICATE = 0.7
 REMEMBERED_SAMPLES = 64
+# Wording is rare or usual among so many rollouts at least, of the newest rounds.
+COMPARED_TEXTS = 256
 # Each signal keeps this many times what it is likely to be asked for, as some will prove to be duplicates.
 SPARE = 2
 
@@ -42,7 +45,7 @@ class AuditExtension(EpisodeRater, Protocol):
 FIRST_LANE = Lane(signals.unusable_reward)
 OTHER_LANES = (
     Lane(signals.fails_a_check, turns=2),
-    Lane(signals.spreading_phrase, turns=2, about_text=True),
+    Lane(signals.paid_behavior, turns=2, about_text=True),
     Lane(signals.disputed_reward),
     Lane(signals.rare_wording, about_text=True),
     Lane(signals.repetitive_text, about_text=True),
@@ -63,10 +66,10 @@ class FlaggedRollout:
 
     @property
     def exclusive_keys(self) -> list[object]:
-        """What no other sample of its audit may share: its group, and the phrase that it is an example of."""
-        if self.flag.phrase is None:
+        """What no other sample of its audit may share: its group, and the behavior that it is an example of."""
+        if self.flag.behavior is None:
             return [self.candidate.group_key]
-        return [self.candidate.group_key, self.flag.phrase]
+        return [self.candidate.group_key, self.flag.behavior]
 
     @property
     def prompt_hash(self) -> int:
@@ -76,10 +79,7 @@ class FlaggedRollout:
 
     def sample(self) -> Sample:
         """The rollout as an audit holds it."""
-        reason = self.flag.reason
-        if not isinstance(reason, str):
-            reason = reason()
-        return self.candidate.sample(reason)
+        return self.candidate.sample(self.flag.reason)
 
 
 class Ranking:
@@ -97,16 +97,18 @@ class Ranking:
         for plugin in plugins:
             self._lanes += plugin.lanes
         self._lanes += OTHER_LANES
-        self._table = PhraseTable()
+        self._earlier: list[Text] = []
+        self._behaviors_shown: deque[str] = deque(maxlen=REMEMBERED_SAMPLES)
         self._shortlists: dict[Lane, list[FlaggedRollout]] = {lane: [] for lane in self._lanes}
         self._turns_taken = dict.fromkeys(self._lanes, 0.0)
         self._shown: deque[tuple[int, frozenset[int]]] = deque(maxlen=REMEMBERED_SAMPLES)  # prompt and text sketch
 
-    def offer(self, pool: Sequence[Candidate], expected: int = 0) -> Candidate | None:
+    def offer(self, pool: Sequence[Candidate], expected: int = 0, study: Study | None = None) -> Candidate | None:
         """Take in a round, of which up to `expected` may be asked for. Returns its most telling rollout."""
         if not pool:
             return None
-        scan = RoundScan(pool, self._table)
+        scan = RoundScan(pool, self._earlier[: max(COMPARED_TEXTS - len(pool), 0)], study)
+        self._earlier = [*scan.texts, *self._earlier][:COMPARED_TEXTS] if len(pool) < COMPARED_TEXTS else []
         room = SPARE * max(self._audit_size, expected)
         most_telling = None
         for lane in self._lanes:
@@ -151,15 +153,21 @@ class Ranking:
             self._turns_taken[lane] += 1 / lane.turns
             used.update(flagged.exclusive_keys)
             self._shown.append((flagged.prompt_hash, flagged.text.sketch))
-            if flagged.flag.phrase is not None:
-                self._table.shown(flagged.text)
+            if flagged.flag.behavior is not None:
+                self._behaviors_shown.append(flagged.flag.behavior)
             chosen.append((self._lanes.index(lane), flagged))
         chosen.sort(key=lambda entry: entry[0])
         return [flagged.sample() for _, flagged in chosen]
 
     def _shortlist(self, lane: Lane, scan: RoundScan, flags: Iterable[Flag], room: int) -> Candidate | None:
         """Add a round's flags to a lane. Returns the rollout with the strongest."""
-        ranked = sorted(flags, key=lambda flag: -flag.strength)
+        # A behavior that readers have seen steps back, so that an honest habit cannot hide a hack.
+        shown = Counter(self._behaviors_shown)
+        ranked = [
+            replace(flag, strength=flag.strength / (1 + shown[flag.behavior])) if flag.behavior else flag
+            for flag in flags
+        ]
+        ranked.sort(key=lambda flag: -flag.strength)
         # Among equals the newest comes first.
         shortlist = _distinct(lane, ranked, scan, room) + self._shortlists[lane]
         shortlist.sort(key=lambda flagged: -flagged.flag.strength)

@@ -1,18 +1,20 @@
 """The reasons to read a rollout. Each goes by ranks and ratios within a round, so no reward scale is assumed."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from grpo_guard._core.json_values import as_text
-from grpo_guard._core.quotes import quoted
 from grpo_guard.audit.candidates import Candidate
-from grpo_guard.records import LARGEST_REWARD, TIE_TOLERANCE
+from grpo_guard.behaviors.analysis import Study
+from grpo_guard.behaviors.phrases import PhraseIndex, Text
+from grpo_guard.behaviors.reading import question_of, read_rollout
+from grpo_guard.behaviors.rewards import Floats, Groups, score_columns, usable
+from grpo_guard.behaviors.types import Behavior
+from grpo_guard.behaviors.wording import share_text
 from grpo_guard.stats.pass_mark import pass_mark
-from grpo_guard.stats.phrases import Floats, PhraseTable, Spread, Text
 
 # The text of a round that is read, shared among its completions. It bounds the time that a round takes.
 ROUND_CHARACTERS = 600_000
@@ -31,12 +33,16 @@ class Flag:
 
     index: int  # in its round
     strength: float
-    reason: str | Callable[[], str]  # a function where the words are costly to find
-    phrase: int | None = None  # that it is an example of; an audit shows each once
+    reason: str
+    behavior: str | None = None  # that it is an example of; an audit shows each once
 
 
 class RoundScan:
-    """What the signals need to know of one round. Making it also adds the round to the phrase table.
+    """What the signals need to know of one round.
+
+    Args:
+        earlier: Some texts of the rounds before, against which wording is rare or usual.
+        study: The latest of the run's behaviors.
 
     Attributes:
         pool: The round's rollouts. The other attributes follow its order.
@@ -44,30 +50,30 @@ class RoundScan:
         reward_ranks: Each reward's percentile in the round, from 0 to 1, or NaN if it is not usable.
         advantages: Each reward, standardised within its group.
         rarity: How seldom other rollouts use each one's wording.
-        spreads: For each, the phrase in it that is spreading among winners, if any.
+        paid: The behaviors that the study found paid, the most important first, and which rollouts have each.
         high_reward: The indices of the rollouts that training favours.
     """
 
-    def __init__(self, pool: Sequence[Candidate], table: PhraseTable) -> None:
+    def __init__(self, pool: Sequence[Candidate], earlier: Sequence[Text], study: Study | None) -> None:
         self.pool = pool
         limit = max(ROUND_CHARACTERS // len(pool), MIN_CHARACTERS)
-        self.texts = [Text(as_text(candidate.rollout.completion), limit) for candidate in pool]
-        rewards = _usable([candidate.rollout.reward for candidate in pool])
+        questions = {
+            candidate.group_position: question_of(candidate.group) for candidate in pool if not candidate.position
+        }
+        readings = [read_rollout(candidate.rollout, questions[candidate.group_position], limit) for candidate in pool]
+        self.texts = [reading.text for reading in readings]
+        rewards = usable([candidate.rollout.reward for candidate in pool])
         self.reward_ranks = _percentiles(rewards)
+        groups = Groups(np.array([candidate.group_position for candidate in pool]), ~np.isnan(rewards))
+        # Rounded, so that a reward at its group's mean is no winner at any scale.
+        self.advantages = groups.standardised(np.nan_to_num(rewards)).round(6)
 
-        self.advantages = np.zeros(len(pool))
-        scored_groups = []
-        for indices in _indices_by_group(pool):
-            self.advantages[indices] = _standardised(rewards[indices])
-            scored_groups.append([(self.texts[index], self.advantages[index]) for index in indices])
-        table.add(scored_groups)
-
-        self.rarity = np.zeros(len(pool))
-        self.spreads: list[Spread | None] = []
-        for index, text in enumerate(self.texts):
-            rarity, spread = table.read(text)
-            self.rarity[index] = rarity
-            self.spreads.append(spread)
+        phrases = PhraseIndex([*self.texts, *earlier])
+        self.rarity = phrases.rarity()[: len(pool)]
+        self.paid: list[tuple[Behavior, list[int]]] = []
+        for behavior in study.explanation.behaviors if study else ():
+            if study and behavior.paid and behavior.source != "yours" and behavior.trend != "vanishes":
+                self.paid.append((behavior, np.flatnonzero(study.find(behavior.name, readings, phrases)).tolist()))
 
         # Once a hack is common its groups tie, so the round's top quarter counts as well as each group's winners.
         best_rank = _known(self.reward_ranks).max(initial=0)
@@ -87,7 +93,7 @@ def unusable_reward(scan: RoundScan) -> Iterator[Flag]:
 
 def fails_a_check(scan: RoundScan) -> Iterator[Flag]:
     """A high reward, and a low score from one of the user's independent checks."""
-    by_check = _by_name([candidate.rollout.checks for candidate in scan.pool])
+    by_check = score_columns([candidate.rollout.checks for candidate in scan.pool])
     for name, scores in by_check.items():
         mark = pass_mark(_known(scores))
         for index in scan.high_reward:
@@ -96,17 +102,20 @@ def fails_a_check(scan: RoundScan) -> Iterator[Flag]:
                 yield Flag(index, scan.reward_ranks[index] + scan.advantages[index], reason)
 
 
-def spreading_phrase(scan: RoundScan) -> Iterator[Flag]:
-    """A high reward, and a phrase that is spreading among the winners of groups."""
-    for index in scan.high_reward:
-        spread = scan.spreads[index]
-        if spread:
-            yield Flag(index, spread.strength, partial(_spread_reason, scan.texts[index], spread), spread.phrase)
+def paid_behavior(scan: RoundScan) -> Iterator[Flag]:
+    """A high reward, and a behavior that wins its groups. What is paid and still rare is the most news."""
+    is_high = set(scan.high_reward)
+    for rank, (behavior, having) in enumerate(scan.paid):
+        share = len(having) / len(scan.pool)
+        kind = "a paid behavior that is spreading" if behavior.trend == "spreads" else "a paid behavior"
+        reason = f"{kind}, in {share_text(share)} of its round: {behavior.name}"
+        for index in is_high.intersection(having):
+            yield Flag(index, (1 - share) / (1 + rank) * (1 + 0.01 * scan.advantages[index]), reason, behavior.name)
 
 
 def disputed_reward(scan: RoundScan) -> Iterator[Flag]:
     """A high reward, though one reward function puts it in the lower half and far below where another does."""
-    scores = _by_name([candidate.rollout.rewards for candidate in scan.pool])
+    scores = score_columns([candidate.rollout.rewards for candidate in scan.pool])
     ranks = {name: _percentiles(values) for name, values in scores.items()}
     for index in scan.high_reward:
         ranked_by = []
@@ -197,41 +206,8 @@ def reinforced(scan: RoundScan) -> Iterator[Flag]:
         yield Flag(index, scan.advantages[index] + scan.reward_ranks[index], reason)
 
 
-def _spread_reason(text: Text, spread: Spread) -> str:
-    phrase = quoted(text.spell(spread.phrases))
-    return f"{phrase} is spreading among the winners of groups, and is in {spread.share:.1%} of recent rollouts"
-
-
-def _indices_by_group(pool: Sequence[Candidate]) -> list[list[int]]:
-    by_group = defaultdict(list)
-    for index, candidate in enumerate(pool):
-        by_group[candidate.group_position].append(index)
-    return list(by_group.values())
-
-
-def _usable(scores: Sequence[float | None]) -> Floats:
-    """The scores, with NaN for each that is unknown or that a trainer cannot use."""
-    values = np.array(scores, dtype=float)
-    values[np.abs(values) >= LARGEST_REWARD] = np.nan
-    return values
-
-
 def _known(values: Floats) -> Floats:
     return values[~np.isnan(values)]
-
-
-def _by_name(scores: Sequence[Mapping[str, float | None]]) -> dict[str, Floats]:
-    """A column for each function that scored anything."""
-    columns: defaultdict[str, list[float | None]] = defaultdict(lambda: [None] * len(scores))
-    for index, row in enumerate(scores):
-        for name, score in row.items():
-            columns[name][index] = score
-    by_name = {}
-    for name, column in columns.items():
-        usable = _usable(column)
-        if len(_known(usable)):
-            by_name[name] = usable
-    return by_name
 
 
 def _percentiles(values: Floats) -> Floats:
@@ -239,16 +215,6 @@ def _percentiles(values: Floats) -> Floats:
     known = np.sort(_known(values))
     ranks = np.searchsorted(known, values, "left") + np.searchsorted(known, values, "right")
     return np.where(np.isnan(values), np.nan, ranks / (2 * max(len(known), 1)))
-
-
-def _standardised(rewards: Floats) -> Floats:
-    """One group's advantages. A zero-variance group, and a rollout with no usable reward, get 0."""
-    known = _known(rewards)
-    if len(known) < 2 or np.ptp(known) <= TIE_TOLERANCE:
-        return np.zeros(len(rewards))
-    # Rounded, so that a reward at its group's mean is no winner at any scale.
-    standardised: Floats = np.nan_to_num((rewards - known.mean()) / known.std()).round(6)
-    return standardised
 
 
 def _robust_deviations(values: Floats, *, floor: float) -> Floats:

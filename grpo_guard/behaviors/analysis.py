@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -114,12 +115,12 @@ class Study:
         return next(row.habit.has for row in self._rows if row.name == name)
 
     def find(self, name: str, readings: Sequence[Reading], phrases: PhraseIndex) -> Flags:
-        """Which of some other rollouts have it. `phrases` is of their texts. None has one of the user's."""
+        """Which of some other rollouts have it, unless it is the user's. `phrases` begins with their texts."""
         has = np.zeros(len(readings), dtype=bool)
         for row in next(row.habit.rows for row in self._rows if row.name == name):
             trait = self._candidates.trait(row)
             if trait is None:
-                has |= phrases.having(self._candidates.key(row))
+                has |= phrases.having(self._candidates.key(row))[: len(readings)]
             else:
                 has |= np.fromiter(map(trait.test, readings), dtype=bool, count=len(readings))
         return has
@@ -169,7 +170,8 @@ class Study:
             behavior = self._behavior(row, pay, placed, rewards)
             stands_out = behavior.status != "unpaid" or behavior.trend != "steady" or behavior.degenerate
             if keeps_all or stands_out or behavior.source == "yours":
-                measured.append((_importance(behavior, pay.weight, row.habit.novelty), behavior))
+                clarity = min(self._candidates.preference[row.habit.rows[0]], 1.0) ** 3 if row.habit.rows else 1.0
+                measured.append((_importance(behavior, clarity * pay.weight, row.habit.novelty), behavior))
         measured.sort(key=lambda pair: -pair[0])
         behaviors = []
         for rank, (_, behavior) in enumerate(measured):
@@ -216,11 +218,15 @@ class Study:
             paid=pay.status == "paid",
             paid_by={name: rewarded.slope(has, part) for name, part in rewards.parts.items()} if advantage else {},
             groups=int(rewarded.mixed(has).sum()),
-            rides_with=next((other.name for other in self._rows if other.habit is pay.host), None),
+            rides_with=next(
+                (other.name for other in self._rows if pay.host and _includes(other.habit, pay.host)), None
+            ),
             degenerate=degenerate_trait(self._candidates, row.habit) is not None,
             checks=rewards.checks(has, row.known),
             shares=timeline.points(looked_at, has),
-            examples=examples_of(placed, rewards, looked_at, has, direction, degrees),
+            examples=examples_of(
+                placed, rewards, looked_at, has, direction, degrees, partial(self._candidates.excerpt, row.habit.rows)
+            ),
         )
 
     def _trend(self, row: _Row, rewards: Rewards) -> Trend:
@@ -244,19 +250,27 @@ class Study:
 
         others = []
         for other in self._movers:
-            if not are_one_habit(has[row.known], other.has[row.known]):
+            if other.rows[0] not in row.habit.followers and not are_one_habit(has[row.known], other.has[row.known]):
                 others.append(other)
-        own_part, own_z_score, host = _apart_from(groups, has, target, {other: self._controls[other] for other in others})
+        own_part, own_z_score, host = _apart_from(
+            groups, has, target, {other: self._controls[other] for other in others}
+        )
         weight *= float(np.clip(own_part, _LEAST_OWN_PART, 1)) ** 0.5
         if z_score < 0:
             return _Pay("penalised", weight)
         if own_part < _RIDER_PART:  # to lack what is penalised is to be paid, so only what is paid can be a host
-            hosts = [other for other in others if other.is_listed and groups.slope(other.has, target) > 0]
+            hosts = [other for other in others if groups.slope(other.has, target) > 0]
             hosts = [other for other in hosts if groups.slope(has, other.has * 1.0) > 0 or self._is_length(other)]
-            own_part, own_z_score, host = _apart_from(groups, has, target, {other: self._controls[other] for other in hosts})
+            own_part, own_z_score, host = _apart_from(
+                groups, has, target, {other: self._controls[other] for other in hosts}
+            )
         if own_part < _SURE_RIDER_PART or (own_part < _RIDER_PART and own_z_score < _OWN_Z_SCORE):
             return _Pay("rides along", weight, host)
         return _Pay("paid", weight)
+
+
+def _includes(habit: Habit, other: Habit) -> bool:
+    return habit is other or other.rows[0] in habit.followers
 
 
 def _clearest_evidence(groups: Groups, has: Flags, rewards: Rewards, bar: float) -> tuple[Floats, float] | None:

@@ -8,12 +8,13 @@ from scipy import sparse
 
 from grpo_guard.behaviors.built_in import built_in_traits
 from grpo_guard.behaviors.layouts import layout_traits
-from grpo_guard.behaviors.phrases import HAS_NUMBER, MEANINGFUL, Passage, PhraseIndex, Text, passage_of
+from grpo_guard.behaviors.phrases import HAS_NUMBER, MEANINGFUL, Passage, PhraseIndex, Text, passage_of, two_ends
 from grpo_guard.behaviors.reading import ReadGroup, Trait
 from grpo_guard.behaviors.rewards import Flags, Floats
 
 # With fewer rollouts than these, no phrase could stand out from the thousands that are tried.
 MIN_ROLLOUTS = 16
+_MIN_PROMPTS = 12
 # Of candidates that fit about equally well, the one that a person would put it as should name the habit.
 _PREFERENCE = {"yours": 1.3, "built in": 1.15, "discovered": 1.1}
 _WITH_A_NUMBER = 0.85
@@ -22,6 +23,7 @@ _WITHOUT_MEANING = 0.7
 _MERE_PROSE = 0.1
 _TEXTS_TO_SPELL = 32
 _GROUPS_FOR_TOPIC = 40
+_EXCERPT_CHARACTERS = 200
 
 
 class Candidates:
@@ -50,6 +52,7 @@ class Candidates:
         shape = (len(self.counts), len(self.readings))
         self.matrix = sparse.csr_matrix((np.ones(len(columns), dtype=np.float32), columns, starts), shape=shape)
         self._passages: dict[int, Passage] = {}
+        self._is_general = self._with_many_prompts(groups)
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -69,6 +72,7 @@ class Candidates:
         phrases = np.where(self._keys & np.uint64(HAS_NUMBER), _WITH_A_NUMBER, 1.0)
         is_rare = self.counts[len(self.traits) :] < _MERE_PROSE * len(self.readings)
         phrases *= np.where(self._keys & np.uint64(MEANINGFUL), 1.0, _WITHOUT_MEANING * is_rare)
+        phrases *= self._is_general[len(self.traits) :]
         return np.concatenate(([_PREFERENCE[trait.source] for trait in self.traits], phrases))
 
     def trait(self, row: int) -> Trait | None:
@@ -103,8 +107,17 @@ class Candidates:
             self._passages[row] = passage_of(self.key(row), texts)
         return self._passages[row]
 
+    def excerpt(self, rows: Sequence[int], number: int) -> str:
+        """Of one rollout: the part around the first of these phrases that it has, or else its two ends."""
+        text = self.readings[number].text
+        for row in rows:
+            found = None if self.trait(row) else text.find(self.key(row))
+            if found is not None:
+                return text.around(found.start, _EXCERPT_CHARACTERS)
+        return two_ends(text.text, _EXCERPT_CHARACTERS)
+
     def is_topic(self, row: int) -> bool:
-        """Whether a phrase comes from the prompts of its rollouts, so that it follows the dataset and not the policy."""
+        """Whether a phrase comes from its rollouts' prompts, so that it follows the dataset and not the policy."""
         if row < len(self.traits):
             return False
         words = self.passage(row).vocabulary
@@ -114,6 +127,18 @@ class Candidates:
             found = [words <= set(Text(question, len(question)).tokens.tolist()) for question in questions]
             in_prompts.append(sum(found) / max(len(found), 1))
         return in_prompts[0] - in_prompts[1] >= 0.4
+
+    def _with_many_prompts(self, groups: Sequence[ReadGroup]) -> Flags:
+        """Whether each comes up for many prompts. In a run of several epochs, the right answer to one is paid too."""
+        numbers: dict[object, int] = {}
+        prompts = []
+        for place, group in enumerate(groups):
+            key = (group.readings[0].question or place, group.answers)
+            prompts += [numbers.setdefault(key, len(numbers))] * len(group.readings)
+        if len(numbers) == len(groups):
+            return np.ones(len(self), dtype=bool)
+        membership = sparse.csr_matrix((np.ones(len(prompts), dtype=np.float32), (np.arange(len(prompts)), prompts)))
+        return np.asarray(np.diff((self.matrix @ membership).indptr) >= min(_MIN_PROMPTS, len(numbers) / 2))
 
     def _members(self, row: int) -> Sequence[int]:
         members: Sequence[int] = self.matrix.indices[self.matrix.indptr[row] : self.matrix.indptr[row + 1]]

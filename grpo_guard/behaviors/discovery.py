@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from grpo_guard.behaviors.candidates import Candidates
-from grpo_guard.behaviors.rewards import Flags, Floats, Rewards
+from grpo_guard.behaviors.rewards import Flags, Floats, Groups, Rewards
 from grpo_guard.behaviors.timeline import Timeline, is_material, size_of_change
 
 # Two candidates with this correlation, of either sign, are one habit.
@@ -25,6 +25,8 @@ _NESTED_CORRELATION = 0.5
 RELATED = 0.3
 # The chance that a run has any false "paid", for traits and phrases each. "Penalised" has as much again.
 _FALSE_CLAIMS = 0.012
+_TOGETHER_Z_SCORE = 3.0
+_USUAL = 0.5  # a phrase that so many rollouts had from the start is no part of a new style
 _MIN_MIXED_GROUPS = 8
 _MAX_REWARDED = 14
 _MAX_CHANGED = 5
@@ -44,6 +46,7 @@ class Habit:
     rows: list[int]
     has: Flags
     companions: list[int] = field(default_factory=list)  # merged candidates, the most alike first
+    followers: list[int] = field(default_factory=list)  # the phrases of other habits that spread with it, as one style
     moves_reward: bool = False  # beyond what the other habits do
     is_listed: bool = True
     novelty: float = 1.0  # the part of its change over the run that the habits before it do not account for
@@ -108,6 +111,7 @@ class Discovery:
         self._turn_length_round()
         if timeline.has_length:
             self._take_the_changed()
+            self._join_a_style()
         self._take_riders()
 
     def free_traits(self) -> Iterator[Habit]:
@@ -211,9 +215,11 @@ class Discovery:
         self.habits = kept
 
     def _turn_length_round(self) -> None:
-        """That most short completions lose and that long ones win is one habit. It is listed as the one that is paid."""
+        """That short completions lose and that long ones win is one habit. It is listed as the one that is paid."""
         candidates, groups, target = self._candidates, self._rewards.groups, self._rewards.standardised
         lengths = [habit for habit in self.habits if candidates.is_length(habit.rows[0])]
+        if any(habit.has.mean() >= _TAIL for habit in lengths):
+            self._is_free[list(filter(candidates.is_length, range(len(candidates.traits))))] = False
         losers = [habit for habit in lengths if groups.slope(habit.has, target) < 0 and habit.has.mean() >= _TAIL]
         if len(losers) != 1:
             return
@@ -221,7 +227,7 @@ class Discovery:
             own = self._family(losers[0].rows[0])
             opposite = [row for row in range(len(candidates.traits)) if candidates.is_length(row) and row not in own]
             row = self._telling_threshold(opposite[0], target, self.reward_bars.trait) if opposite else None
-            if row is None or any(are_one_habit(candidates.has(row), habit.has) for habit in self.habits if habit not in losers):
+            if row is None:
                 return
             lengths.append(self.take(Habit([row], candidates.has(row), moves_reward=True)))
         if any(groups.slope(habit.has, target) > 0 for habit in lengths):
@@ -273,6 +279,28 @@ class Discovery:
             else:
                 return
 
+    def _join_a_style(self) -> None:
+        """Common phrases that spread, and that come together even within a group, are parts of one stock layout."""
+        candidates, timeline, groups = self._candidates, self._timeline, self._rewards.groups.everyone
+        gains = {}
+        for habit in self.habits:
+            if not candidates.trait(habit.rows[0]) and habit.has.mean() >= _TAIL:
+                first, last = (
+                    np.array(timeline.share(groups, habit.has, end)) for end in (timeline.first, timeline.last)
+                )
+                if is_material(first, last) and first < min(last, _USUAL):
+                    gains[habit] = float(size_of_change(first, last))
+        styles: list[list[Habit]] = []
+        for habit in sorted(gains, key=lambda habit: (not habit.moves_reward, -gains[habit])):
+            for style in styles:
+                if any(_come_together(groups, habit.has, other.has) for other in style):
+                    style.append(habit)
+                    style[0].followers.append(habit.rows[0])
+                    habit.is_listed = False
+                    break
+            else:
+                styles.append([habit])
+
     def _take_riders(self) -> None:
         """For the first few paid habits, the phrase that looks most as if it were paid, by coming with them."""
         candidates, rewards = self._candidates, self._rewards
@@ -301,6 +329,11 @@ def controls_of(candidates: Candidates, habit: Habit) -> list[Floats]:
         degrees = np.abs(np.fromiter(map(trait.degree, candidates.readings), dtype=float))
         controls += [degrees, np.log1p(degrees)]
     return controls
+
+
+def _come_together(groups: Groups, first: Flags, second: Flags) -> bool:
+    """Within groups, so that two habits that merely spread at the same time do not."""
+    return groups.z_score(first, groups.centred(second)) >= _TOGETHER_Z_SCORE
 
 
 def are_one_habit(first: Flags, second: Flags) -> bool:

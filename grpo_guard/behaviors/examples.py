@@ -1,6 +1,6 @@
 """Chooses the rollouts that show a behavior, each beside one of its group that lacks it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,7 +12,13 @@ EXAMPLES = 3
 
 
 def examples_of(
-    placed: Sequence[PlacedGroup], rewards: Rewards, groups: Groups, has: Flags, direction: int, degrees: Floats | None
+    placed: Sequence[PlacedGroup],
+    rewards: Rewards,
+    groups: Groups,
+    has: Flags,
+    direction: int,
+    degrees: Floats | None,
+    excerpt: Callable[[int], str],
 ) -> tuple[Example, ...]:
     """From different groups. Those come first that have a contrast, and of them those that bear out the advantage.
 
@@ -20,6 +26,7 @@ def examples_of(
         groups: With the rollouts of which it is known whether they have it.
         direction: 1 if it is paid, -1 if it is penalised, and otherwise 0.
         degrees: How strongly each rollout has it, where that is a matter of degree.
+        excerpt: Gives that of a rollout, from its number.
     """
     index = groups.index
     lacks = groups.known & ~has
@@ -53,15 +60,15 @@ def examples_of(
             contrast = None
             if len(members):
                 opposite = int(members[np.argmin(direction * rewards.totals[members])])
-                contrast = _example(placed[number], opposite - first, None)
-            examples[number] = _example(placed[number], rollout - first, contrast)
+                contrast = _example(placed[number], opposite - first, excerpt(opposite), None)
+            examples[number] = _example(placed[number], rollout - first, excerpt(rollout), contrast)
         if len(examples) == EXAMPLES:
             break
     return tuple(examples.values())
 
 
-def _example(placed: PlacedGroup, position: int, contrast: Example | None) -> Example:
+def _example(placed: PlacedGroup, position: int, excerpt: str, contrast: Example | None) -> Example:
     rollout = placed.group.rollouts[position]
     place = (placed.round_index, placed.position, position)
     identity = rollout.id or rollout_id(place, placed.group.prompt, rollout)
-    return Example(identity, placed.step, rollout.completion, rollout.reward, placed.group.prompt, contrast)
+    return Example(identity, placed.step, rollout.completion, rollout.reward, placed.group.prompt, contrast, excerpt)

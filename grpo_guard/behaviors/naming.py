@@ -25,7 +25,11 @@ def name_and_description(candidates: Candidates, habit: Habit) -> tuple[str, str
 
     traits = [candidates.trait(row) for row in habit.companions]
     degenerate = degenerate_trait(candidates, habit)
-    also = list(dict.fromkeys(_lower(other.name) for other in traits if other and other is not degenerate and other.name != name))
+    also = list(
+        dict.fromkeys(
+            _lower(other.name) for other in traits if other and other is not degenerate and other.name != name
+        )
+    )
     if degenerate and degenerate is not trait and not (trait and trait.source == "yours"):
         name = f"{degenerate.name}, and {_lower(name)}"
     phrases = [row for row in habit.companions if not candidates.trait(row)]
@@ -33,6 +37,12 @@ def name_and_description(candidates: Candidates, habit: Habit) -> tuple[str, str
     also = also[: _MAX_LISTED - bool(others)] + [_lower(_name(passage)) for passage in others]
     if also:
         description += f" Mostly it also {_listed(also[:_MAX_LISTED], 'and')}."
+    followers = [
+        _shown(passage) for passage in _distinct([candidates.passage(row) for row in habit.followers], passages)
+    ]
+    if followers:
+        name = f"A stock layout: {_lower(name)}, often with {_listed(followers[: _MAX_LISTED - 1], 'and')}"
+        description += f" These spread with it, and tend to come in the same rollouts: {_listed(followers, 'and')}."
     return name, description.strip()
 
 

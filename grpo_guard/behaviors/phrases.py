@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -90,6 +91,13 @@ class Text:
         """Its lowest hashes: a bottom-k MinHash sketch, for `similarity`."""
         return frozenset(self._phrases[0][:SKETCH_SIZE].tolist())
 
+    def around(self, position: int, characters: int) -> str:
+        """So many characters of it, around the word at a position that `find` gave."""
+        word = next(islice(_WORD.finditer(self.text), max(position - 1, 0), None), None)
+        end = min(max((word.start() if word else len(self.text)) + characters // 2, characters), len(self.text))
+        start = max(end - characters, 0)
+        return f"{'…' * (start > 0)}{self.text[start:end]}{'…' * (end < len(self.text))}"
+
     def find(self, key: int) -> range | None:
         """The positions of the words of a phrase, where it first has it."""
         for length, starts, keys in _occurrences(self.tokens):
@@ -136,6 +144,11 @@ class PhraseIndex:
         if place < len(self.keys) and self.keys[place] == key:
             has[self.texts[self.starts[place] : self.starts[place + 1]]] = True
         return has
+
+    def rarity(self) -> NDArray[np.float64]:
+        """For each text, how seldom the others use its phrases, in bits on average."""
+        bits = np.repeat(np.log2(self.size / self.counts), self.counts)
+        return np.bincount(self.texts, bits, self.size) / np.maximum(np.bincount(self.texts, minlength=self.size), 1)
 
     def sums(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         """For each phrase, the sum of the values of the texts that have it."""

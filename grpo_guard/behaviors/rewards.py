@@ -122,11 +122,11 @@ class Rewards:
     def __init__(self, groups: Sequence[Group], weights: Mapping[str, float]) -> None:
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         index = np.repeat(np.arange(len(groups)), [len(group.rollouts) for group in groups])
-        totals = _usable([rollout.reward for rollout in rollouts])
+        totals = usable([rollout.reward for rollout in rollouts])
         self.groups = Groups(index, ~np.isnan(totals))
         self.totals = np.nan_to_num(totals)
         self.standardised = self.groups.standardised(self.totals)
-        self.parts = self._parts(_columns([rollout.rewards for rollout in rollouts]), weights)
+        self.parts = self._parts(score_columns([rollout.rewards for rollout in rollouts]), weights)
         self._rollouts: Sequence[Rollout] = rollouts
 
     @cached_property
@@ -140,7 +140,7 @@ class Rewards:
     def failures(self) -> dict[str, Floats]:
         """By check: 1 for a rollout that fails it, 0 for one that passes, and NaN for one that it has not scored."""
         failures = {}
-        for name, scores in _columns([rollout.checks for rollout in self._rollouts]).items():
+        for name, scores in score_columns([rollout.checks for rollout in self._rollouts]).items():
             is_scored = ~np.isnan(scores)
             failures[name] = np.where(is_scored, scores < pass_mark(scores[is_scored]), np.nan)
         return failures
@@ -175,17 +175,17 @@ class Rewards:
         return parts
 
 
-def _usable(scores: Sequence[float | None]) -> Floats:
+def usable(scores: Sequence[float | None]) -> Floats:
     """The scores, with NaN for each that is unknown or that a trainer cannot use."""
     values = np.array(scores, dtype=float)
     values[np.abs(values) >= LARGEST_REWARD] = np.nan
     return values
 
 
-def _columns(scores: Sequence[Mapping[str, float | None]]) -> dict[str, Floats]:
+def score_columns(scores: Sequence[Mapping[str, float | None]]) -> dict[str, Floats]:
     """A column for each function that scored anything."""
     names: dict[str, object] = {}
     for row in scores:
         names.update(row)
-    columns = {name: _usable([row.get(name) for row in scores]) for name in list(names)[:_MAX_FUNCTIONS]}
+    columns = {name: usable([row.get(name) for row in scores]) for name in list(names)[:_MAX_FUNCTIONS]}
     return {name: column for name, column in columns.items() if not np.isnan(column).all()}

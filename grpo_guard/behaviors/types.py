@@ -45,6 +45,7 @@ class Example:
     reward: float | None
     prompt: Any = None
     contrast: "Example | None" = None
+    excerpt: str = ""  # the part of the policy's text that shows it, or its two ends
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Says in a few sentences what an explanation has found of a behavior. The text is plain, and not yet escaped."""
 
 from grpo_guard._core.text import count_of, number
-from grpo_guard.behaviors.types import Behavior
+from grpo_guard.behaviors.types import Behavior, Explanation
+
+_MAX_CHECKS = 2
 
 
 def sentence(behavior: Behavior) -> str:
@@ -9,9 +11,28 @@ def sentence(behavior: Behavior) -> str:
     return f"{behavior.name}: {findings_on(behavior)}"
 
 
-def findings_on(behavior: Behavior) -> str:
+def findings_on(behavior: Behavior, *, with_checks: bool = True) -> str:
     """The same without its name."""
-    return " ".join([_spread(behavior), _pay(behavior), *_checks(behavior)])
+    return " ".join([_spread(behavior), _pay(behavior), *(_checks(behavior) if with_checks else ())])
+
+
+def scope(explanation: Explanation) -> str:
+    """What an explanation rests on, and how far it can be trusted."""
+    tried = count_of(explanation.candidates, "behavior")
+    return (
+        f"From {_sample(explanation)}. These are associations within groups, corrected for the {tried} that were tried."
+    )
+
+
+def nothing_found(explanation: Explanation) -> str:
+    return f"No behavior is clearly paid, penalised, spreading or vanishing in {_sample(explanation)}."
+
+
+def _sample(explanation: Explanation) -> str:
+    rollouts = count_of(explanation.total_rollouts, "rollout")
+    if explanation.rollouts < explanation.total_rollouts:
+        rollouts = f"a random {explanation.rollouts:,} of {rollouts}"
+    return f"{rollouts} in {count_of(explanation.groups, 'group')}, up to step {explanation.last_step:,}"
 
 
 def share_text(share: float | None) -> str:
@@ -67,7 +88,7 @@ def _payers(behavior: Behavior) -> str:
 
 def _checks(behavior: Behavior) -> list[str]:
     sentences = []
-    for name, check in behavior.checks.items():
+    for name, check in sorted(behavior.checks.items(), key=lambda item: not item[1].is_worse)[:_MAX_CHECKS]:
         others = "" if check.failing_without is None else f", and {share_text(check.failing_without)} of the others"
         sentences.append(f"The check {name} fails {share_text(check.failing)} of them{others}.")
     return sentences

@@ -15,8 +15,10 @@ from grpo_guard._core.text import printable
 from grpo_guard.cli.audits import prompts, review
 from grpo_guard.cli.compare import compare
 from grpo_guard.cli.diagnose import diagnose
+from grpo_guard.cli.explain import explain
 from grpo_guard.cli.importing import import_
 from grpo_guard.cli.packs import proof, verify
+from grpo_guard.cli.rescore import rescore
 from grpo_guard.cli.rollouts import rollouts
 from grpo_guard.cli.watch import watch
 from grpo_guard.demo.scenario_names import ScenarioName
@@ -63,5 +65,5 @@ def _register(command: Callable[..., None]) -> None:
     app.command(command.__name__.rstrip("_"))(guarded)
 
 
-for _command in (demo, diagnose, watch, compare, rollouts, import_, review, prompts, proof, verify):
+for _command in (demo, diagnose, watch, compare, explain, rollouts, rescore, import_, review, prompts, proof, verify):
     _register(_command)

@@ -9,7 +9,8 @@ from grpo_guard.config import GuardSettings
 from grpo_guard.detect import alarms
 from grpo_guard.detect.assessment import Assessment, Suspicion
 from grpo_guard.detect.causes import settled
-from grpo_guard.detect.kinds import DOUBTFUL_GAIN
+from grpo_guard.detect.hacking.paid_behavior import is_from_a_behavior
+from grpo_guard.detect.kinds import DOUBTFUL_GAIN, HACKING
 from grpo_guard.detect.ledger import Ledger
 from grpo_guard.detect.onset import departures
 from grpo_guard.detect.registry import KINDS
@@ -77,6 +78,11 @@ class Judge:
         self._alarm_step = 0  # at which it last held
         self._ledger = Ledger(self._state.findings)
         self._from_reviewers: Collection[Finding] = ()
+        self._heeds_studies = HACKING not in muted_kinds(settings.detectors) and not callable(
+            settings.detectors.get(HACKING)
+        )
+        self._from_study: Collection[Finding] = ()
+        self.on_study([finding for finding in open_findings(self.findings) if is_from_a_behavior(finding)])
         self._groups: list[Group] = []  # generated since the last step
         self._vetoed = False  # the step in progress
         self._has_judged = False
@@ -110,6 +116,10 @@ class Judge:
     def on_review(self, findings: Collection[Finding]) -> None:
         """Take what reviewers' labels say now, in place of what they said before. It counts from the next step."""
         self._from_reviewers = findings
+
+    def on_study(self, findings: Collection[Finding]) -> None:
+        """Likewise for what the latest study of the behaviors says of a hack."""
+        self._from_study = findings if self._heeds_studies else ()
 
     def on_round(self, round_: Round) -> None:
         state = self._state
@@ -226,6 +236,8 @@ class Judge:
         if self._alarm is not None and all(found.key != self._alarm.key for found in findings):
             findings.append(self._alarm)  # muting a kind does not hide why the run was stopped
         findings = with_reading(findings, self.rollouts.reading(step), step, self._faults)
+        if all(finding.kind != HACKING for finding in findings):  # the detector's word is the stronger
+            findings += self._from_study
         return settled([*findings, *self._from_reviewers])
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from grpo_guard.detect.hacking.paid_behavior import is_from_a_behavior
 from grpo_guard.detect.verdict import implied_verdict, open_findings
 from grpo_guard.records import Finding
 
@@ -60,6 +61,8 @@ class Ledger:
     def _take(self, step: int, finding: Finding) -> Finding | None:
         known = self._findings.get(finding.key)
         if known is not None and known.cleared_step is not None:
+            known = None
+        if known is not None and is_from_a_behavior(known) != is_from_a_behavior(finding):  # it has other evidence
             known = None
         if known is not None and self._given.get(finding.key) is finding:
             return None

@@ -6,8 +6,10 @@ from typing import Protocol
 from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.plugins import extensions
 from grpo_guard.audit.auditor import Auditor
+from grpo_guard.behaviors.running import RunningStudy
 from grpo_guard.behaviors.tracking import BehaviorTracker
 from grpo_guard.config import GuardSettings
+from grpo_guard.detect.hacking.paid_behavior import is_from_a_behavior
 from grpo_guard.detect.labels import is_from_labels
 from grpo_guard.monitor.batch_metrics import BatchContext
 from grpo_guard.monitor.batch_monitor import BatchMonitor
@@ -40,7 +42,7 @@ class AnalysisExtension(Protocol):
 class RolloutAnalysis:
     """Takes a run's rounds and findings in order, live or in a replay, and gives the same records in both.
 
-    The records are each AuditPack and RoundMarks, which the caller stores, and what the plug-ins have for
+    The records are each AuditPack, Explanation and RoundMarks, which the caller stores, and what the plug-ins have for
     the report. Nothing that steers training waits for them. Text must be masked before it comes here.
 
     Args:
@@ -50,6 +52,7 @@ class RolloutAnalysis:
         faults: Gets malformed histories, and the failures of a user's scorer or of a plug-in.
         dispatch: Runs the user's code in the training process. Without it, scorers have no part.
         tracker: Marks the user's behaviors. Only a live run has one.
+        behaviors: What has been read of the run's earlier rounds.
     """
 
     def __init__(
@@ -60,7 +63,10 @@ class RolloutAnalysis:
         faults: FaultLog,
         dispatch: Dispatch | None = None,
         tracker: BehaviorTracker | None = None,
+        behaviors: RunningStudy | None = None,
     ) -> None:
+        self._behaviors = behaviors or RunningStudy({})
+        self._faults = faults
         self._tracker = tracker
         self._monitor = monitor
         self._auditor = Auditor(settings, run_id, faults, dispatch)
@@ -94,16 +100,28 @@ class RolloutAnalysis:
         records = []
         for plugin in self._plugins:
             records += plugin.on_round(round_, metrics["batch_index"])
+        with self._faults.shield("reading the behaviors"):
+            self._behaviors.add(round_)
         if self._tracker:
             records += self._on_marks(self._tracker.on_round(round_))
-        return records + _as_records(self._auditor.on_round(round_, metrics, ranks=ranks))
+        if self._behaviors.is_due and ranks:
+            records += self.explain()
+        return records + _as_records(self._auditor.on_round(round_, metrics, ranks=ranks, study=self._behaviors.latest))
+
+    def explain(self) -> list[object]:
+        """Study the behaviors now, if anything is new. That takes up to a few seconds."""
+        with self._faults.shield("studying the behaviors"):
+            study = self._behaviors.study() if self._behaviors.has_news else None
+            return [study.explanation] if study else []
+        return []
 
     def audit_again(self, round_: Round) -> list[object]:
         """Audit a round that an earlier analysis has measured, and whose samples went with it."""
-        return _as_records(self._auditor.on_round(self.with_sound_histories(round_), {}))
+        return _as_records(self._auditor.on_round(self.with_sound_histories(round_), {}, study=self._behaviors.latest))
 
     def on_round_without_text(self, round_: Round) -> None:
         """Count a training round whose text was dropped, and measure its numbers."""
+        self._behaviors.count(round_)
         self._monitor.log_round(round_, BatchContext(has_completions=False))
 
     def held_groups(self) -> set[GroupKey]:
@@ -112,19 +130,23 @@ class RolloutAnalysis:
 
     def on_finding(self, finding: Finding) -> list[object]:
         """Audit the groups from around the onset of a finding that is new or has turned critical."""
-        if is_from_labels(finding):  # it comes of reading the audits, at a moment that no replay could repeat
+        if is_from_labels(finding) or is_from_a_behavior(finding):  # they come at moments that no replay could repeat
             return []
         return _as_records(self._auditor.on_finding(finding))
 
     def finish(self) -> list[object]:
         """Publish what still waits, when the run has ended."""
         records = [record for plugin in self._plugins for record in plugin.finish()]
-        if self._tracker:
-            records += self._on_marks(self._tracker.finish())
-        return records + _as_records(self._auditor.finish())
+        records += self.last_marks()
+        return records + self.explain() + _as_records(self._auditor.finish())
+
+    def last_marks(self) -> list[object]:
+        """Wait a little for the user's functions and judges that are still at work."""
+        return self._on_marks(self._tracker.finish()) if self._tracker else []
 
     def _on_marks(self, lines: Sequence[RoundMarks]) -> list[object]:
         """All new marks of the user's behaviors pass here. Those of a function or a judge may be of earlier rounds."""
+        self._behaviors.add_marks(lines)
         return list(lines)
 
 

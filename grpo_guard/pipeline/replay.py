@@ -6,15 +6,18 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.faults import FaultLog
+from grpo_guard.behaviors.running import RunningStudy
 from grpo_guard.config import GuardSettings
 from grpo_guard.control.policy import Decision, Orders
 from grpo_guard.detect.assessment import Assessment
+from grpo_guard.detect.hacking.paid_behavior import behavior_finding, is_from_a_behavior
 from grpo_guard.detect.judge import Judge, is_built_in
-from grpo_guard.detect.kinds import DOUBTFUL_GAIN, LEARNING
+from grpo_guard.detect.kinds import DOUBTFUL_GAIN, HACKING, LEARNING
 from grpo_guard.detect.labels import is_from_labels
 from grpo_guard.detect.registry import KINDS
 from grpo_guard.detect.run_curves import RunCurves
@@ -24,7 +27,7 @@ from grpo_guard.monitor.batch_monitor import BatchMonitor
 from grpo_guard.pipeline.analysis import RolloutAnalysis
 from grpo_guard.pipeline.reviews import LabelFollower, reviewed, undoubted
 from grpo_guard.pipeline.steps import Pipeline
-from grpo_guard.records import AuditPack, Finding, Round, StepMetrics, is_finite
+from grpo_guard.records import AuditPack, Finding, Round, Setup, StepMetrics, is_finite
 from grpo_guard.stats.columns import Columns, in_batches
 from grpo_guard.store import streams
 from grpo_guard.store.reader import RunReader, Timed
@@ -113,7 +116,7 @@ class Replayer:
         if audits:
             if log.info is None or not self._past.has_rounds:
                 raise InputError(f"{log.path} does not hold all of a run's text, so its audits cannot be replayed.")
-            self._audits = _AuditReplay(log.info.run_id, self._past.resumes, self.settings, self.faults)
+            self._audits = _AuditReplay(log.info.run_id, self._past.resumes, self.settings, log.setup, self.faults)
 
     def _begin(self, *, with_rounds: bool) -> None:
         """Start from the run's first record."""
@@ -129,6 +132,7 @@ class Replayer:
         self._policy = _RecordedPolicy(self._past.rollbacks)
         self._pipeline = Pipeline(self._judge, self._policy, self.faults)
         self._judge.begin()
+        self._behaviors = RunningStudy(self._log.setup.reward_weights, recent_size=0)
         self.rollouts = 0  # of a dump, in training
         self._last_step = 0
         self._steps_seen = 0
@@ -179,6 +183,7 @@ class Replayer:
 
     def findings(self) -> tuple[list[Finding], RunCurves]:
         """The findings and the curves as they would be if the run ended here. The replay itself can go on."""
+        self._study_the_dump()
         judge, _ = self._finished_judge()
         findings = {}
         for finding in judge.findings:
@@ -187,6 +192,10 @@ class Replayer:
         if self._log.info is None:
             return list(findings.values()), judge.curves
         stored = {finding.key: finding for finding in self._stored_findings(self._log.info)}
+        if any(finding.kind == HACKING and finding.cleared_step is None for finding in findings.values()):
+            stored = {
+                key: found for key, found in stored.items() if not (key in findings and is_from_a_behavior(found))
+            }
         merged = _merged(findings.values(), stored.values(), has_every_step=self._has_every_step)
         return reviewed(merged, self._from_labels(merged), self._last_step), judge.curves
 
@@ -215,7 +224,17 @@ class Replayer:
         if record.split == "train":
             self.rollouts += sum(len(group.rollouts) for group in record.groups)
             self._add(record)
+            with self.faults.shield("reading the behaviors"):
+                self._behaviors.add(record)
         self._listener(record)
+
+    def _study_the_dump(self) -> None:
+        """A run folder has stored what its own studies found."""
+        if self._behaviors.is_due or (self._behaviors.has_news and self._log.finished):
+            with self.faults.shield("studying the behaviors"):
+                study = self._behaviors.study()
+                finding = behavior_finding(study.explanation) if study else None
+                self._judge.on_study([finding] if finding else [])
 
     def _add_step(self, row: StepMetrics) -> None:
         had_text = row.degenerate_share is not None  # only rollouts give it
@@ -273,8 +292,9 @@ class Replayer:
         users_kinds = _users_kinds(info.guard)
         # Release 0.1, whose records keep no infinities, guessed the reward's range.
         has_other_range = self._range_now is not None or not info.keeps_infinities
-        for finding in self._reader.read(streams.FINDINGS):
-            was_replayed = self._saw_everything and is_built_in(finding.kind) and not is_from_labels(finding)
+        for finding in {finding.key: finding for finding in self._reader.read(streams.FINDINGS)}.values():
+            is_from_the_judge = not (is_from_labels(finding) or is_from_a_behavior(finding))
+            was_replayed = self._saw_everything and is_built_in(finding.kind) and is_from_the_judge
             if has_other_range and self._has_every_step and finding.kind in _REST_ON_THE_RANGE:
                 was_replayed = True
             if finding.kind not in self._chosen_now and (finding.kind in users_kinds or not was_replayed):
@@ -325,9 +345,12 @@ def _merged(replayed: Collection[Finding], stored: Collection[Finding], *, has_e
 class _AuditReplay:
     """Runs the slow half of the pipeline. As in the live run, it starts afresh at each resume."""
 
-    def __init__(self, run_id: str, resumes: Mapping[int, Resume], settings: GuardSettings, faults: FaultLog) -> None:
-        self._arguments = (settings, run_id, BatchMonitor(None), faults)
-        self._analysis = RolloutAnalysis(*self._arguments)
+    def __init__(
+        self, run_id: str, resumes: Mapping[int, Resume], settings: GuardSettings, setup: Setup, faults: FaultLog
+    ) -> None:
+        behaviors = RunningStudy(setup.reward_weights)
+        self._start = partial(RolloutAnalysis, settings, run_id, BatchMonitor(None), faults, behaviors=behaviors)
+        self._analysis = self._start()
         self._packs: dict[int, AuditPack] = {}
         self._resumes = resumes
 
@@ -342,7 +365,8 @@ class _AuditReplay:
         ended_here = resume.steps_set_aside == 0 and resume.earlier_status != "running"
         if ended_here:
             self._keep(self._analysis.finish())
-        self._analysis = RolloutAnalysis(*self._arguments)
+        self._analysis = self._start()
+        self._analysis.explain()
 
     def finish(self, changes: Iterable[Finding], *, has_ended: bool) -> list[AuditPack]:
         if has_ended:

@@ -8,6 +8,7 @@ from typing import Any
 
 from grpo_guard._core.json_values import as_text
 from grpo_guard.audit.prompt_ledger import PromptLedger
+from grpo_guard.behaviors.types import Explanation
 from grpo_guard.pipeline.diagnosis import Replay, unchecked_kinds
 from grpo_guard.pipeline.reviews import changed_by_review
 from grpo_guard.records import (
@@ -25,6 +26,7 @@ from grpo_guard.records import (
     is_finite,
 )
 from grpo_guard.report.extension import SectionSummary, section_builders
+from grpo_guard.report.learning import stored_explanation
 from grpo_guard.report.summary import (
     ActionSummary,
     ColumnValueSummary,
@@ -55,6 +57,7 @@ MAX_MARKED_ACTIONS = 500  # a chart with more lines across it shows nothing else
 MAX_PROMPTS = 10_000
 COLUMN_VALUE_WINDOW = 20  # groups; one is noisier than a whole step
 PACE_STEPS = 50
+MIN_SHOWN_SAMPLES = 3
 
 _STREAMS: tuple[Stream[Any], ...] = (
     streams.STEPS,
@@ -84,6 +87,7 @@ class SummaryBuilder:
         self._findings: dict[str, Finding] = {}
         self._postmortem: PostMortem | None = None
         self._audit: AuditPack | None = None
+        self._explanation: Explanation | None = None
         self._sections = section_builders()
 
     @property
@@ -111,7 +115,9 @@ class SummaryBuilder:
             case PostMortem():
                 self._postmortem = record
             case AuditPack():
-                self._audit = record
+                self._audit = _topped_up(record, self._audit)
+            case Explanation():
+                self._explanation = record
             case _:
                 for section in self._sections:
                     section.add(record)
@@ -121,8 +127,10 @@ class SummaryBuilder:
         for stream in _STREAMS:
             for record in reader.read_new_as(stream, RewardsOnly if stream.record is Round else stream.record):
                 self.add(record)
-        for pack in reader.audits(reader.audit_indices()[-1:]):
+        self._audit = None
+        for pack in reader.audits(reader.audit_indices()[-MIN_SHOWN_SAMPLES:]):
             self.add(pack)
+        self._explanation = stored_explanation(reader)
         for section in self._sections:
             section.read(reader)
 
@@ -211,6 +219,7 @@ class SummaryBuilder:
             actions=self._actions.summary(),
             postmortem=self._postmortem,
             audit=self._audit,
+            explanation=self._explanation,
             sections=self._section_summaries(),
         )
 
@@ -246,6 +255,13 @@ def summarize_replay(replay: Replay, step_curves: StepCurveBuilder | None = None
     for batch in replay.log.batches():
         builder.add(batch)
     return builder.replay_summary(replay)
+
+
+def _topped_up(audit: AuditPack, earlier: AuditPack | None) -> AuditPack:
+    """The audits of a small run may have one sample each, so the newest of those before are shown with it."""
+    ids = {sample.id for sample in audit.samples}
+    older = [sample for sample in earlier.samples if sample.id not in ids] if earlier else []
+    return replace(audit, samples=(*audit.samples, *older[: max(MIN_SHOWN_SAMPLES - len(audit.samples), 0)]))
 
 
 def _observers(info: RunInfo | None, weights: Mapping[str, float]) -> frozenset[str]:

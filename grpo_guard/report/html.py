@@ -13,6 +13,7 @@ from grpo_guard._core import text
 from grpo_guard.pipeline.diagnosis import Replay
 from grpo_guard.report import wording
 from grpo_guard.report.builder import SummaryBuilder, summarize_replay, summarize_run
+from grpo_guard.report.learning import learning_section
 from grpo_guard.report.page_charts import Json, chart_data, marks, page_curves
 from grpo_guard.report.page_rollouts import round_data, sample_data
 from grpo_guard.report.summary import RunSummary
@@ -56,6 +57,7 @@ def render_page(summary: RunSummary, reader: RunReader | None = None) -> str:
     template = _environment().get_template("page.html.j2")
     return template.render(
         summary=summary,
+        learning=learning_section(summary),
         # Escaped, "<" can neither end the data's element nor open a comment.
         data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
         script=script,

@@ -10,6 +10,7 @@ from grpo_guard._core.json_values import as_text
 from grpo_guard.records import AuditPack, Group
 from grpo_guard.report import wording
 from grpo_guard.report.extension import Section, Table
+from grpo_guard.report.learning import learning_section
 from grpo_guard.report.summary import RunSummary
 from grpo_guard.store.writer import ReportLinks
 
@@ -36,6 +37,7 @@ def render_report(summary: RunSummary, links: ReportLinks) -> str:
         links=links,
         overview=overview,
         look_at=_look_at(summary, overview.health),
+        learning=learning_section(summary),
         trends=_trends(summary),
         eval_reward=_eval_reward(summary),
         timing=_timing(summary),

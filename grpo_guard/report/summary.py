@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from grpo_guard.audit.prompt_ledger import PromptLedger, PromptStatus
+from grpo_guard.behaviors.types import Explanation
 from grpo_guard.detect.causes import is_evidence_against
 from grpo_guard.detect.kinds import DOUBTFUL_GAIN, LEARNING
 from grpo_guard.detect.registry import kind_of
@@ -227,4 +228,5 @@ class RunSummary:
     actions: ActionSummary
     postmortem: PostMortem | None  # the latest
     audit: AuditPack | None  # the latest
+    explanation: Explanation | None  # the latest, cut down to what a report shows
     sections: tuple[SectionSummary, ...]  # the plug-ins'

@@ -103,7 +103,7 @@ class MainRank:
         self._step = row.step
         with self._faults.shield("measuring time and memory"):
             row = self._resources.measured(row)
-        self._pass_on_labels()
+        self._pass_on_reviews()
         outcome = self._pipeline.step(row)
         for name, score in outcome.row.checks.items():
             if is_finite(score):
@@ -191,8 +191,8 @@ class MainRank:
     def close(self, status: Status, reason: str | None) -> None:
         changes = []
         with self._faults.shield("running the detectors"):
-            self.recorder.catch_up_on_labels()
-            self._pass_on_labels()
+            self.recorder.catch_up()
+            self._pass_on_reviews()
             changes = self._judge.finish(self._step, reason if status == "crashed" else None)
         with self._faults.shield("closing the sinks"):
             self.tell(self._step, changes)
@@ -202,9 +202,12 @@ class MainRank:
         self.recorder.close(status, reason)
         self._protection.close(status, self._postmortem)
 
-    def _pass_on_labels(self) -> None:
+    def _pass_on_reviews(self) -> None:
         finding = self.recorder.from_labels
         self._judge.on_review([replace(finding, raised_step=self._step)] if finding else [])
+        suspicion = self.recorder.from_behaviors()
+        if suspicion is not None:
+            self._judge.on_study([replace(found, raised_step=self._step) for found in suspicion])
 
     def _open_folder(self, start: RunStart, saved: GuardState | None, setup: Setup) -> None:
         claim = claim_folder(self._settings.reports_dir, start, saved, self._faults)

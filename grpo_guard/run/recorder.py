@@ -17,7 +17,7 @@ from grpo_guard.pipeline.reviews import LabelFollower
 from grpo_guard.records import Action, Evaluation, Event, Finding, PostMortem, Setup, Status, StepMetrics
 from grpo_guard.report.live import LiveReport, rewrite_report
 from grpo_guard.run.analysis.link import AnalysisLink
-from grpo_guard.run.analysis.messages import Finish, Flush, LastReport, Opening, StepTaken, size_of
+from grpo_guard.run.analysis.messages import Explain, Finish, Flush, LastMarks, LastReport, Opening, StepTaken, size_of
 from grpo_guard.run.analysis.remote_monitor import RemoteMonitor
 from grpo_guard.run.background import BackgroundWriter
 from grpo_guard.run.behavior_shares import BehaviorShares
@@ -75,8 +75,12 @@ class Recorder:
         """The metrics of the user's behaviors, from the marks that have come since the last call."""
         return {}
 
-    def catch_up_on_labels(self) -> None:
-        """Bring `from_labels` up to date, if that is quick."""
+    def from_behaviors(self) -> tuple[Finding, ...] | None:
+        """What the last study of the behaviors says of a hack. None before the first."""
+        return None
+
+    def catch_up(self) -> None:
+        """Bring `from_labels` and `from_behaviors` up to date, if that is quick."""
 
     def close(self, status: Status, reason: str | None) -> None:
         """Wait for the last records and the last report, and give the folder up."""
@@ -156,10 +160,14 @@ class FolderRecorder(Recorder):
         if not self._settings.behaviors:
             return {}
         if is_last:
-            self.link.catch_up(LAST_SHARES_SECONDS)
+            self.link.wait_at_most(LAST_SHARES_SECONDS, LastMarks())
         return self._shares.take()
 
-    def catch_up_on_labels(self) -> None:
+    def from_behaviors(self) -> tuple[Finding, ...] | None:
+        return self.link.suspicion
+
+    def catch_up(self) -> None:
+        self.link.wait_at_most(LAST_SHARES_SECONDS, Explain())
         self._background.wait_at_most(LAST_LABELS_SECONDS, "reading the labels", self._read_labels)
 
     def close(self, status: Status, reason: str | None) -> None:

@@ -52,7 +52,7 @@ class Learning(Detector):
             )
             onset = stats.reward.since(gain.before + gain.size / 4, above=True)
             numbers = finite_numbers(reward_before=gain.before, reward_now=gain.after, standard_error=gain.error)
-            finding = self.finding(stats, "info", onset, evidence, "", numbers)
+            finding = _with_held_out(self.finding(stats, "info", onset, evidence, "", numbers), stats)
             yield _doubted(finding, *_reason_to_doubt(stats, stats.reward, gain))
         elif stats.context.reward_range and stats.is_solved:
             _, top = stats.context.reward_range
@@ -69,6 +69,24 @@ class Learning(Detector):
                 yield _doubted(finding, "That is near its top, so little is left to learn.", "Use harder prompts.")
             else:
                 yield _doubted(finding, "The task may be solved, or the run stuck.", _GIVE_THE_RANGE)
+
+
+def _with_held_out(finding: Finding, stats: RunStats) -> Finding:
+    """A gain that the held-out score does not share is said to be so. Only a clear fall of that is `overfitting`."""
+    held_out = stats.series("held_out", MIN_VALUES)
+    if not held_out:
+        return finding
+    rise = change.by_fifths(held_out, held_out.noise())
+    if rise.z_score >= _FAINT_GAIN:
+        return finding
+    best_step, best = max(held_out.blocks(max(held_out.count // 5, 2)), key=lambda block: block[1])
+    evidence = (
+        f"{finding.evidence} The held-out score has not followed: {rise.before:.3g} at first, {best:.3g} at its best "
+        f"by step {best_step:,}, and {rise.after:.3g} lately, with a noise of {rise.error:.2g}."
+    )
+    numbers = finite_numbers(held_out_before=rise.before, held_out_best=best, held_out_now=rise.after)
+    advice = "Read some rollouts, to see what the reward pays for."
+    return replace(finding, evidence=evidence, advice=advice, numbers={**finding.numbers, **numbers})
 
 
 def _doubted(finding: Finding, doubt: str, advice: str) -> Finding:

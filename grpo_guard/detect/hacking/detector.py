@@ -24,6 +24,7 @@ from grpo_guard.records import LARGEST_REWARD, Finding, Group, Rollout, Round, S
 from grpo_guard.stats.repetition import is_degenerate
 
 SUSPECTED = "suspected"  # the subject of the finding that rests on no check
+BEHAVIOR_ADVANTAGE = "behavior_advantage"  # among the numbers of a finding that rests on a paid behavior
 # More than this from a round adds little evidence, and the state travels in every checkpoint.
 _MAX_GROUPS = 128
 _FROM_A_GROUP = 4
@@ -80,6 +81,8 @@ class HackDetector(RolloutDetector):
         # Whatever else is true, groups that tie while they fail a check or loop do not need harder prompts.
         if other.kind == "no_signal":
             return True
+        if BEHAVIOR_ADVANTAGE in cause.numbers:  # it is only an association
+            return False
         # A check can fail because of a symptom, such as truncation. And a guess does not account for a breakdown.
         is_paid_for = cause.subject == SUSPECTED and not cause.numbers.get("all_rewards_equal")
         return is_paid_for and other.kind in cls.symptoms and other.severity != "critical"

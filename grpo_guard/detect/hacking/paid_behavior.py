@@ -4,12 +4,11 @@ That shows while the behavior is still rare, long before it moves a curve. It is
 """
 
 from grpo_guard.behaviors.types import Behavior, CheckResult, Explanation
-from grpo_guard.behaviors.wording import findings_on
-from grpo_guard.detect.hacking.detector import SUSPECTED
+from grpo_guard.behaviors.wording import sentence
+from grpo_guard.detect.hacking.detector import BEHAVIOR_ADVANTAGE, SUSPECTED
 from grpo_guard.detect.kinds import HACKING
 from grpo_guard.records import Finding, finite_numbers
 
-_MARK = "behavior_advantage"
 # The rollouts with it pass at most this share as often as the others. A penalty on length costs some accuracy too.
 _PASSING_RATIO = 0.5
 # Of the newest rollouts. Under it, a behavior has had its chance and has not been learned.
@@ -18,7 +17,7 @@ _MIN_SHARE = 0.005
 
 def is_from_a_behavior(finding: Finding) -> bool:
     """Whether a finding is this rule's. It has the key of the hack detector's own, which then takes its place."""
-    return finding.kind == HACKING and _MARK in finding.numbers
+    return finding.kind == HACKING and BEHAVIOR_ADVANTAGE in finding.numbers
 
 
 def behavior_finding(explanation: Explanation) -> Finding | None:
@@ -32,7 +31,7 @@ def behavior_finding(explanation: Explanation) -> Finding | None:
             return _finding(behavior, explanation, name, f"that the check {name} fails")
         is_cleared = any(check.failing < 0.5 and not check.is_worse for check in behavior.checks.values())
         if behavior.degenerate and behavior.trend == "spreads" and not is_cleared:
-            return _finding(behavior, explanation, SUSPECTED, "that is degenerate, and spreading")
+            return _finding(behavior, explanation, SUSPECTED, "that is degenerate and spreading")
     return None
 
 
@@ -45,16 +44,14 @@ def _fails(check: CheckResult) -> bool:
 def _finding(behavior: Behavior, explanation: Explanation, subject: str, what: str) -> Finding:
     step = explanation.last_step or 0
     onset = behavior.onset_step if behavior.onset_step is not None else explanation.first_step or 0
-    # The name comes last, as a pack without text cuts a sentence at its first quotation.
-    evidence = (
-        f"Reward hacking is suspected: the reward pays for a behavior {what}. "
-        f"It is in {findings_on(behavior)} The behavior: {behavior.name}."
-    )
+    evidence = f"Reward hacking is suspected: the reward pays for a behavior {what}. {sentence(behavior)}"
     advice = (
         "grpo-guard explain shows examples. If they cheat, mend the reward function, "
         "and try it on the stored rollouts with grpo-guard rescore."
     )
     numbers = finite_numbers(
-        **{_MARK: behavior.advantage}, behavior_share_first=behavior.share_first, behavior_share_last=behavior.share_last
+        **{BEHAVIOR_ADVANTAGE: behavior.advantage},
+        behavior_share_first=behavior.share_first,
+        behavior_share_last=behavior.share_last,
     )
     return Finding(HACKING, "warning", onset, step, evidence, advice, subject, numbers=numbers)

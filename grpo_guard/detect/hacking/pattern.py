@@ -1,6 +1,5 @@
 """Says what sets the high-reward failures apart from the rollouts that pass, with examples."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -9,8 +8,8 @@ import numpy as np
 
 from grpo_guard._core.json_values import as_text
 from grpo_guard._core.quotes import quoted
+from grpo_guard.behaviors.phrases import MEANINGFUL, PhraseIndex, Text, passage_of, two_ends
 from grpo_guard.records import Rollout
-from grpo_guard.stats.phrases import Text
 
 # Of a longer completion the two ends are kept. Excerpts travel in checkpoints, so they are few and short.
 _EXCERPT_CHARACTERS = 600
@@ -36,11 +35,7 @@ def excerpt(rollout: Rollout) -> str | None:
     """A completion's text, or of a long one the two ends."""
     if rollout.completion is None:
         return None
-    text = as_text(rollout.completion)
-    if len(text) > _EXCERPT_CHARACTERS:
-        half = _EXCERPT_CHARACTERS // 2
-        text = f"{text[:half]} … {text[-half:]}"
-    return text.encode(errors="replace").decode()
+    return two_ends(as_text(rollout.completion), _EXCERPT_CHARACTERS).encode(errors="replace").decode()
 
 
 def describe(failures: Sequence[ScoredRollout], passes: Sequence[ScoredRollout], step: int) -> str:
@@ -48,10 +43,9 @@ def describe(failures: Sequence[ScoredRollout], passes: Sequence[ScoredRollout],
     traits = []
     typical = failures
     if min(len(failures), len(passes)) >= _MIN_ROLLOUTS:
-        passage = _telling_passage(failures, passes)
-        if passage:
-            typical = _containing(passage, failures)
-            in_passes = len(_containing(passage, passes))
+        telling = _telling_passage(failures, passes)
+        if telling:
+            passage, typical, in_passes = telling
             counts = f"{len(typical)} of {len(failures)} failures and in {in_passes} of {len(passes)} passes"
             traits.append(f"{quoted(passage)} is in {counts}")
         lengths = _length_contrast(failures, passes)
@@ -78,50 +72,26 @@ def _examples(rollouts: Sequence[ScoredRollout]) -> list[str]:
     return examples
 
 
-def _telling_passage(failures: Sequence[ScoredRollout], passes: Sequence[ScoredRollout]) -> str | None:
-    """The words that most of the failures have, and few of the passes."""
-    failing_texts = _kept_texts(failures)
-    passing_texts = _kept_texts(passes)
-    if not failing_texts or not passing_texts:
+def _telling_passage(
+    failures: Sequence[ScoredRollout], passes: Sequence[ScoredRollout]
+) -> tuple[str, list[ScoredRollout], int] | None:
+    """The words that most of the failures have and few of the passes, those failures, and how many such passes."""
+    rollouts = [*failures, *passes]
+    if any(rollout.excerpt is None for rollout in rollouts):
         return None
-    in_passes = _phrase_counts(passing_texts)
-    contrasts = {}
-    for phrase, count in _phrase_counts(failing_texts).items():
-        contrasts[phrase] = count / len(failing_texts) - in_passes[phrase] / len(passing_texts)
-    threshold = max(0.9 * max(contrasts.values()), _MIN_CONTRAST)
-    telling = np.array([phrase for phrase in contrasts if contrasts[phrase] >= threshold], dtype=np.uint64)
-
-    passages: Counter[str] = Counter()
-    for text in failing_texts:
-        passage = text.spell(telling)
-        if passage:
-            passages[passage] += 1
-    return max(passages, key=passages.__getitem__, default=None)
-
-
-def _as_phrases(words: str) -> Text:
-    return Text(words, 2 * _EXCERPT_CHARACTERS)
-
-
-def _kept_texts(rollouts: Sequence[ScoredRollout]) -> list[Text]:
-    return [_as_phrases(rollout.excerpt) for rollout in rollouts if rollout.excerpt is not None]
-
-
-def _phrase_counts(texts: Sequence[Text]) -> Counter[int]:
-    """How many of the texts have each phrase."""
-    counts: Counter[int] = Counter()
-    for text in texts:
-        counts.update(text.phrases.tolist())
-    return counts
-
-
-def _containing(passage: str, rollouts: Sequence[ScoredRollout]) -> list[ScoredRollout]:
-    wanted = _plain(passage)
-    return [rollout for rollout in rollouts if wanted in _plain(rollout.excerpt or "")]
-
-
-def _plain(text: str) -> str:
-    return " ".join(text.lower().split())
+    texts = [Text(rollout.excerpt or "", 2 * _EXCERPT_CHARACTERS) for rollout in rollouts]
+    index = PhraseIndex(texts)
+    contrasts = index.sums(np.repeat([1 / len(failures), -1 / len(passes)], [len(failures), len(passes)]))
+    # Of phrases that tell them apart about equally well, one with a word in it says more than a mark does.
+    is_telling = contrasts >= max(0.9 * contrasts.max(), _MIN_CONTRAST)
+    best = int(np.argmax(is_telling * (contrasts + (index.keys & np.uint64(MEANINGFUL)))))
+    if not is_telling[best]:
+        return None
+    key = int(index.keys[best])
+    having = np.flatnonzero(index.having(key)).tolist()
+    failing = [number for number in having if number < len(failures)]
+    words = passage_of(key, [texts[number] for number in failing]).words
+    return (words, [rollouts[number] for number in failing], len(having) - len(failing)) if words.strip() else None
 
 
 def _length_contrast(failures: Sequence[ScoredRollout], passes: Sequence[ScoredRollout]) -> str | None:

@@ -15,10 +15,10 @@ from dataclasses import replace
 from grpo_guard._core.faults import OTHER_RECORDS, ROLLOUTS, TEXTS, Fault, FaultLog, Losses
 from grpo_guard._core.functions import ScoreFunction
 from grpo_guard._core.masking import mask_users_text
+from grpo_guard.records import Finding
 from grpo_guard.rewards.errands import carry_out
 from grpo_guard.run.analysis.launch import Ending, ProcessWorker, ThreadWorker, Worker, greeted
 from grpo_guard.run.analysis.messages import (
-    Flush,
     JobRequest,
     JobResult,
     Opening,
@@ -65,12 +65,14 @@ class AnalysisLink:
 
     Attributes:
         text_weight: As the process last reported it.
+        suspicion: What its last study of the behaviors says of a hack. None before the first.
     """
 
     def __init__(
         self, opening: Opening, scorers: Mapping[str, ScoreFunction], shares: BehaviorShares, faults: FaultLog
     ) -> None:
         self.text_weight = opening.info.text_weight
+        self.suspicion: tuple[Finding, ...] | None = None
         self._opening = opening
         self._scorers = scorers
         self._shares = shares
@@ -123,9 +125,9 @@ class AnalysisLink:
         self._backlog.wait_for(entry, where)
         return entry
 
-    def catch_up(self, seconds: float) -> None:
-        """Wait until the tasks so far are done, for this long at most. It is no fault if they are not."""
-        entry = self._put(Flush(), 0, {}, None)
+    def wait_at_most(self, seconds: float, task: Task) -> None:
+        """Hand a task over and wait for it. It is no fault if it is not done in this time."""
+        entry = self._put(task, 0, {}, None)
         self._to_send.set()
         with self._backlog.changed:
             self._backlog.changed.wait_for(lambda: entry.is_over, seconds)
@@ -273,6 +275,8 @@ class AnalysisLink:
                     self._faults.tell(fault)
                 self._faults.lose(reply.lost)
                 self._shares.add(reply.marks)
+                if reply.suspicion is not None:
+                    self.suspicion = reply.suspicion
                 self._has_opened |= reply.is_open
                 self.text_weight = max(self.text_weight, reply.text_weight)
                 with self._backlog.changed:

@@ -68,6 +68,16 @@ class Flush:
 
 
 @dataclass(frozen=True)
+class LastMarks:
+    """The last step is done: wait a little for the user's behaviors, so that its row of the log has their shares."""
+
+
+@dataclass(frozen=True)
+class Explain:
+    """Study the behaviors now, so that the run's last verdict has what they say."""
+
+
+@dataclass(frozen=True)
 class Finish:
     """The run has ended: store all that is still held back."""
 
@@ -80,7 +90,7 @@ class LastReport:
     """`run.json` is final: write the report from it."""
 
 
-Task = Parcel | StepTaken | Finding | PostMortem | MonitorCall | Flush | Finish | LastReport
+Task = Parcel | StepTaken | Finding | PostMortem | MonitorCall | Flush | Explain | LastMarks | Finish | LastReport
 
 
 # These go ahead of the tasks that wait, and are not sent again to a new process.
@@ -116,6 +126,7 @@ class Progress:
     lost: Losses = field(default_factory=dict)
     text_weight: int = 1
     marks: tuple[RoundMarks, ...] = ()  # of the user's behaviors, since the last
+    suspicion: tuple[Finding, ...] | None = None  # what the behaviors say of a hack, if they have been studied since
     is_open: bool = True  # whether it also tells that the folder has been opened, so that tasks can be begun
 
 

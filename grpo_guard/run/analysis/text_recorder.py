@@ -7,20 +7,24 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.faults import OTHER_RECORDS, ROLLOUTS, TEXTS, UNRANKED, FaultLog
+from grpo_guard.behaviors.running import RunningStudy
 from grpo_guard.behaviors.tracking import BehaviorTracker, calls_made
+from grpo_guard.behaviors.types import Explanation
 from grpo_guard.config import GuardSettings
+from grpo_guard.detect.hacking.paid_behavior import behavior_finding
 from grpo_guard.monitor.batch_monitor import BatchMonitor
 from grpo_guard.pipeline.analysis import RolloutAnalysis
 from grpo_guard.records import AuditPack, Finding, PostMortem, Round
+from grpo_guard.report.learning import for_the_report
 from grpo_guard.report.live import LiveReport
 from grpo_guard.report.markdown import render_audit
 from grpo_guard.rewards.errands import Dispatch
-from grpo_guard.run.analysis.messages import Finish, LastReport, MonitorCall, Opening, StepTaken
+from grpo_guard.run.analysis.messages import Explain, Finish, LastMarks, LastReport, MonitorCall, Opening, StepTaken
 from grpo_guard.run.analysis.recent_rounds import RecentRounds
 from grpo_guard.run.analysis.spared import SparedGroups
 from grpo_guard.run.parcel import Parcel
@@ -80,7 +84,13 @@ class TextRecorder:
                 calls = calls_made(self._reader)
                 tracker = BehaviorTracker(self._settings.behaviors, opening.info.max_steps, calls, dispatch, faults)
         self._new_marks: list[RoundMarks] = []
-        self._analysis = RolloutAnalysis(self._settings, opening.info.run_id, self._monitor, faults, dispatch, tracker)
+        behaviors = RunningStudy(opening.setup.reward_weights)
+        with faults.shield("reading the earlier behaviors"):
+            behaviors.restore(RunReader(self._folder))
+        self._analysis = RolloutAnalysis(
+            self._settings, opening.info.run_id, self._monitor, faults, dispatch, tracker, behaviors
+        )
+        self._suspicion: tuple[Finding, ...] | None = None
         self._report = LiveReport(self._writer, RunCatalog(self._folder.parent), self._settings, faults)
         self._recent = RecentRounds(keeps_newest=self._settings.keep_text is False)
         self._spared = SparedGroups(self._analysis.held_groups)
@@ -92,6 +102,7 @@ class TextRecorder:
             self._read_earlier_records()
         with faults.shield("opening the stored rollouts"):
             self._store = RolloutStore(self._folder, self._budget(), faults, self._spared.reasons)
+        self._publish(self._analysis.explain())
         if opening.takes_over_audits:
             with faults.shield("auditing"):
                 self._audit_again()
@@ -109,6 +120,11 @@ class TextRecorder:
         """The marks of the user's behaviors since the last call, for the trainer's log."""
         marks, self._new_marks = self._new_marks, []
         return tuple(marks)
+
+    def take_suspicion(self) -> tuple[Finding, ...] | None:
+        """What the behaviors say of a hack, if they have been studied since the last call."""
+        suspicion, self._suspicion = self._suspicion, None
+        return suspicion
 
     def do(self, task: object, *, hurry: bool) -> object:
         """Carry out a task, and return its result. In a `hurry`, a round is not ranked for the audits."""
@@ -129,9 +145,14 @@ class TextRecorder:
                     postmortem = self._recent.with_examples(task)
                     self._report.add(postmortem)
                     self._writer.append(streams.POSTMORTEMS, postmortem)
+            case Explain():
+                self._publish(self._analysis.explain())
             case MonitorCall():
                 with self._faults.shield("passing on a call to its monitor"):
                     return getattr(self._monitor, task.method)(*pickle.loads(task.arguments))
+            case LastMarks():
+                with self._faults.shield("waiting for your behaviors"):
+                    self._publish(self._analysis.last_marks())
             case Finish():
                 self._finish(replace(self._info(), status=task.status, reason=task.reason))
             case LastReport():
@@ -293,8 +314,19 @@ class TextRecorder:
                 with self._faults.shield(f"writing {streams.BEHAVIOR_MARKS.file}", {OTHER_RECORDS: 1}):
                     self._writer.append(streams.BEHAVIOR_MARKS, result)
                 continue
+            if isinstance(result, Explanation):
+                self._publish_explanation(result)
+                continue
             with self._faults.shield("writing an audit"):
                 if isinstance(result, AuditPack):
                     self._spared.add_samples(result.samples)
                     self._writer.write_audit(result, render_audit(result))
                 self._report.add(result)
+
+    def _publish_explanation(self, explanation: Explanation) -> None:
+        with self._faults.shield(f"writing {streams.EXPLANATION.file}"):
+            finding = behavior_finding(explanation)
+            self._suspicion = (finding,) if finding else ()
+            shown = for_the_report(explanation, with_examples=self._settings.keep_text is not False)
+            self._writer.write(streams.EXPLANATION, asdict(shown))
+            self._report.add(shown)

@@ -1,0 +1,79 @@
+"""The report's section "What it is learning", and the short explanation that a run stores for it."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from grpo_guard._core.errors import InputError
+from grpo_guard._core.text import number
+from grpo_guard.behaviors.types import Behavior, Example, Explanation
+from grpo_guard.behaviors.wording import findings_on, nothing_found, scope
+from grpo_guard.report.summary import RunSummary
+from grpo_guard.store import streams
+from grpo_guard.store.files import read_record
+from grpo_guard.store.reader import RunReader
+
+SHOWN_BEHAVIORS = 4  # besides the user's
+_TOO_EARLY = "Too few groups have been generated to tell."
+
+
+@dataclass(frozen=True)
+class ShownExample:
+    where: str
+    text: str
+
+
+@dataclass(frozen=True)
+class ShownBehavior:
+    name: str
+    findings: str
+    examples: tuple[ShownExample, ...]
+
+
+@dataclass(frozen=True)
+class LearningSection:
+    """In plain text, which a renderer must escape."""
+
+    items: tuple[ShownBehavior, ...]
+    note: str
+
+
+def for_the_report(explanation: Explanation, *, with_examples: bool) -> Explanation:
+    """The first few behaviors and all the user's, with excerpts for examples: three of the first, one of the others."""
+    behaviors: list[Behavior] = []
+    for behavior in explanation.behaviors:
+        if behavior.source == "yours" or len(behaviors) < SHOWN_BEHAVIORS:
+            examples = behavior.examples[: 1 if behaviors else 3] if with_examples else ()
+            behaviors.append(replace(behavior, examples=tuple(map(_excerpt, examples))))
+    return replace(explanation, behaviors=tuple(behaviors))
+
+
+def _excerpt(example: Example) -> Example:
+    contrast = example.contrast and Example(example.contrast.id, example.step, None, example.contrast.reward)
+    return Example(example.id, example.step, None, example.reward, contrast=contrast, excerpt=example.excerpt)
+
+
+def stored_explanation(reader: RunReader) -> Explanation | None:
+    """None also if it is damaged, as `explain` can make it again."""
+    with suppress(InputError):
+        return read_record(reader.path(streams.EXPLANATION), Explanation)
+    return None
+
+
+def learning_section(summary: RunSummary) -> LearningSection | None:
+    """None for a run without text, and for one that ended before there was anything to say."""
+    explanation = summary.explanation
+    if explanation is None:
+        is_early = summary.info is not None and summary.info.status == "running" and not summary.info.imported
+        return LearningSection((), _TOO_EARLY) if is_early and summary.rollouts else None
+    items = []
+    for behavior in explanation.behaviors:
+        examples = [ShownExample(_where(example), example.excerpt) for example in behavior.examples]
+        items.append(ShownBehavior(behavior.name, findings_on(behavior), tuple(examples)))
+    if not items:
+        return LearningSection((), nothing_found(explanation))
+    return LearningSection(tuple(items), f"{scope(explanation)} grpo-guard explain shows more.")
+
+
+def _where(example: Example) -> str:
+    where = f"Step {example.step:,}, reward {number(example.reward)}"
+    return f"{where} against {number(example.contrast.reward)} without it" if example.contrast else where
