@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
+from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
@@ -28,7 +29,7 @@ def load_functions(references: Iterable[str]) -> dict[str, ScoreFunction]:
     named: list[tuple[str, ScoreFunction]] = []
     for reference in references:
         source, name = split_reference(reference)
-        is_file = source.endswith(".py")
+        is_file = _is_file_name(source)
         key = str(Path(source).expanduser().resolve()) if is_file else source
         if key not in modules:
             modules[key] = _import_file(source, Path(key)) if is_file else _import_module(source)
@@ -40,12 +41,16 @@ def load_functions(references: Iterable[str]) -> dict[str, ScoreFunction]:
 def split_reference(reference: str) -> tuple[str, str]:
     """The file or module, and the name in it. The last colon parts them, as a Windows path has one of its own."""
     source, _, name = reference.rpartition(":")
-    is_source = source.endswith(".py") or _is_dotted_name(source)
-    if not is_source or not _is_dotted_name(name) or reference.endswith(".py"):
+    is_source = _is_file_name(source) or _is_dotted_name(source)
+    if not is_source or not _is_dotted_name(name) or _is_file_name(reference):
         raise InputError(
             f"A function is given as FILE.py:NAME or module:NAME, such as rewards.py:accuracy, not as {reference}."
         )
     return source, name
+
+
+def _is_file_name(text: str) -> bool:
+    return text.lower().endswith(".py")
 
 
 def _is_dotted_name(text: str) -> bool:
@@ -72,7 +77,7 @@ def _import_file(shown: str, path: Path) -> ModuleType:
         name = ".".join((*packages, path.stem.replace(".", "_")))
         while _is_another_module(name, path):
             name += "_"
-        spec = spec_from_file_location(name, path)
+        spec = spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
         assert spec is not None
         module = sys.modules[name] = module_from_spec(spec)  # dataclasses and pickle look for it there
         # Not from cached bytecode, which misses an edit that keeps the size and is made within the second.

@@ -79,6 +79,11 @@ def test_a_file_does_not_hide_the_module_that_has_its_name():
     assert hasattr(sys.modules["json"], "loads")
 
 
+def test_a_file_as_windows_saves_it_is_read():
+    Path("GRADER.PY").write_bytes("def f(_):\r\n    return 'é'\r\n".encode("utf-8-sig"))
+    assert results("GRADER.PY:f") == {"f": "é"}
+
+
 def test_an_edit_counts_at_once():
     for value in (1, 2):
         Path("edited.py").write_text(f"def f(_): return {value}")

@@ -67,6 +67,14 @@ def test_a_function_gets_what_is_known_of_the_trainer():
     assert scores(scheduled) == [[2.5, 3.0], [4.5]]
 
 
+def test_only_an_argument_without_a_default_gets_a_stored_score():
+    def capped(completions, judge, bonus=1.0, **_):
+        return [min(score, 5) + bonus for score in judge]
+
+    group = Group(tuple(Rollout(0, {"judge": score, "bonus": 9}, completion="x") for score in (2, 7)))
+    assert Scorer("capped", capped, [], stored_scores=["judge", "bonus"]).score([group]) == [[3.0, 6.0]]
+
+
 def test_none_and_nan_are_no_score():
     assert scores(lambda **_: [None, math.nan, 2]) == [[None, None], [2.0]]
 
