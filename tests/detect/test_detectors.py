@@ -124,6 +124,16 @@ def test_overfitting_needs_a_held_out_score_that_falls(late, found):
     assert any(finding.kind == "overfitting" for finding in findings) == found
 
 
+@pytest.mark.parametrize(("gain", "is_remarked"), [(0.0, True), (0.3, False)])
+def test_a_gain_that_the_held_out_score_does_not_share_is_healthy_with_a_remark(gain, is_remarked):
+    def held_out(step):
+        return None if step % 10 else 0.5 + gain * step / 400 + step % 30 / 1000
+
+    findings, _ = follow(run(reward=lambda step: step / 400, held_out=held_out))
+    (learning,) = (finding for finding in findings if finding.kind == "learning")
+    assert ("held_out_now" in learning.numbers, verdict_of(findings)) == (is_remarked, "healthy")
+
+
 @pytest.mark.parametrize(
     ("judgement", "approved", "kinds"),
     [(0.0, 1.0, {"decision_collapse", "format_only_gain"}), (0.0, 0.6, {"format_only_gain"}), (0.002, 0.6, set())],

@@ -84,7 +84,13 @@ def _with_held_out(finding: Finding, stats: RunStats) -> Finding:
         f"{finding.evidence} The held-out score has not followed: {rise.before:.3g} at first, {best:.3g} at its best "
         f"by step {best_step:,}, and {rise.after:.3g} lately, with a noise of {rise.error:.2g}."
     )
-    numbers = finite_numbers(held_out_before=rise.before, held_out_best=best, held_out_now=rise.after)
+    numbers = finite_numbers(
+        held_out_before=rise.before,
+        held_out_peak=best,
+        peak_step=best_step,
+        held_out_now=rise.after,
+        held_out_error=rise.error,
+    )
     advice = "Read some rollouts, to see what the reward pays for."
     return replace(finding, evidence=evidence, advice=advice, numbers={**finding.numbers, **numbers})
 
