@@ -10,12 +10,11 @@ from pathlib import Path
 from grpo_guard._core.text import count_of, one_line
 from grpo_guard.ingest.aliases import WANDB_COUNTER
 from grpo_guard.ingest.choice import Choice, choose
-from grpo_guard.ingest.counters import FEWEST_STEPS
 from grpo_guard.ingest.metadata import LogError, LogMetadata
 from grpo_guard.ingest.plan import planned_steps, stated_plan, stride_of
 from grpo_guard.ingest.row_store import RowStore
 from grpo_guard.ingest.run_log import Log
-from grpo_guard.ingest.runs import Run, find_runs, without_strays
+from grpo_guard.ingest.runs import Run, choose_consecutive, find_runs, without_samples, without_strays
 from grpo_guard.ingest.steps import batches_of, steps_of
 from grpo_guard.ingest.trainer import setup_of
 
@@ -37,7 +36,10 @@ def log_of(path: Path, store: RowStore, metadata: LogMetadata, wanted: str | Non
         metadata.settings, metadata.planned_steps = own.settings, own.planned_steps
 
     runs, choice = _runs_in(store, indices, metadata)
-    run = _choose_consecutive(runs, wanted, metadata)
+    index, note = choose_consecutive([len(run.indices) for run in runs], wanted)
+    run = runs[index]
+    if note:
+        metadata.notes.append(note)
     run.averages = choice.numbering.is_shared
     if choice.name_of("step") == WANDB_COUNTER:
         metadata.steps_are_updates = False
@@ -69,6 +71,7 @@ def _runs_in(store: RowStore, indices: Sequence[int], metadata: LogMetadata) -> 
     """At least one run, and the names that it is read from."""
     if metadata.format == "table" and not len(store) and not metadata.bad_values:
         raise LogError("it has headings, and no rows under them.")
+    indices = without_samples(store, indices)
     if metadata.among_other_output:
         indices, strays = without_strays(store, indices)
         if strays:
@@ -89,20 +92,6 @@ def _choose_side_by_side(runs: Mapping[str, Sequence[int]], wanted: str | None) 
         if wanted == str(number):
             return name
     raise LogError(f"it holds {len(runs)} runs side by side. Choose one with --run: {', '.join(list(runs)[:20])}.")
-
-
-def _choose_consecutive(runs: Sequence[Run], wanted: str | None, metadata: LogMetadata) -> Run:
-    """One of the runs that follow each other: by default the last."""
-    by_number = {str(number): run for number, run in enumerate(runs, 1)}
-    if not wanted:
-        # A false start after a real run must not hide it.
-        real = [number for number, run in by_number.items() if len(run.indices) >= FEWEST_STEPS]
-        wanted = real[-1] if real else str(len(runs))
-    if wanted not in by_number:
-        raise LogError(f"it holds {count_of(len(runs), 'run')}, numbered from 1, and none is {wanted!r}.")
-    if len(runs) > 1:
-        metadata.notes.append(f"This is run {wanted} of {len(runs)} that follow each other. Choose another with --run.")
-    return by_number[wanted]
 
 
 def _crash_of(run: Run, runs: Sequence[Run], store: RowStore, metadata: LogMetadata) -> str | None:

@@ -174,7 +174,7 @@ def _borne_out(rows: Rows, name: str, sense: Meaning) -> Meaning | None:
         is_percent = "%" in name or not {"pct", "percent", "percentage"}.isdisjoint(words_of(name))
         if values.min() < 0 or values.max() > (100 if is_percent else 1):
             return None
-        return replace(sense, scale=0.01) if values.max() > 1 else sense
+        return replace(sense, scale=sense.scale / 100) if values.max() > 1 else sense
     if sense.field == "entropy" and np.median(values) < 0:  # a term of the loss
         return None
     is_running_total = len(values) > 2 and (np.diff(values) > 0).all() and values[-1] > values[0] * len(values) / 3

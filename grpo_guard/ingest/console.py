@@ -25,6 +25,10 @@ _MAX_KINDS_OF_LINE = 100
 _FEWEST_NAMES_OF_A_TRAINER = 5
 _DICTIONARY = re.compile(r"\{[^{}]*\}")
 _ENTRY = re.compile(r"""['"]([^'"]{1,200})['"]\s{0,20}:\s{0,200}('[^']*'|"[^"]*"|[\w.]{1,20}\([^()]*\)|[^,}\s]+)""")
+# As in "step 3 | kl=0.1 | rewards={'format': 0.5, 'total': 1.5}".
+_PARTS_OF_A_REWARD = re.compile(
+    r"(?<=[\s|,])(rewards?|(?:reward[_ ])?(?:components|breakdown|parts))\s?[:=]\s?\{('[^{}]{1,2000})\}", re.IGNORECASE
+)
 _VERLS_STEP = re.compile(r"\bstep:\d{1,12} - (?=[^\s:]{1,200}:\S)")
 _STEP = re.compile(r"step[:=\s]{1,20}\d", re.IGNORECASE)
 _PLAN = re.compile(
@@ -91,6 +95,8 @@ class ConsoleParser:
             return []  # an error's message may read like a row
         prefix = _RAYS_PREFIX.match(line)
         printed = line[prefix.end() :] if prefix else line
+        if printed.find("{'") > 0 and not self._unfinished:
+            printed = _PARTS_OF_A_REWARD.sub(_as_pairs, printed)
         rows = self._dictionary_rows(printed)
         if not rows and not self._unfinished:
             rows = self._pair_rows(printed)
@@ -216,7 +222,7 @@ class ConsoleParser:
         if row is None:
             self._note_plan(line)
             return []
-        if row.get(LINE_KEY) is Line.CONTINUES:
+        if row.get(LINE_KEY) in (Line.CONTINUES, Line.SAMPLE):
             return [row]
         # A last line with no end was cut short, unless earlier lines had the same names.
         names = tuple(row)
@@ -242,6 +248,10 @@ def _verl_pairs(line: str) -> Row:
         name, _, value = pair.rpartition(":")
         values[name] = value
     return {name: value.split(maxsplit=1)[0] for name, value in values.items() if value.strip()}
+
+
+def _as_pairs(parts: re.Match[str]) -> str:
+    return " | ".join(f"{parts[1]}/{name}={value}" for name, value in _ENTRY.findall(parts[2]))
 
 
 def _names(row: Row) -> tuple[str, ...]:

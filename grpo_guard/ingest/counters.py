@@ -56,6 +56,8 @@ def number_steps(
     counters = [counter for counter in counters if _may_count_steps(counter)]
     if counters and counters[0].rank == MAPPED:
         counters = counters[:1]
+    if any(_only_rises(counter) for counter in counters if counter.name != WANDB_COUNTER):
+        counters = [counter for counter in counters if not _is_a_quantity(counter)]
     outer = [counter for counter in (*epochs, *counters) if counter.name != WANDB_COUNTER]
 
     named = [counter for counter in counters if counter.rank < LAST_RESORT]
@@ -72,7 +74,7 @@ def number_steps(
             note = "Several rows have rewards of their own for one step, so each step is the mean of its rows."
             return Numbering((counter.name,), is_shared=True, note=note)
     for counter in counters if is_known else (*unsure, *epochs, *counters):
-        if len(counter.moves) and (counter.moves > 0).all() and _is_whole(counter.values):
+        if _only_rises(counter):
             return Numbering((counter.name,))
     for counter in (*unsure, *counters):
         if counter.rank >= LAST_RESORT and not _is_coarse(counter, changes) and not _is_inner(counter):
@@ -108,6 +110,15 @@ def _counters(rows: Rows, senses: Mapping[str, Meaning], kind: str, rewarded: Ma
 
 def _is_whole(values: Values) -> bool:
     return bool(((values >= 0) & (values == np.floor(values))).all())
+
+
+def _only_rises(counter: _Counter) -> bool:
+    return bool(len(counter.moves) and (counter.moves > 0).all() and _is_whole(counter.values))
+
+
+def _is_a_quantity(counter: _Counter) -> bool:
+    """Whether it goes up and down under a name that is not plainly a step's, as the `steps` of an episode do."""
+    return counter.rank >= LIKELY and int(np.count_nonzero(counter.moves < 0)) >= _FEWEST_CYCLES
 
 
 def _may_count_steps(counter: _Counter) -> bool:

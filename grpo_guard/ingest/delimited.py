@@ -11,7 +11,7 @@ from grpo_guard.ingest.aliases import SCORES, fields_of, has_reward, meaning
 from grpo_guard.ingest.choice import no_reward
 from grpo_guard.ingest.log_file import LogFile
 from grpo_guard.ingest.mapping import NameMap
-from grpo_guard.ingest.meanings import LAST_RESORT, LIKELY, PLAIN, names_a_statistic
+from grpo_guard.ingest.meanings import LAST_RESORT, LIKELY, PLAIN, names_a_completion, names_a_statistic
 from grpo_guard.ingest.metadata import (
     LINE_KEY,
     MAX_PIECE_CHARACTERS,
@@ -34,7 +34,16 @@ _ANY_SEPARATOR = re.compile("[,;|\t:=]")
 _NAME_AND_NUMBER = re.compile(r"[:=]\s*[-+.]?\d|\s[-+]?\d*\.\d|^\W*(?:step|iter\w*|epoch)\s+\d", re.IGNORECASE)
 _STARTS_A_NUMBER = re.compile(r"\s*[-+(\[\u2212]?[.,]?\d")
 _LINES_UNDER_HEADINGS = 5  # of which some must have numbers
-_WORD = re.compile(r"[\s=*_-]*[^\W\d]{3}")
+_WORD = re.compile(r"[\W_]{0,100}[^\W\d]{3}")
+# A table that is drawn in a box is read as one of bars and dashes.
+_BOX = {code: "|" if chr(code) in "│┃║" else "-" for code in range(0x2500, 0x2580)}
+_ANY_GAP = re.compile(" +")
+_WIDE_GAP = re.compile(r" {2,}")
+# Where single spaces part the headings, one after such a word does not.
+_GAP_BETWEEN_HEADINGS = re.compile(
+    r"(?<!/)(?<!mean)(?<!avg)(?<!average)(?<!total)(?<!train)(?<!training)(?<!validation) +(?!/)", re.IGNORECASE
+)
+_ONE_CURVE = ["wall time", "step", "value"]  # TensorBoard's download
 
 Numbered = Iterable[tuple[int, Sequence[str]]]  # line number, cells
 
@@ -45,6 +54,7 @@ class _Header:
 
     index: int  # from 0
     delimiter: str
+    headings: tuple[str, ...] = ()  # where spaces part them, and stand inside some too
 
 
 @dataclass(frozen=True)
@@ -93,9 +103,15 @@ def read(log: LogFile, metadata: LogMetadata) -> Iterator[Row]:
     lines: Iterable[str] = islice(log.lines(), header.index, None)
     if header.delimiter == " ":
         lines = map(str.strip, lines)
+    elif header.delimiter == "|":
+        lines = (line.translate(_BOX) for line in lines)
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
     try:
         headings = next(reader)
+        if header.headings:
+            headings = list(header.headings)
+        elif [heading.strip().lower() for heading in headings] == _ONE_CURVE:
+            headings[-1] = str(metadata.places.setdefault("curve", _name_of_curve(log.name, headings[-1], metadata)))
         body = ((header.index + reader.line_num, cells) for cells in reader)
         yield from rows_of(headings, body, metadata)
     except csv.Error as error:
@@ -118,15 +134,23 @@ def rows_of(headings: Sequence[str], body: Numbered, metadata: LogMetadata) -> I
     runs, names = zip(*(_run_and_metric(heading, metadata.names) for heading in headings), strict=True)
     if any(runs) and not any("global_step" in heading for heading in headings):
         metadata.steps_are_updates = False
-    if list(map(str.lower, headings)) == ["wall time", "step", "value"]:
+    if list(map(str.lower, headings)) == _ONE_CURVE and not meaning(headings[-1], metadata.names):
         raise LogError(
-            'it is one curve from TensorBoard, which does not say which. If the reward, rename "Value" to that.'
+            "it is one curve from TensorBoard, which does not say which. If it is the reward, add --map reward=Value."
         )
     for name in filter(None, names):
         metadata.note_name(name)
     if SCORES.isdisjoint(fields_of(names, metadata.names)):
         raise LogError(no_reward("no column is a reward", list(filter(None, names))))
     return _wide_rows(headings, rows, cells)
+
+
+def _name_of_curve(file_name: str, heading: str, metadata: LogMetadata) -> str:
+    """The tag in the name of a download such as `run-1-tag-train_reward.csv`, if a reward's. Else the heading."""
+    tag = file_name.rpartition("-tag-")[2].partition(".")[0]
+    sense = meaning(tag)
+    is_reward = sense is not None and (sense.field == "reward" or ("-tag-" in file_name and sense.field == "rewards"))
+    return tag if is_reward and not meaning(heading, metadata.names) else heading
 
 
 def _find_header(lines: Sequence[str]) -> _Header | None:
@@ -144,6 +168,8 @@ def _find_header(lines: Sequence[str]) -> _Header | None:
             # Any sentence has spaces, so they delimit only a line that is mostly metrics.
             if delimiter == " " and (known < max(len(cells) / 2, 2) or _ANY_SEPARATOR.search(line)):
                 continue
+            if delimiter == " " and _count_numbers(cells):
+                continue
             if _long_columns(cells):
                 known += 2
             if len(cells) > 1 or (known and index == 0):
@@ -153,11 +179,33 @@ def _find_header(lines: Sequence[str]) -> _Header | None:
     if not candidates:
         return None
     _, negated_index, _, delimiter = max(candidates)
-    return _Header(-negated_index, delimiter)
+    index = -negated_index
+    if delimiter == " ":
+        return _Header(index, delimiter, _spaced_headings(lines[index], lines[index + 1 :][:_LINES_UNDER_HEADINGS]))
+    return _Header(index, delimiter)
+
+
+def _spaced_headings(line: str, below: Sequence[str]) -> tuple[str, ...]:
+    """The headings of a line whose words are not as many as the numbers under it. Empty for any other."""
+    rows = [later.split() for later in below]
+    width = max((len(cells) for cells in rows if 2 * _count_numbers(cells) > len(cells)), default=0)
+    if width == len(line.split()):
+        return ()
+    words = line.strip("# ")
+    if line.startswith(" ") and width == len(words.split()) + 1:  # pandas' index has no heading
+        return ("", *words.split())
+    for gap in (_ANY_GAP, _WIDE_GAP, _GAP_BETWEEN_HEADINGS):
+        headings = gap.split(words)
+        if len(headings) == width:
+            return tuple(headings)
+    return ()
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line.strip("\n\0 ")[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+    line = line.strip("\n\0 ")[:100_000]
+    if delimiter == "|":
+        line = line.translate(_BOX)
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def _are_headings(cells: Sequence[str], known: int, below: Sequence[Sequence[str]]) -> bool:
@@ -214,7 +262,7 @@ def _is_filler(cells: Sequence[str]) -> bool:
     """Whether a line is empty, a rule, a comment or a code fence."""
     if not cells or cells[0].startswith(("#", "```")):
         return True
-    return not cells[0].strip("-: ") and not "".join(cells).strip("-: \x1a")
+    return not cells[0].strip("-+=: ") and not "".join(cells).strip("-+=: \x1a")
 
 
 def _is_a_message(cells: Sequence[str], headings: Sequence[str]) -> bool:
@@ -231,6 +279,7 @@ def _wide_rows(headings: Sequence[str], body: Numbered, reader: _Cells) -> Itera
     runs = _columns_by_run(headings, reader.metadata.names)
     run_column = _run_column(headings)
     labels = {heading: index for index, heading in enumerate(headings) if heading.lower() in SPLIT_KEYS}
+    texts = [index for index, heading in enumerate(headings) if names_a_completion(heading) and not meaning(heading)]
     for number, cells in body:
         for run, columns in runs.items():
             row = None
@@ -240,6 +289,9 @@ def _wide_rows(headings: Sequence[str], body: Numbered, reader: _Cells) -> Itera
                 row = _careful_row(columns, headings, number, cells, reader)
             for heading, index in labels.items():
                 row.setdefault(heading, cells[index])
+            for index in texts:  # which tell the row of a rollout from that of a step
+                if cells[index]:
+                    row.setdefault(headings[index], cells[index])
             if run_column is not None:
                 row[RUN_KEY] = cells[run_column].strip()
             elif run:

@@ -86,7 +86,7 @@ class FollowedFile:
             end = stamp[1] if to_the_end else whole_end
             file.seek(0)
             heading = b"".join(file.readline() for _ in range(heading_lines if self._offset else 0))
-            yield LogFile(io.BufferedReader(_Piece(heading, file, self._offset, end), _CHUNK))
+            yield LogFile(io.BufferedReader(_Piece(heading, file, self._offset, end), _CHUNK), self.path.name)
             self._can_go_on = end == whole_end
             self._offset = end
             self._marks = _marks_of(file, end)

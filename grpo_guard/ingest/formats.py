@@ -85,7 +85,7 @@ def opened(path: Path) -> Iterator[LogFile]:
         raise LogError(f"it is larger than the limit of {MAX_FILE_BYTES // 2**30} GiB.")
     try:
         with path.open("rb") as file:
-            yield LogFile(_unpacked(file))
+            yield LogFile(_unpacked(file), path.name)
     except RecursionError:
         raise LogError("it is nested deeper than the limit of about 1,000 levels.") from None
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:

@@ -313,7 +313,7 @@ FRAMEWORKS = (
     *(MS_SWIFT, EASY_R1, OPENRLHF, VERL, TINKER, PRIME_RL, SLIME, NEMO_RL, SKYRL),
     *(TRL_SELF_DISTILLATION, TRL_EARLY_ASYNC, TRL_ASYNC, TRL, GUARD),
 )
-UNKNOWN = Framework("", marks=())
+UNKNOWN = Framework("", marks=(), unknown_if_zero=("entropy",))
 
 
 def framework_of(plain_names: Collection[str]) -> Framework:

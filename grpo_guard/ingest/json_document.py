@@ -8,7 +8,8 @@ from typing import TextIO
 
 from grpo_guard._core.text import one_line
 from grpo_guard.ingest import notebook
-from grpo_guard.ingest.aliases import HINTS, has_reward, meaning
+from grpo_guard.ingest.aliases import HINTS, fields_of, has_reward, meaning
+from grpo_guard.ingest.counters import FEWEST_STEPS
 from grpo_guard.ingest.log_file import LogFile
 from grpo_guard.ingest.meanings import is_evaluation
 from grpo_guard.ingest.metadata import MAX_PIECE_CHARACTERS, RUN_KEY, LogError, LogMetadata, Row
@@ -22,7 +23,10 @@ _SEARCH_DEPTH = 4
 _JSON_START = re.compile(r'\s*(?:(?:```|//|#)[^\n]*\n\s*){0,20}(\{\s*["}]|\[\s*(?:[\[\]]|\{(?!\s*\')))')
 _LIST_OF_ROWS = re.compile(r'\A\s*\[(?=\s*\{)|"(?:log_history|history|logs|rows|metrics)"\s*:\s*\[(?=\s*\{)')
 _DIGIT_FIRST = re.compile(r"[-+.]*\d")
+_STEP_KEY = re.compile(r"(?:step|iter(?:ation)?|update|epoch)[ _-]?(\d{1,12})", re.IGNORECASE)
+_EVALUATION_STEPS = re.compile(r"(?:eval|val|validation|test)[ _/](?:steps?|iters?|iterations?)", re.IGNORECASE)
 _NEXT_VALUE = re.compile(r"[^\s,]")
+_NEXT_LIST = re.compile(r"\]\s*\[")  # where a list is appended at each step
 _BETWEEN_OBJECTS = re.compile(r"\}\s*,\s*\{")
 _SETTINGS = ("max_steps", "logging_steps", "num_train_epochs", "train_batch_size")
 _STATE_SETTING = re.compile(rf'"({"|".join(_SETTINGS)})"\s*:\s*(\d{{1,12}})\b')
@@ -101,7 +105,7 @@ def _is_scored(row: Row, metadata: LogMetadata) -> bool:
 def _step_of(row: Row, metadata: LogMetadata) -> object:
     for name, value in row.items():
         sense = meaning(name, metadata.names)
-        if sense and sense.field == "step":
+        if sense and sense.field == "step" and not notebook.objects_in(value):
             return value
     return None
 
@@ -139,10 +143,25 @@ def _tables(value: object, name: str, depth: int, metadata: LogMetadata) -> Iter
     """Every table in a value, under the path that leads to it."""
     rows = _from_columns(value, metadata) if isinstance(value, dict) else notebook.objects_in(value)
     if rows:
-        yield name, rows
+        yield name, _inner_steps(rows, metadata) or rows
     if isinstance(value, dict) and depth and not any(_is_scored(row, metadata) for row in rows):
         for key, item in value.items():
             yield from _tables(item, f"{name}/{key}".lstrip("/"), depth - 1, metadata)
+
+
+def _inner_steps(rows: list[Row], metadata: LogMetadata) -> list[Row]:
+    """Where each row is an epoch with a list of its steps, those. Empty for any other rows."""
+    if _step_of(rows[0], metadata) is not None:
+        return []
+    for name, value in rows[0].items():
+        inner = notebook.objects_in(value)
+        if inner and _step_of(inner[0], metadata) is not None and _is_scored(inner[0], metadata):
+            steps = []
+            for row in rows:
+                epoch = {key: row[key] for key in row if "epoch" in fields_of([key], metadata.names)}
+                steps += [epoch | step for step in notebook.objects_in(row.get(name))]
+            return steps
+    return []
 
 
 def _from_columns(table: Row, metadata: LogMetadata) -> list[Row]:
@@ -157,6 +176,9 @@ def _from_columns(table: Row, metadata: LogMetadata) -> list[Row]:
         if "0" in table or any(_step_of(row, metadata) is not None for row in by_index):
             return by_index
         return [{"step": step} | row for step, row in zip(table, by_index, strict=True)]
+    keys = [key for key in map(_STEP_KEY.fullmatch, table) if key]
+    if len(by_index) == len(keys) == len(table):
+        return [{"step": key[1]} | row for key, row in zip(keys, by_index, strict=True)]
 
     columns = {}
     for name, column in table.items():
@@ -168,23 +190,42 @@ def _from_columns(table: Row, metadata: LogMetadata) -> list[Row]:
     if not has_reward(columns, metadata.names) and len(columns) < 2:
         return []
     for name, column in _flattened(table).items():  # such as the functions' scores, under "rewards"
-        if name not in table and meaning(name, metadata.names) and _cells(column):
+        is_new = name not in table and name.rpartition("/")[0] not in columns
+        if is_new and meaning(name, metadata.names) and _cells(column):
             columns[name] = _cells(column)
 
     with_steps = []
+    counter = next((name for name in columns if "step" in fields_of([name], metadata.names)), "step")
     for name, cells in list(columns.items()):
-        points = _points(cells)
+        points = _points(cells) or _evaluation_points(name, cells, table, metadata)
         if points:
-            with_steps += [{"step": step, name: value} for step, value in points]
+            with_steps += [{counter: step, name: value} for step, value in points]
             del columns[name]
     return _side_by_side(columns, metadata) + with_steps
+
+
+def _evaluation_points(
+    name: str, cells: list[object], table: Row, metadata: LogMetadata
+) -> list[tuple[object, object]]:
+    """An evaluation's values with their steps, from its own keys or from a list such as `eval_steps`."""
+    if not is_evaluation(name) or not isinstance(_step_of(table, metadata), list):
+        return []
+    column = table.get(name)
+    if isinstance(column, dict) and all(map(str.isdecimal, column)):
+        return list(column.items())
+    for other, steps in table.items():
+        if _EVALUATION_STEPS.fullmatch(other) and isinstance(steps, list) and len(steps) == len(cells):
+            return list(zip(steps, cells, strict=True))
+    return []
 
 
 def _side_by_side(columns: dict[str, list[object]], metadata: LogMetadata) -> list[Row]:
     """The rows of lists that are as long as the reward's. Nothing tells the steps of a shorter or longer one."""
     lengths = {name: len(cells) for name, cells in columns.items()}
     scored = [lengths[name] for name in columns if has_reward([name], metadata.names)]
-    rows: list[Row] = [{} for _ in range(max(scored or lengths.values(), default=0))]
+    # A list with a value for each rollout is longer than those of the steps, and has no other of its length beside it.
+    shared = [length for length in scored if list(lengths.values()).count(length) > 1 and length >= FEWEST_STEPS]
+    rows: list[Row] = [{} for _ in range(max(shared or scored or lengths.values(), default=0))]
     unmatched = []
     for name, cells in columns.items():
         sense = meaning(name, metadata.names)
@@ -206,6 +247,10 @@ def _cells(column: object) -> list[object]:
     """The values of one metric. Empty for anything else."""
     if isinstance(column, dict) and all(map(str.isdecimal, column)):
         column = list(column.values())
+    elif isinstance(column, dict):
+        steps, values = column.get("steps", column.get("step")), column.get("values", column.get("value"))
+        if isinstance(steps, list) and isinstance(values, list) and len(steps) == len(values):
+            column = [list(point) for point in zip(steps, values, strict=True)]
     if not isinstance(column, list) or all(isinstance(cell, str) and not _DIGIT_FIRST.match(cell) for cell in column):
         return []
     if any(isinstance(cell, dict) for cell in column) and not _points(column):
@@ -236,7 +281,12 @@ def streamed(buffer: str, position: int, text: TextIO, metadata: LogMetadata) ->
         buffer = buffer[position:]
         position = 0
         if buffer.startswith("]"):
-            break
+            buffer += text.read(max(_CHUNK - len(buffer), 0))
+            following = _NEXT_LIST.match(buffer)
+            if not following:
+                break
+            position = following.end()
+            continue
         more = text.read(max(_CHUNK, len(buffer)))
         if not more:
             _note_torn_end(buffer, metadata)

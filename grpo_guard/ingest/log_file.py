@@ -16,12 +16,14 @@ class LogFile:
 
     Args:
         file: The content, unpacked and seekable.
+        name: The file's, where it is known.
 
     Attributes:
         head: Its first bytes.
     """
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, name: str = "") -> None:
+        self.name = name
         self._file = file
         self.head = file.read(_HEAD_BYTES)
 

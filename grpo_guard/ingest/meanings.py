@@ -36,7 +36,9 @@ def _set(words: str) -> frozenset[str]:
 
 
 # Where a number was filed, which says nothing of what it is.
-_FOLDERS = _set("train training trainer metrics metric log logs data stats stat charts scalars history grpo rl the of")
+_FOLDERS = _set(
+    "train training trainer metrics metric log logs data stats stat charts scalars history curve grpo rl the of"
+)
 # What it was measured over.
 _SCOPES = _FOLDERS | _set(
     "batch step episode episodes episodic ep group groups rollout rollouts sample samples traj trajectory iter "
@@ -57,7 +59,9 @@ _OTHER_STATISTICS = _set(
 _RUN_TOGETHER = re.compile(r"\b(avg|mean|total)(?=reward|return|score|len|kl)")
 _PERCENTILE = re.compile(r"[pq]\d\d?")
 _SETTINGS = _set("coef coeff coefficient weight weights target threshold limit scale lambda config args budget cap")
-_TIMES = _set("time times timing timer sec secs second seconds ms duration elapsed latency speed throughput perf eta")
+_TIMES = _set(
+    "time times timing timer timestamp sec secs second seconds ms duration elapsed latency speed throughput perf eta"
+)
 
 _EVALUATIONS = _set("eval evals evaluation evaluate evaluating val validation heldout holdout held ood unseen")
 # A reward function may be about these too: passing tests, or valid JSON.
@@ -92,6 +96,7 @@ _OTHER_TEXTS = _set("prompt prompts input inputs context ctx question query ob o
 _CUT_OFF = _set("truncated truncation trunc truncate overlong cutoff")
 _SIGNALS = _set("std adv advantage advantages var variance grad gradient signal")
 _TIED = _set("tied degenerate uniform dead constant homogeneous flat")
+_NOT_TIED = _set("mixed informative")
 
 _COUNTERS = _set("step steps iteration iterations iter iters itr it update updates batch round")
 _EPOCHS = _set("epoch ep")
@@ -116,6 +121,8 @@ def meaning_of_words(name: str) -> Meaning | None:
         return _step_seconds(present)
     if is_evaluation(name):
         return _held_out(present)
+    if present & _REWARDS and name.lower().startswith(("loss/", "losses/")) and len(words) == 2:  # only filed there
+        return Meaning("reward", rank=LAST_RESORT)
     if present & _REWARDS:
         return _share(present, name) or _reward(words, name)
     if present & _SETTINGS:
@@ -151,6 +158,11 @@ def is_of_rl(name: str) -> bool:
     return not _OF_RL.isdisjoint(words_of(name))
 
 
+def names_a_completion(name: str) -> bool:
+    """Whether a text under this name is what the model wrote."""
+    return not _COMPLETIONS.isdisjoint(words_of(name)[-1:])
+
+
 def names_a_reward(name: str) -> bool:
     """Whether the word is in it, and not only `score` or `return`."""
     return not _REWARDS.isdisjoint(words_of(name))
@@ -175,6 +187,11 @@ def _smoothing(words: frozenset[str]) -> frozenset[str]:
     return (words & _SMOOTHED) | frozenset(filter(_SMOOTHED_OVER.fullmatch, words))
 
 
+def _is_of_several_tries(words: frozenset[str]) -> bool:
+    """Such as pass@8."""
+    return "pass" in words and any(word.isdecimal() and word != "1" for word in words)
+
+
 def _step_seconds(words: frozenset[str]) -> Meaning | None:
     of_a_step = words & {"step", "iter", "iteration"}
     if of_a_step and words - of_a_step <= _FOLDERS | _set("time sec secs seconds duration s per"):
@@ -190,14 +207,15 @@ def _beta(words: frozenset[str]) -> Meaning | None:
 
 def _held_out(words: frozenset[str]) -> Meaning | None:
     """The same reward as in training goes first, then an accuracy, and then the score of one set or function."""
+    if not words & _REWARDS and "accuracies" in words:  # a list of them, and not DPO's
+        words = words - {"accuracies"} | {"accuracy"}
     measures = _REWARDS | _RETURNS | _SCORES | _ACCURACIES
     unwanted = _SIDE_GOALS | _PREFERENCES | _ABOUT_REWARDS | _SETTINGS | _TOKENS
     if not words & measures or words & unwanted or _is_no_mean(words):
         return None
     others = words - measures - _EVALUATIONS - _MAYBE_EVALUATIONS - _SCOPES - _MEANS - _TOTALS - _SHARES - {"out"}
-    is_of_several_tries = "pass" in words and any(word.isdecimal() and word != "1" for word in others)
     if others:
-        return Meaning("held_out", rank=LIKELY + 20 + (not words & _REWARDS) + is_of_several_tries)
+        return Meaning("held_out", rank=LIKELY + 20 + (not words & _REWARDS) + _is_of_several_tries(words))
     if not words & _REWARDS:
         return Meaning("held_out", rank=LIKELY + 10)
     return Meaning("held_out", rank=PLAIN if words & _EVALUATIONS else LIKELY)
@@ -212,6 +230,8 @@ def _share(words: frozenset[str], name: str) -> Meaning | None:
     has_no_signal = words & {"zero", "no"} and words & _SIGNALS
     if is_share and (has_no_signal or (words & _TIED and words & {"group", "groups", "tied"})):
         return Meaning("tied_share", rank=LIKELY)
+    if is_share and words & _NOT_TIED and words & {"group", "groups"}:
+        return Meaning("tied_share", rank=LIKELY + 1, scale=-1.0, offset=1.0)
     if words & _REWARDS:
         return None
     if words & _CUT_OFF and (is_share or words <= _CUT_OFF | _SCOPES | _MEANS):
@@ -298,7 +318,8 @@ def _other_reward(words: tuple[str, ...]) -> Meaning | None:
     if present & _GOLD:
         return Meaning("gold", rank=LIKELY)
     is_plain = others <= _ACCURACIES | _SHARES
-    return Meaning("accuracy", rank=(LIKELY if is_plain else LIKELY + 10) + bool(_smoothing(present)))
+    rank = LIKELY if is_plain else LIKELY + 10
+    return Meaning("accuracy", rank=rank + bool(_smoothing(present)) + _is_of_several_tries(present))
 
 
 def _curve(words: frozenset[str]) -> Meaning | None:
@@ -339,7 +360,7 @@ def _optimizer_curve(words: frozenset[str], core: frozenset[str]) -> Meaning | N
     rank = PLAIN if words - core <= _FOLDERS | _MEANS else LIKELY
     core -= {"optim", "optimizer", "opt"}
     core = frozenset({"loss"}) if core == {"losses"} else core - {"losses"}
-    if core == {"entropy"}:
+    if core in ({"entropy"}, {"entropies"}):
         return Meaning("entropy", rank=PLAIN + 1 if words & {"policy", "actor"} else rank)
     if core & {"entropy", "ent"} and core - {"entropy", "ent"} <= _TOKENS | _COMPLETIONS:
         return Meaning("entropy", rank=LIKELY + 1)

@@ -37,6 +37,7 @@ class Line(Enum):
     OPENS = "opens"
     CONTINUES = "continues"  # its numbers belong to the row before
     BAR = "bar"  # a progress bar with numbers beside it
+    SAMPLE = "sample"  # a row of any log that holds one rollout, with its text
 
 
 class LogError(InputError):

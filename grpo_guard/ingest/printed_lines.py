@@ -19,13 +19,16 @@ _MARGIN = re.compile(
     r"|[\w.]{1,80}\.py:\d+|[\w.]{1,80}:[\w<>]{1,80}:\d+(?= - ))"
 )
 _BAR = re.compile(r"\d{1,3}%\|[^|]{0,500}\| *(\d{1,12})/(\d{1,12}) \[([^\]]{0,2000})\]")
-_CELLS = re.compile(r"\s{0,20}[│|]([^│|]{1,200})[│|]([^│|]{1,100})[│|]\s*")  # of a table with a line for each metric
+# Of a table that has each name beside its number.
+_TWO_CELLS = re.compile(r"[│|]([^│|]{1,200})[│|]([^│|]{1,100})(?=[│|])")
+_CELLS = re.compile(rf"\s{{0,20}}(?:{_TWO_CELLS.pattern}){{1,8}}[│|]\s*")
 _NUMBER = r"[-+\u2212]?(?:(?:\d{1,30}(?:,\d{1,30}){0,4}(?:\.\d{0,30})?|\.\d{1,30})(?:e[-+]?\d{1,3})?|nan\b|inf\b)"
 _WORD = r"[^\W\d][\w/@.\u0304-]{0,200}(?![\w/@.\u0304-])"  # the accent is the bar over a mean
 _PAIR = re.compile(
     rf"(?<![\w/@.-])(?P<name>{_WORD}(?: (?!nan\b|inf\b){_WORD}){{0,4}}?(?:(?<=[lp]ast) \d{{1,6}})?"
     rf"(?: ?\((?:(?!\d{{1,12}}/\d)[^():=]){{1,30}}\))?)"
-    rf"(?:\s{{0,40}}(?P<sign>[:=])\s{{0,40}}|\s{{1,40}})[#\[(]?? {{0,12}}(?:np\.\w{{1,20}}\(|tensor\()?"
+    rf"(?:\*{{0,2}}\s{{0,40}}(?P<sign>[:=\uff1a→]|[-=]>)\*{{0,2}}\s{{0,40}}(?:\*\*|[`'\"])?|\s{{1,40}})"
+    rf"[#\[(]?? {{0,12}}(?:np\.\w{{1,20}}\(|tensor\()?"
     rf"(?P<value>\[(?={_NUMBER})[-+\u2212\d., efina]{{1,10000}}\]|{_NUMBER}(?: ?%| ?(?:/|of) {{0,9}}\d{{1,12}}\b)?)"
     rf"(?P<seconds> ?(?:s|ms|secs?|seconds)\b(?!\s*[:=]))?(?:\s?(?:±|\+/?-)\s?(?P<spread>{_NUMBER}))?",
     re.IGNORECASE,
@@ -41,6 +44,12 @@ _TEXT = re.compile(r"[^\W\d]{2,}")
 _WHOLE_WORD = re.compile(r"(?<![\w./])[^\W\d_]{2,}(?![\w/])")  # and no part of a logger's name or a path
 _OF_A_STEP = re.compile(
     r" (?:of|at|for|in|after) ((?:step|iter(?:ation)?|update|batch|epoch|episode) \d{1,12})(?= ?[:=] ?[-\d])",
+    re.IGNORECASE,
+)
+_STATISTIC = "(?:mean|avg|std|min|max|median)"
+_SEVERAL_STATISTICS = re.compile(  # as in "reward (mean/std): 0.5/0.1"
+    rf"(?<!\w)(\w{{1,80}}?)[ _]?\(?({_STATISTIC}(?:/{_STATISTIC}){{1,4}})\)? ?[:=]? ?"
+    rf"({_NUMBER}(?: ?/ ?{_NUMBER}){{1,4}})",
     re.IGNORECASE,
 )
 _OF_A_SENTENCE = re.compile(r"\b(?:is|are|was|were|be|to|a|an|by|in|on|at|for|with|and|than|has|have|of)$")
@@ -100,6 +109,7 @@ class PrintedLines:
         self._keys: list[tuple[int, str]] = []  # those of YAML that the line stands under, each after its indent
         self._open: dict[str, _Pair] = {}  # what the lines of the current step have said, in their order
         self._open_is_whole = False
+        self._was_interrupted = False  # by the lines of single rollouts, so that the step goes on in a new row
         self._order: dict[str, int] = {}  # where each name stood in the last step that had a reward
         self._drawn = ("", "")  # the progress bar's last count, and its text
         self._count_with_row = ""
@@ -115,10 +125,10 @@ class PrintedLines:
             return None if INNER_BAR in line else self._bar_row(line[: bar.start()], bar)
         if bar:
             line = line[bar.end() :]
-        cells = _CELLS.fullmatch(line)
-        is_cell = bool(cells and not _PAIR.search(cells[1]))
-        if cells and is_cell:
-            line = f"{cells[1].strip()}: {cells[2]}"
+        cells = _TWO_CELLS.findall(line) if _CELLS.fullmatch(line) else []
+        is_cell = bool(cells) and not any(_PAIR.search(name) for name, _ in cells)
+        if is_cell:
+            line = " | ".join(f"{name.strip()}: {value}" for name, value in cells)
         indent = len(line) - len(line.lstrip())
         if line and indent <= self._heading_indent:
             self._heading = ""
@@ -140,8 +150,24 @@ class PrintedLines:
         if has_only_counters and not self._heading and _says_evaluation(_MARGIN.sub("|", line)):
             self._heading, self._heading_indent = "eval", indent
         row: Row = {pair.name: pair.value for pair in reversed(pairs)}
+        if indent and self._is_of_one_rollout(pairs):
+            self._was_interrupted = True
+            del row[pairs[0].name]
+            return self._open_counters() | row | {LINE_KEY: Line.SAMPLE}
         row[LINE_KEY] = self._kind_of(pairs, may_be_a_heading=not (is_cell or self._keys))
+        if self._was_interrupted and row[LINE_KEY] is Line.CONTINUES:
+            row = self._open_counters() | row | {LINE_KEY: Line.OPENS}
+        self._was_interrupted = False
         return row
+
+    def _is_of_one_rollout(self, pairs: list[_Pair]) -> bool:
+        """Whether it is such a line as "Gen 2: reward=1.0", under the heading of a step."""
+        if pairs[0].field != "step" or self._is_counter(pairs[0].name) or len(pairs) == 1:
+            return False
+        return any(pair.field == "step" and self._is_counter(name) for name, pair in self._open.items())
+
+    def _open_counters(self) -> Row:
+        return {name: pair.value for name, pair in self._open.items() if pair.field in _COUNTERS}
 
     def _metrics_in(self, line: str) -> list[_Pair]:
         """The names that may be metrics or counters, with their numbers. Empty if it is no line of metrics."""
@@ -152,6 +178,8 @@ class PrintedLines:
             return template.pairs_in(pieces)
 
         line = _MARGIN.sub(lambda margin: "|" * len(margin[0]), line)  # so that the values keep their places
+        as_printed = line
+        line = _SEVERAL_STATISTICS.sub(_one_by_one, line)
         of_a_step = _OF_A_STEP.search(line)
         if of_a_step:  # as in "Mean reward at step 3: 0.5"
             line = f"{of_a_step[1]} | {line[: of_a_step.start()]}{line[of_a_step.end() :]}"
@@ -162,7 +190,7 @@ class PrintedLines:
                 if pair.field or pair.is_stated:
                     self._metadata.note_name(pair.name)
         pairs = [pair for pair in pairs if pair.field and is_of_metrics]
-        template = None if of_a_step else _Template.of(pairs, pieces)
+        template = _Template.of(pairs, pieces) if line == as_printed else None
         if template:
             if len(self._templates) == _MAX_TEMPLATES:
                 self._templates.clear()
@@ -312,6 +340,11 @@ def _plain_value(value: str, field: str) -> str:
     if out_of and field in ("reward", "rewards", "length"):  # the second number is the most that it can be
         return out_of[1]
     return value
+
+
+def _one_by_one(several: re.Match[str]) -> str:
+    statistics = zip(several[2].split("/"), several[3].split("/"), strict=False)
+    return " ".join(f"{several[1]}_{statistic}={value}" for statistic, value in statistics)
 
 
 def _says_evaluation(text: str) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grpo_guard.ingest.aliases import fields_of, has_reward, meaning
-from grpo_guard.ingest.meanings import LIKELY, MAPPED, Meaning, is_evaluation
+from grpo_guard.ingest.meanings import LIKELY, MAPPED, Meaning, is_evaluation, names_a_completion
 from grpo_guard.ingest.metadata import (
     ERROR_KEY,
     LINE_KEY,
@@ -28,6 +28,9 @@ from grpo_guard.ingest.metadata import (
 from grpo_guard.ingest.numbers import parse_number
 from grpo_guard.ingest.step_clock import StepClock, seconds_in
 from grpo_guard.ingest.table import Mask, Table, Values
+
+# A rollout has none of these, and a trainer's row has several.
+TRAINER_FIELDS = frozenset(("loss", "grad_norm", "learning_rate", "kl", "epoch"))
 
 _SWIFTS_STEP = "global_step/max_steps"  # such as "7/2174"
 _OF_PLAN = re.compile(r"""['"]? *(\d{1,12}) */ *(\d{1,12})['"]?""")
@@ -78,7 +81,7 @@ class Rows:
         for layout, count in zip(layouts, np.bincount(self._row_layouts).tolist(), strict=False):
             for name in layout.names if count else ():
                 self.counts[name] = self.counts.get(name, 0) + count
-                if layout.line:
+                if layout.line not in (None, Line.SAMPLE):
                     self.printed.add(name)
 
     def __len__(self) -> int:
@@ -130,6 +133,11 @@ class RowStore:
         """Those of the file's numbers, for an error message."""
         return list(self._metadata.number_names)
 
+    @property
+    def has_samples(self) -> bool:
+        """Whether some rows may be those of single rollouts."""
+        return any(layout.line is Line.SAMPLE for layout in self._layouts)
+
     def add(self, row: Row) -> None:
         """Keep the row's metrics, if it has any."""
         if ERROR_KEY in row and len(self.errors) < _MAX_ERRORS:
@@ -144,6 +152,7 @@ class RowStore:
                 row = as_evaluation(row, self._metadata)
                 shape = self._shape(row)
                 break
+        is_sample = self._layouts[shape.layout].line is Line.SAMPLE
         values = self._flat_values(row, shape)
         if values is None:
             numbers: Row = dict(self._numbers(row))
@@ -154,7 +163,7 @@ class RowStore:
         if not values:
             return
 
-        layout = shape.layout
+        layout = self._layout_number(shape.names, Line.SAMPLE) if is_sample else shape.layout
         if LINE_KEY in row:
             if row[LINE_KEY] is Line.CONTINUES and len(self) and self.layout(-1).line:
                 self._extend_last_row(dict(zip(shape.names, values, strict=True)))
@@ -280,7 +289,10 @@ class RowStore:
         is_flat = not is_nested and _SWIFTS_STEP not in row and "non_finite" not in row
         split_keys = tuple(name for name in row if name.lower() in SPLIT_KEYS)
         name_key = next((key for key in NAME_KEYS if key in row and "value" in row and not has_reward(row)), "")
-        return _Shape(names, self._layout_number(names, None), is_flat, split_keys, name_key)
+        has_text = any(isinstance(value, str) and names_a_completion(name) for name, value in row.items())
+        is_sample = has_text and TRAINER_FIELDS.isdisjoint(fields_of(names, self._metadata.names) - {"epoch"})
+        layout = self._layout_number(names, Line.SAMPLE if is_sample else None)
+        return _Shape(names, layout, is_flat, split_keys, name_key)
 
     def _keeps(self, name: str) -> bool:
         """Whether the numbers under this name may be needed."""
@@ -341,6 +353,8 @@ class RowStore:
         if sense is None:
             self._metadata.note_name(name, value)
             return None
+        if isinstance(value, list) and set(map(type, value)) == {list}:  # one for each group
+            value = [item for group in value for item in group]
         if isinstance(value, list) and value and set(map(type, value)) <= {float, int}:  # one for each rollout
             return float(sum(item / len(value) for item in value if not abs(item) >= 1e300))
         if not isinstance(value, (str, int, float)):

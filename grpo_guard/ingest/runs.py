@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from grpo_guard.ingest.counters import is_cycle
+from grpo_guard._core.text import count_of
+from grpo_guard.ingest.counters import FEWEST_STEPS, is_cycle
 from grpo_guard.ingest.metadata import Line, LogError
-from grpo_guard.ingest.row_store import Layout, RowStore
+from grpo_guard.ingest.row_store import TRAINER_FIELDS, Layout, RowStore
 
 _LARGEST_STEP = 1e15
-_TRAINER_FIELDS = frozenset(("loss", "grad_norm", "learning_rate", "kl", "epoch"))
 _MARKS = frozenset(("eval_mark", "end_mark", "held_out"))
 # Fewer lines of one kind may be a run's opening and closing summaries.
 _FEWEST_LINES = 3
@@ -54,12 +54,26 @@ def without_strays(store: RowStore, indices: Sequence[int]) -> tuple[Sequence[in
     return indices, rewards_before - _count_rewards(store, indices, lambda layout: True)[True]
 
 
+def without_samples(store: RowStore, indices: Sequence[int]) -> Sequence[int]:
+    """The rows without those of single rollouts, if the steps have rows and rewards of their own."""
+    if not store.has_samples:
+        return indices
+    of_steps = _count_rewards(store, indices, lambda layout: not _is_sample(layout) and "step" in layout.fields)
+    if of_steps[True] < _FEWEST_LINES:
+        return indices
+    return array("q", (index for index in indices if not _is_sample(store.layout(index))))
+
+
+def _is_sample(layout: Layout) -> bool:
+    return layout.line is Line.SAMPLE
+
+
 def _has_reward(layout: Layout) -> bool:
     return "reward" in layout.fields or "rewards" in layout.fields
 
 
 def _is_full(layout: Layout) -> bool:
-    return len(_TRAINER_FIELDS & layout.fields) > 1
+    return len(TRAINER_FIELDS & layout.fields) > 1
 
 
 def _is_trainers_own(layout: Layout) -> bool:
@@ -67,7 +81,7 @@ def _is_trainers_own(layout: Layout) -> bool:
 
 
 def _is_whole(layout: Layout) -> bool:
-    return layout.line is Line.WHOLE or (layout.line is None and "step" in layout.fields)
+    return layout.line is Line.WHOLE or (layout.line in (None, Line.SAMPLE) and "step" in layout.fields)
 
 
 def _is_bar(layout: Layout) -> bool:
@@ -104,6 +118,19 @@ def find_runs(store: RowStore, indices: Sequence[int]) -> list[Run]:
     if is_cycle([len(run.indices) for run in runs]) and not runs[0].finished:  # the epochs of an inner loop
         return [Run(numbered=False, indices=array("q", indices), finished=runs[-1].finished)]
     return runs
+
+
+def choose_consecutive(lengths: Sequence[int], wanted: str | None) -> tuple[int, str]:
+    """The index of one of the runs that follow each other, by default the last, and a note if there are several."""
+    numbers = [str(number) for number in range(1, len(lengths) + 1)]
+    if not wanted:
+        # A false start after a real run must not hide it.
+        real = [number for number, length in zip(numbers, lengths, strict=True) if length >= FEWEST_STEPS]
+        wanted = (real or numbers)[-1]
+    if wanted not in numbers:
+        raise LogError(f"it holds {count_of(len(numbers), 'run')}, numbered from 1, and none is {wanted!r}.")
+    note = f"This is run {wanted} of {len(numbers)} that follow each other. Choose another with --run."
+    return numbers.index(wanted), note if len(numbers) > 1 else ""
 
 
 def _with_rewards(store: RowStore, runs: Iterable[Run]) -> list[Run]:

@@ -199,7 +199,7 @@ def _best_total(rows: Rows, totals: Senses, functions: Senses) -> str | None:
         return None
     best, sense = next(iter(totals.items()))
     rivals = [name for name, other in totals.items() if other.rank == sense.rank and not is_same(rows, name, best)]
-    if len(functions) == 1 and not names_a_reward(best):  # `score` beside `task_reward`
+    if len(functions) == 1 and sense.rank >= PLAIN and not names_a_reward(best):  # `score` beside `task_reward`
         rivals += [name for name in functions if not is_side_goal(name) and not is_same(rows, name, best)]
     if rivals:
         raise _ambiguous([best, *rivals])

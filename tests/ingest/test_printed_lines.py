@@ -41,6 +41,13 @@ LOOPS = [
     "-----------\n| rollout/ep_rew_mean | {r} |\n| time/iterations | {s} |\n| train/kl | {k} |\n-----------",
     "\rTraining:   1%|#  | {s}/400 [00:07<10:00,  1.5s/it, reward={r}, kl={k}]" * 2,
     "\r  1%|#  | {s}/400 [00:07<10:00,  1.5s/it]Step {s}: reward={r}, kl={k}",
+    "step {s} | reward (mean/std): {r}/0.2 | kl -> {k}",
+    "- **Step {s}**: reward = **{r}**, KL = `{k}`",
+    "步骤 {s}/400, 平均奖励\uff1a{r}, KL散度: {k}",
+    "step {s} | kl={k} | rewards={{'format': 0.1, 'total': {r}}}",
+    "Step {s}\n  Gen 1: reward=1.0\n  Gen 2: reward=0.0\n  Mean reward: {r}\n  KL: {k}",
+    "Train step {s}/400 done.\n│ rollout/reward │ {r} │ actor/kl │ {k} │",
+    "GRPO step {s}/400\n rollout mean reward {r}\n kl {k}",
 ]
 
 

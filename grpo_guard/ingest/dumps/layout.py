@@ -132,7 +132,7 @@ def choose_layout(leaves: Sequence[Leaf], names: NameMap, *, one_step: bool, is_
         score=reward if function else None,
         sums_a_list=summed is not None,
         framework=framework,
-        has_metrics=_stand_in_a_log(sample, step) or _lie_between_steps(sample, step, completion),
+        has_metrics=_stand_in_a_log(sample, step) or _lie_between_steps(sample, step, (prompt, completion)),
         is_table_of_functions=is_table_of_functions,
     )
 
@@ -236,13 +236,14 @@ def _is_mean_reward(name: str) -> bool:
     return vocabulary.has_any(name, ("reward",)) and vocabulary.has_any(name, ("mean", "avg"))
 
 
-def _lie_between_steps(sample: _Sample, step: str | None, completion: str | None) -> bool:
-    """Whether the file also has a log's rows: a step and a trainer's metric or a mean, and no text."""
-    if step is None or completion is None:
+def _lie_between_steps(sample: _Sample, step: str | None, texts: Sequence[str | None]) -> bool:
+    """Whether the file also has a log's rows: for several steps, a reward with no prompt and no completion."""
+    if step is None or not any(texts):
         return False
-    for name in sample.named(lambda name: vocabulary.has_any(name, (*_TRAINER_WORDS, "mean", "avg")), is_number):
-        rows = zip(sample.columns[step], sample.columns[name], sample.columns[completion], strict=True)
-        if len({count for count, value, text in rows if is_number(count) and is_number(value) and not text}) > 1:
+    has_text = [any(row) for row in zip(*(sample.columns[name] for name in texts if name), strict=True)]
+    for name in sample.named(lambda name: name in sample.own and vocabulary.has_any(name, ("reward",)), is_number):
+        rows = zip(sample.columns[step], sample.columns[name], has_text, strict=True)
+        if len({count for count, value, text in rows if is_number(count) and is_number(value) and not text}) > 2:
             return True
     return False
 
