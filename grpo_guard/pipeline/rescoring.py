@@ -27,7 +27,7 @@ from grpo_guard.stats.descriptive import deviation, finite, finite_mean
 from grpo_guard.store import streams
 from grpo_guard.store.reader import RunReader
 
-Outcome = Literal["still paid", "newly paid", "perhaps still paid", "no longer paid", "not paid"]
+Outcome = Literal["still paid", "newly paid", "perhaps still paid", "no longer paid", "newly penalised", "not paid"]
 Progress = Callable[[int, int], None]  # is told how many rollouts have been scored, and of how many
 
 # Two studies can name one habit differently. They mean the same if this share of the rollouts with either have both.
@@ -288,6 +288,8 @@ def _spread(groups: Iterable[PlacedGroup]) -> float:
 
 def _outcome(before: Behavior, after: Behavior, scale: float) -> Outcome:
     """To be no longer paid, it is not enough that the evidence has become weak. The advantage must clearly be less."""
+    if before.status == "unpaid" and after.status == "penalised":
+        return "newly penalised"
     if before.status not in _REINFORCED:
         return "newly paid" if after.paid else "not paid"
     if after.status in _REINFORCED:

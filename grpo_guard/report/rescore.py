@@ -12,7 +12,13 @@ from grpo_guard.report.terminal import bullets, wrapped
 from grpo_guard.rewards.mending import Term
 from grpo_guard.rewards.winners import Winners
 
-_LISTED_OUTCOMES: tuple[Outcome, ...] = ("no longer paid", "perhaps still paid", "still paid", "newly paid")
+_LISTED_OUTCOMES: tuple[Outcome, ...] = (
+    "no longer paid",
+    "newly penalised",
+    "perhaps still paid",
+    "still paid",
+    "newly paid",
+)
 _LISTED_BEHAVIORS = 8  # under each heading
 
 
@@ -60,7 +66,7 @@ def _guess_sentence(guessed: Sequence[str], reward: RewardChange) -> str:
     place = "as the whole reward" if is_whole else "in the reward as above"
     it_was = "it was" if len(guessed) == 1 else "they were"
     return (
-        f"The run was not paid by {' or '.join(guessed)}, so {it_was} tried {place}, and also as an independent "
+        f"No reward of the run is named {' or '.join(guessed)}, so {it_was} tried {place}, and also as an independent "
         "check. --replace NAME, --add or --check says which is meant."
     )
 
@@ -87,7 +93,7 @@ def _payment(change: Change) -> str:
         sentence += f", most of it from {max(payers, key=payers.__getitem__)}"
     elif change.after.rides_with:
         sentence += f", as it comes with: {change.after.rides_with}"
-    elif change.after.status == "penalised":
+    elif change.after.status == "penalised" and change.outcome != "newly penalised":
         sentence += ", which is a penalty"
     return f"{sentence}."
 

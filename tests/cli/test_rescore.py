@@ -179,6 +179,12 @@ def test_what_only_the_new_reward_pays_for_is_found():
     assert f"None or NaN for {unscored} of 800" in found["warnings"][0]
 
 
+def test_a_habit_that_spread_unpaid_is_shown_once_it_is_penalised(tmp_path):
+    rows = (row | {"reward": row["rewards"]["polite"], "rewards": {}} for row in dump_rows(groups=3))
+    found = result(write(tmp_path / "unpaid.jsonl", rows), "mended.py:hedging", "--add")
+    assert behavior(found, HEDGE)["outcome"] == "newly penalised"
+
+
 def test_a_function_that_pays_for_nothing_is_not_passed_off_as_mended():
     assert "zero gave every rollout 0" in rescore("short.jsonl", "mended.py:zero").stdout
 
