@@ -69,7 +69,7 @@ def watch(
         _end_on_sigterm(closing)
         follower = Follower(path, choices, reports, closing)
         display = _Display(follower, html)
-        problem = InputError(f"{path} has not been read.")
+        problem = InputError(f"Stopped before {path} had been read.")
         with suppress(KeyboardInterrupt):
             for update in follower.updates(interval):
                 if isinstance(update, InputError):

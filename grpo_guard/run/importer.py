@@ -26,6 +26,7 @@ from grpo_guard.store.run_info import HEARTBEAT_SECONDS, Imported, RunInfo, now
 from grpo_guard.store.writer import RunWriter
 
 NO_ENDING = "Its records end there, and do not show that it finished."
+CUT_SHORT = "The import was stopped before it had taken all the records."
 
 
 class Importer:
@@ -47,17 +48,19 @@ class Importer:
         self._reward_range = reward_range
         self._claim: Claim | None = None
         self._attempt: _Attempt | None = None
+        self._was_whole = False  # whether the folder has ever held all that there was
 
     def __enter__(self) -> "Importer":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        """An import that has failed leaves no half of a run behind."""
+        """An import that has failed, or was stopped in its first reading, leaves no half of a run behind."""
+        is_kept = error is None and self._was_whole
         if self._attempt:
-            self._attempt.close(is_whole=error is None)
+            self._attempt.close(is_kept=is_kept)
         if self._claim:
             self._claim.lock.close()
-            if error is not None and not RunReader(self._claim.folder).size(streams.LABELS):
+            if not is_kept and not RunReader(self._claim.folder).size(streams.LABELS):
                 shutil.rmtree(self._claim.folder, ignore_errors=True)
 
     def advance(self, log: Log) -> Replay:
@@ -66,12 +69,13 @@ class Importer:
             self._claim = claim_new(self._catalog.reports, RunInfo("", now(), now()))
             self.folder = self._claim.folder
         if self._attempt and not self._attempt.can_follow(log):
-            self._attempt.close(is_whole=False)
+            self._attempt.close(is_kept=False)
             self._attempt = None
             _empty(self._claim.folder)
         if self._attempt is None:
             self._attempt = _Attempt(log, self._claim.info, self._claim.folder, self._detectors, self._reward_range)
         result = self._attempt.advance(log)
+        self._was_whole = True
         if not self._catalog.latest_belongs_to(self._claim.folder) or self._catalog.latest_owner() is None:
             self._take_latest(self._claim.folder)
         return result
@@ -117,6 +121,7 @@ class _Attempt:
         self._faults = FaultLog(is_quiet=True)
         self._writer = RunWriter(folder)
         self._replayer = Replayer(log, detectors, reward_range=reward_range, listener=self._store)
+        self._is_behind = True  # while it has not taken all of its log
         self._stored_findings: dict[str, Finding] = {}
         settings = self._replayer.settings.stored() | {"checks": list(log.rollouts.checks if log.rollouts else ())}
         config = to_plain(log.setup.settings) | ({"run_name": log.name} if log.name else {})
@@ -130,7 +135,9 @@ class _Attempt:
 
     def advance(self, log: Log) -> Replay:
         self._log = log
+        self._is_behind = True
         result = advance(self._replayer, log)
+        self._is_behind = False
         current = {finding.key: finding for finding in result.diagnosis.findings}
         for finding in list(self._stored_findings.values()):
             if finding.key not in current and finding.cleared_step is None:  # such as an error that it has survived
@@ -148,9 +155,9 @@ class _Attempt:
             self._beat()
         self._recorder.refresh(is_idle=True, at_once=True)
 
-    def close(self, *, is_whole: bool) -> None:
+    def close(self, *, is_kept: bool) -> None:
         try:
-            if is_whole:
+            if is_kept:
                 self._finish()
         finally:
             self._recorder.release()
@@ -160,6 +167,8 @@ class _Attempt:
         status: Status = "crashed" if log.error else "finished"
         is_complete = log.finished or 0 < (log.planned_steps or 0) <= self._info.step
         reason = log.error or (None if is_complete else NO_ENDING)
+        if self._is_behind:
+            status, reason = "interrupted", CUT_SHORT
         self._recorder.do(Finish(status, reason), hurry=False)
         self._info = replace(self._info, status=status, reason=reason)
         self._beat()

@@ -10,6 +10,8 @@ from typer.testing import CliRunner
 
 from grpo_guard import diagnose, load_rollouts
 from grpo_guard.cli import app
+from grpo_guard.cli.follow import Follower
+from grpo_guard.run.analysis.text_recorder import TextRecorder
 from grpo_guard.store.catalog import find_run
 from grpo_guard.store.reader import RunReader
 from tests.cli.test_commands import call
@@ -154,3 +156,27 @@ def test_watch_keeps_the_report_of_a_growing_verl_run_and_alerts_once(tmp_path, 
         640,
         "finished",
     )
+
+
+def test_watch_ends_at_a_bad_record_and_keeps_what_came_before(tmp_path, monkeypatch):
+    dump = write_lines(tmp_path / "dump" / "a.jsonl", plain(ROWS[:64]))
+    waits = []
+
+    def write_a_bad_record(follower, seconds):
+        waits.append(write_lines(dump, [plain(ROWS)[64] | {"reward": "high"}], "a"))
+        assert len(waits) < 3
+
+    monkeypatch.setattr(Follower, "_wait", write_a_bad_record)
+    result = call("watch", dump, "--reports", tmp_path / "reports")
+    assert (result.exit_code, "record 65, reward: 'high'" in result.output) == (2, True)
+    assert load_rollouts(tmp_path / "reports").num_rows == 64
+
+
+def test_ctrl_c_in_the_first_reading_leaves_no_half_of_a_run(tmp_path, monkeypatch):
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(TextRecorder, "add_round", interrupt)
+    result = call("watch", write_lines(tmp_path / "dump" / "a.jsonl", plain(ROWS)), "--reports", tmp_path / "reports")
+    assert (result.exit_code, "Stopped before" in result.output) == (2, True)
+    assert list((tmp_path / "reports").glob("[!.]*")) == []

@@ -50,6 +50,8 @@ class EntryMaker:
         prompt, completion = _text(get(layout.prompt)), _text(get(layout.completion))
         if type(completion) is list and completion:
             prompt, completion = _parted(prompt, completion)
+        if layout.repeats_prompt and type(prompt) is type(completion) is str:
+            completion = completion.removeprefix(prompt)
         group = get(layout.group)
         if layout.framework == "verl" and type(group) is str:
             group = group.rsplit("_", 2)[0]  # the rest counts the sessions of a prompt, and their outputs

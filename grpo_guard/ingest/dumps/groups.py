@@ -43,11 +43,13 @@ def grouped(entries: Sequence[Entry], *, trusts_ids: bool = False) -> tuple[list
     blocks = _blocks(entries, task)
     if blocks:
         return blocks, "their prompt and their advantages"
-    if any(entry.prompt is not None for entry in entries):
-        return _by(entries, task), "their prompt"
-    counted = _by_position(entries)
+    by_task = _by(entries, task)
+    has_prompts = any(entry.prompt is not None for entry in entries)
+    counted = [] if has_prompts and len(by_task) > 1 else _by_position(entries)  # a prompt may have been cut short
     if counted:
         return counted, "the count that starts again in each"
+    if has_prompts:
+        return by_task, "their prompt"
     if answers:  # two tasks may well have one answer, but seldom one after the other
         return [list(group) for _, group in groupby(entries, task)], f"the neighbours with the same {answers[0]}"
     if entries[0].siblings is not None and _sum_to_zero([entries]):
@@ -78,7 +80,7 @@ def _with_functions_joined(entries: Sequence[Entry]) -> list[Entry]:
 def _by_position(entries: Sequence[Entry]) -> list[list[Entry]]:
     """By a column that counts 0, 1, 2, 3, 0, 1, 2, 3. Empty if there is none."""
     for name, first in entries[0].others.items():
-        if type(first) is not int or first not in (0, 1) or vocabulary.is_score(name) or vocabulary.is_accuracy(name):
+        if type(first) is not int or first not in (0, 1) or not vocabulary.may_be_a_position(name):
             continue
         counts = [entry.others.get(name) for entry in entries]
         size = len(entries) // counts.count(first)

@@ -60,6 +60,7 @@ class Layout:
     function: str | None = None
     score: str | None = None
     sums_a_list: bool = False  # whether the total is written as its parts, by token, by turn or by function
+    repeats_prompt: bool = False  # whether the completion's column has the prompt before it
     framework: str = ""  # the trainer whose dump has these columns
     # As TRL and ms-swift write it at each log: the last round, with a column for each function, and no total.
     is_table_of_functions: bool = False
@@ -81,8 +82,8 @@ def choose_layout(leaves: Sequence[Leaf], names: NameMap, *, one_step: bool, is_
     """
     sample = _Sample(leaves, names)
     framework = _framework(sample, is_trls_file=is_trls_file)
-    step = _step(sample, one_step=one_step)
     prompt = _prompt(sample)
+    step = _step(sample, prompt, one_step=one_step)
     group = _group(sample, step)
     has_metrics = any(vocabulary.has_any(name, _TRAINER_WORDS) for name in sample.own)
     shared = step or prompt or group
@@ -131,6 +132,7 @@ def choose_layout(leaves: Sequence[Leaf], names: NameMap, *, one_step: bool, is_
         function=function,
         score=reward if function else None,
         sums_a_list=summed is not None,
+        repeats_prompt=_repeats_prompt(sample, prompt, completion),
         framework=framework,
         has_metrics=_stand_in_a_log(sample, step) or _lie_between_steps(sample, step, (prompt, completion)),
         is_table_of_functions=is_table_of_functions,
@@ -212,8 +214,13 @@ class _Sample:
         return any(column[position] != column[positions[0]] for positions in peers for position in positions)
 
 
-def _step(sample: _Sample, *, one_step: bool) -> str | None:
-    step = sample.best("step", vocabulary.step_rank, _is_count, outermost=True)
+def _step(sample: _Sample, prompt: str | None, *, one_step: bool) -> str | None:
+    def rank(name: str) -> vocabulary.Rank:
+        return (
+            None if name in sample.own and _counts_within_groups(sample, name, prompt) else vocabulary.step_rank(name)
+        )
+
+    step = sample.best("step", rank, _is_count, outermost=True)
     if sample.mapped("step") or sample.names.is_off("step") or (step and vocabulary.has_any(step, ("step",))):
         return step
     if one_step:  # the file's name is surer than a count of something else
@@ -221,6 +228,22 @@ def _step(sample: _Sample, *, one_step: bool) -> str | None:
     possible = sample.named(lambda name: vocabulary.possible_step_rank(plain_name(name)), _is_count)
     labels = sample.named(lambda name: not vocabulary.has_any(name, ("model", "resume", "init")), is_step_label)
     return step or next(filter(sample.never_falls, possible), None) or next(iter(labels), None)
+
+
+def _counts_within_groups(sample: _Sample, name: str, prompt: str | None) -> bool:
+    """Whether a column is named like a step, but counts rollouts, or an episode's turns.
+
+    A dump that is sorted by its prompts looks like that too, but has all its steps under each prompt, in order.
+    """
+    if prompt is None or vocabulary.step_rank(name) is None or not sample.comes_in_runs(prompt):
+        return False
+    counts = [whole_number(value) or 0 for value in sample.columns[name]]
+    if all(later == earlier + 1 for earlier, later in pairwise(counts)):
+        return True
+    prompts = sample.columns[prompt]
+    falls = sum(counts[n + 1] < counts[n] and prompts[n + 1] == prompts[n] for n in range(len(counts) - 1))
+    others = sample.named(lambda other: other != name and vocabulary.step_rank(plain_name(other)), _is_count)
+    return falls > 1 and any(map(sample.never_falls, others))
 
 
 def _stand_in_a_log(sample: _Sample, step: str | None) -> bool:
@@ -340,6 +363,14 @@ def _completion(sample: _Sample, peers: Sequence[Sequence[int]], taken: Collecti
     if unnamed and any(taken) and (len(unnamed) == 1 or not named):
         return sample.surest("completion", unnamed, lambda name: ())
     return sample.surest("completion", named, vocabulary.completion_rank) if named else None
+
+
+def _repeats_prompt(sample: _Sample, prompt: str | None, completion: str | None) -> bool:
+    """As where a whole sequence was decoded. A policy does not echo every prompt to the letter."""
+    if prompt is None or completion is None:
+        return False
+    pairs = zip(sample.columns[prompt], sample.columns[completion], strict=True)
+    return all(type(start) is type(text) is str and start and text.startswith(start) for start, text in pairs)
 
 
 def _reward(sample: _Sample, framework: str) -> tuple[str | None, bool]:

@@ -1,6 +1,7 @@
 """The records of a dump's file, in each form that a dump takes. A record holds one rollout, or many."""
 
 import csv
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from grpo_guard.ingest.numbers import decimal_marks, parse_number
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 20
 _SAMPLE_ROWS = 200  # that show which columns of a table are numbers
+_TRAILING_COMMA = re.compile(r",(\}?)\s*\Z")
 _SPEAKERS = ("system", "user", "assistant")
 
 
@@ -65,7 +67,7 @@ def _is_one_line(log: LogFile) -> bool:
 
 
 def _json_object(line: str) -> Record | None:
-    value = parsed_json(line)
+    value = parsed_json(line) or parsed_json(_TRAILING_COMMA.sub(r"\1", line))
     if isinstance(value, list):
         return {"rows": value}
     return value if isinstance(value, dict) else None

@@ -235,6 +235,11 @@ def possible_group_rank(name: str) -> Rank:
     return (1,) if last_stem(name) in _IDS and set(stems_of(name)) <= _IDS | {"sample", "row", "case"} else None
 
 
+def may_be_a_position(name: str) -> bool:
+    """Of a rollout in its group."""
+    return not (is_score(name) or is_accuracy(name) or has_any(name, ("turn", "step", "batch", "gpu", "worker")))
+
+
 def is_metadata(name: str) -> bool:
     return has_any(name, ("metric", "info", "meta", "metadata"))
 

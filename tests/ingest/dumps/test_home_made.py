@@ -250,6 +250,10 @@ SHAPES = {
     "lists beside their mean": each_group(
         lambda s, p, c, r: {"step": s, "prompt": p, "reward": 9.0, "loss": 0.1, "completions": c, "rewards": r}
     ),
+    "an agent's step beside the trainer's iteration": each(
+        lambda s, p, c, r, n: {"iteration": s, "step": n * 7 % 3, "prompt": p, "response": c, "reward": r}
+    ),
+    "the whole sequence": each(lambda s, p, c, r, n: {"step": s, "prompt": p, "sequence": p + c, "reward": r}),
     "numbered columns": each_group(
         lambda s, p, c, r: (
             {"step": s, "prompt": p}
@@ -382,6 +386,23 @@ def test_ranks_that_print_at_once_are_told_apart_by_the_time_of_their_call(tmp_p
         text += f"Content: {rows[n]['completion']}\nSolution: Yes\n"
     (tmp_path / "debug_log.txt").write_text(text)
     assert outline(read(tmp_path / "debug_log.txt")) == [(1, None, texts) for _, _, texts in expected(rows)]
+
+
+def test_a_step_that_counts_rollouts_does_not_part_a_group(tmp_path):
+    log = read(write_lines(tmp_path / "dump.jsonl", [row | {"step": n} for n, row in enumerate(plain(ROWS))]))
+    assert ([group[1:] for group in outline(log)], log.numbered) == ([group[1:] for group in expected(ROWS)], False)
+
+
+def test_prompts_that_were_cut_to_the_same_start_are_told_apart_by_a_position(tmp_path):
+    lines = [row | {"prompt": "You are a helpful", "gen_idx": n % 4} for n, row in enumerate(plain(ROWS))]
+    found = outline(read(write_lines(tmp_path / "dump.jsonl", lines)))
+    assert [texts for _, _, texts in found] == [texts for _, _, texts in expected(ROWS)]
+
+
+def test_a_comma_after_a_line_or_before_its_brace_is_passed_over(tmp_path):
+    *others, first, second = map(json.dumps, plain(ROWS))
+    (tmp_path / "dump.jsonl").write_text("\n".join([*others, f"{first},", f"{second[:-1]},}}"]))
+    assert sum(len(texts) for _, _, texts in outline(read(tmp_path / "dump.jsonl"))) == len(ROWS)
 
 
 def test_a_verdict_is_the_reward_where_there_is_no_other(tmp_path):

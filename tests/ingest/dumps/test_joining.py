@@ -6,7 +6,9 @@ import pytest
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from grpo_guard import load_rollouts
 from grpo_guard.ingest import growing_run
+from grpo_guard.ingest.dumps.dump import Dump
 from grpo_guard.ingest.foreign import ForeignRun
 from grpo_guard.ingest.growing_run import GrowingRun
 from grpo_guard.ingest.mapping import NameMap
@@ -212,3 +214,33 @@ def test_a_run_that_is_long_over_is_read_to_its_last_byte(tmp_path):
     assert Followed(path).look(to_the_end=True) == 12
     os.utime(path, (time.time() - 600,) * 2)
     assert Followed(path).look() == 12
+
+
+def test_a_log_that_a_resume_has_emptied_is_waited_for(tmp_path):
+    log = write_lines(tmp_path / "metrics.jsonl", LOG[:8])
+    write_dump(tmp_path / "rollouts", ROWS[:64])
+    followed = Followed(tmp_path)
+    followed.look()
+    log.write_text("")
+    assert followed.look() is None
+    again = rollouts(steps=6, first=5, seed=3)
+    write_lines(log, verl_log(again))
+    write_dump(tmp_path / "rollouts", again)
+    assert (followed.look(), len(followed.rounds())) == (10, 10)
+    assert [row.entropy for row in followed.log.steps()] == [None] * 4 + [0.7] * 6
+
+
+def test_a_bad_dump_beside_a_log_is_read_only_once(tmp_path, monkeypatch):
+    log = write_lines(tmp_path / "metrics.jsonl", LOG[:8])
+    write_lines(tmp_path / "rollouts.jsonl", [*plain(ROWS[:63]), plain(ROWS)[63] | {"reward": "high"}])
+    followed = Followed(log)
+    followed.look()
+    monkeypatch.delattr(Dump, "read")
+    write_lines(log, LOG[8:], "a")
+    assert (followed.look(), "'high' is not a number" in followed.log.notes[-1]) == (12, True)
+
+
+def test_a_dump_without_steps_is_searched_though_it_cannot_be_joined(tmp_path):
+    write_lines(tmp_path / "metrics.jsonl", LOG)
+    write_lines(tmp_path / "rollouts.jsonl", [row | {"step": None} for row in plain(ROWS)])
+    assert (read(tmp_path).rollouts, load_rollouts(tmp_path).num_rows) == (None, len(ROWS))
