@@ -33,5 +33,5 @@ def explain(
     from grpo_guard.report.explanation import explanation_text
 
     behaviors = asking.behaviors_from(match, ask, judge, judge_model, judge_key_env, judge_tokens, max_calls)
-    explanation = explain_log(read_log(path, run, names=name_map(names)), behaviors)
+    explanation = explain_log(read_log(path, run, names=name_map(names), prefers_dump=True), behaviors)
     typer.echo(json.dumps(strict(explanation), indent=2) if as_json else explanation_text(explanation, examples))

@@ -53,7 +53,7 @@ def rescore(
     if not path.exists():
         raise InputError(f"There is no {path}. The run comes first: rescore PATH FILE.py:NAME")
     # First, as the functions' file can take a minute to import, and may change the working folder.
-    log = read_log(path.absolute(), run, names=name_map(names))
+    log = read_log(path.absolute(), run, names=name_map(names), prefers_dump=True)
     with prints_to_stderr(), _counter() as progress:
         loaded = load_functions(functions)
         result = rescoring.rescore(log, loaded, choices, as_checks=check, max_rollouts=sample, progress=progress)

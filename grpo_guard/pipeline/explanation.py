@@ -61,7 +61,8 @@ def explain(
     """
     chosen = as_behaviors(behaviors)  # raises for a wrong one, before a long run is read
     name_map = NameMap.of((names or {}).items())
-    return explain_log(read_log(Path(path).expanduser(), None if run is None else str(run), names=name_map), chosen)
+    log = read_log(Path(path).expanduser(), None if run is None else str(run), names=name_map, prefers_dump=True)
+    return explain_log(log, chosen)
 
 
 def explain_log(log: Log, behaviors: object = None) -> Explanation:
