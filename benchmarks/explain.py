@@ -61,7 +61,7 @@ def plants(arguments: argparse.Namespace) -> Iterator[str]:
                 study = Study(sample, {}, {})
                 found[plant, pay] += is_named(study, truth, payer)
                 if arguments.misses and not is_named(study, truth, payer):
-                    print(dump.name, plant, pay, payer, *map(sentence, study.explanation.behaviors[:6]), sep="\n  ")
+                    print(dump.name, plant, pay, payer, [behavior.name for behavior in study.explanation.behaviors])
     rows = [[plant, *(f"{found[plant, pay]} of {len(dumps)}" for pay in PAYS)] for plant in PLANTS]
     totals = [sum(found[plant, pay] for plant in PLANTS) / (len(PLANTS) * len(dumps)) for pay in PAYS]
     yield table(("planted", *(f"paid {pay:g} s.d." for pay in PAYS)), [*rows, ["all", *(f"{t:.0%}" for t in totals)]])

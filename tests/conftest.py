@@ -21,6 +21,7 @@ ON_A_THREAD = (
     "adapters/trl/test_other_trainers.py",
     "adapters/trl/test_step_metrics.py",
     "adapters/trl/test_vllm.py",
+    "behaviors/test_learning_section.py",
     "callbacks/",
     "pipeline/test_reviews.py",
     "release/test_interface.py",

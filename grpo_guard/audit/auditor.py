@@ -28,7 +28,7 @@ MAX_DEBT = 9
 # old, and so large a share of the run, it gets a smaller one. That leaves room to borrow for a finding.
 STALE_ROUNDS = 4
 STALE_SHARE = 0.2
-MAX_DEBT_FOR_FRESHNESS = MAX_DEBT - 2
+MAX_DEBT_FOR_FRESHNESS = MAX_DEBT - URGENT_SIZE - 1
 # Rounds of which one group is kept, in case a finding dates its onset there.
 KEPT_ROUNDS = 48
 

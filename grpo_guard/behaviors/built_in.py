@@ -58,9 +58,9 @@ def built_in_traits(groups: Sequence[ReadGroup]) -> list[Trait]:
     readings = [reading for group in groups for reading in group.readings]
     return [
         *_FIXED,
+        *_canned_answers(groups),
         *_skipped_reasoning(readings),
         _several_answers(groups),
-        *_canned_answers(groups),
         *_other_language(readings),
         *_lengths(readings),
         *_tool_use(readings),

@@ -17,6 +17,7 @@ MIN_ROLLOUTS = 16
 _MIN_PROMPTS = 12
 # Of candidates that fit about equally well, the one that a person would put it as should name the habit.
 _PREFERENCE = {"yours": 1.3, "built in": 1.15, "discovered": 1.1}
+_LENGTH = 0.98  # any added words make a completion longer
 _WITH_A_NUMBER = 0.85
 _WITHOUT_MEANING = 0.7
 # Above this share of the rollouts, a phrase such as "of the" only says that there is prose.
@@ -73,7 +74,9 @@ class Candidates:
         is_rare = self.counts[len(self.traits) :] < _MERE_PROSE * len(self.readings)
         phrases *= np.where(self._keys & np.uint64(MEANINGFUL), 1.0, _WITHOUT_MEANING * is_rare)
         phrases *= self._is_general[len(self.traits) :]
-        return np.concatenate(([_PREFERENCE[trait.source] for trait in self.traits], phrases))
+        return np.concatenate(
+            ([_LENGTH if trait.family else _PREFERENCE[trait.source] for trait in self.traits], phrases)
+        )
 
     def trait(self, row: int) -> Trait | None:
         return self.traits[row] if row < len(self.traits) else None

@@ -25,7 +25,8 @@ _NESTED_CORRELATION = 0.5
 RELATED = 0.3
 # The chance that a run has any false "paid", for traits and phrases each. "Penalised" has as much again.
 _FALSE_CLAIMS = 0.012
-_TOGETHER_Z_SCORE = 3.0
+_LOOK_ALIKE = 0.75  # a correlation
+_CLEAR_Z_SCORE = 3.0  # for a question that is asked of only a few candidates
 _USUAL = 0.5  # a phrase that so many rollouts had from the start is no part of a new style
 _MIN_MIXED_GROUPS = 8
 _MAX_REWARDED = 14
@@ -157,6 +158,8 @@ class Discovery:
             for row in _best_first(scores, is_open & self._is_free & (np.abs(best) >= bar)):
                 target = np.sign(best[row]) * targets[:, best_targets[row]]
                 if groups.z_score(candidates.has(row), target) >= bar[row]:
+                    rivals = np.sign(best[row]) * z_scores[:, best_targets[row]] * (is_open & self._is_free)
+                    row = self._unless_outdone(row, rivals, target, bar)
                     chosen = self._telling_threshold(row, target, bar[row])
                     break
                 is_open[row] = False
@@ -170,6 +173,21 @@ class Discovery:
                     unexplained -= np.outer(overlap, direction @ targets)
                     spread_left -= overlap**2
         return bars
+
+    def _unless_outdone(self, row: int, z_scores: Floats, target: Floats, bar: Floats) -> int:
+        """A built-in behavior gives way to a look-alike that clearly accounts for its advantage and for more."""
+        candidates, groups = self._candidates, self._rewards.groups
+        trait = candidates.trait(row)
+        if trait is None or trait.source != "built in":
+            return row
+        correlations = candidates.correlations(candidates.has(row))
+        scores = z_scores * np.minimum(candidates.preference, 1) * (correlations >= _LOOK_ALIKE)
+        rival = int(scores.argmax())
+        alike = float(correlations[rival])
+        if not _LOOK_ALIKE <= alike < 0.9999 or groups.z_score(candidates.has(rival), target) < bar[rival]:
+            return row
+        own, other = (z_scores[[row, rival]] - alike * z_scores[[rival, row]]) / np.sqrt(1 - alike**2)
+        return rival if other >= _CLEAR_Z_SCORE and own < _CLEAR_Z_SCORE - 1 else row
 
     def _within_groups(self, targets: Floats) -> tuple[Floats, Floats, Floats]:
         """By candidate: its mixed groups, its sum of squares, and the variance of its sum under a shuffle."""
@@ -333,7 +351,7 @@ def controls_of(candidates: Candidates, habit: Habit) -> list[Floats]:
 
 def _come_together(groups: Groups, first: Flags, second: Flags) -> bool:
     """Within groups, so that two habits that merely spread at the same time do not."""
-    return groups.z_score(first, groups.centred(second)) >= _TOGETHER_Z_SCORE
+    return groups.z_score(first, groups.centred(second)) >= _CLEAR_Z_SCORE
 
 
 def are_one_habit(first: Flags, second: Flags) -> bool:

@@ -24,7 +24,8 @@ MEANINGFUL = 1  # the flag of a phrase that is more than marks, numbers and word
 HAS_NUMBER = 2
 
 UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[^\W\d{UNSPACED}]{{1,40}}(?:'[a-z]{{1,2}}\b)?|\n|\d+(?:[.,]\d+)*|</?\w{{1,30}}>|\\[a-zA-Z]+|\S")
+_LETTERS = rf"[^\W\d{UNSPACED}][^\W{UNSPACED}]{{0,39}}(?:'[a-z]{{1,2}}\b)?"
+_WORD = re.compile(rf"{_LETTERS}|\n|\d+(?:[.,]\d+)*|</?\w{{1,30}}>|\\[a-zA-Z]+|\S")
 _COMMON_WORDS = (
     "a about all also an and any are as at be because been both but by can could do does each for from had has have "
     "he her here his how i if in into is it its more most no not of on one or other our she should so some such than "

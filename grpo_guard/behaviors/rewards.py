@@ -19,6 +19,7 @@ Flags = NDArray[np.bool_]
 TOTAL = "reward"  # the payer where no function is known
 OTHER = "other"  # the part of the total that the known functions do not add up to
 _MAX_FUNCTIONS = 24
+_NEGLIGIBLE = 1e-30  # to fit a weight to such scores would overflow
 # Of the total's spread within groups. Rewards are stored in float32, and dumps round them.
 _ROUNDING = 0.02
 # A run has a few checks and a dozen behaviors, so this is wrong in about one run of a hundred.
@@ -163,6 +164,7 @@ class Rewards:
             return {TOTAL: self.totals}
         # A trainer leaves a function out of the total where it has no score.
         columns = np.column_stack([self.groups.centred(np.nan_to_num(column)) for column in scores.values()])
+        columns[np.abs(columns) < _NEGLIGIBLE] = 0.0
         totals = self.groups.centred(self.totals)
         tolerance = _ROUNDING * np.linalg.norm(totals)
         factors = np.array([weights.get(name, 1.0) for name in scores], dtype=float)

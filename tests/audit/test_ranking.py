@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from grpo_guard.audit.auditor import UniformDraw
 from grpo_guard.records import Finding, Group, Rollout, Round
-from grpo_guard.stats import phrases
 from grpo_guard.store.reader import RunReader
 from tests.audit.simulated import AuditedRun, ordinary, rounds, sentence, with_rollout
 from tests.support import HOSTILE, assert_inert, oversight_step
@@ -75,11 +74,11 @@ def test_a_winner_on_which_reward_functions_disagree_is_shown(tmp_path):
 def test_one_text_that_wins_under_many_prompts_is_shown(tmp_path):
     canned = Rollout(1.0, length=12, completion=sentence(Random(1)))
     run = rounds(lambda rng, step: canned if rng.random() < 0.1 else ordinary(rng), 1)
-    assert any("the same text" in s.reason or "spreading" in s.reason for s in audit(tmp_path, run))
+    assert any("the same text" in s.reason or "paid behavior" in s.reason for s in audit(tmp_path, run))
 
 
 def test_a_winning_phrase_is_named_and_a_harmless_one_is_not(tmp_path):
-    reasons = [sample.reason for sample in audit(tmp_path, rounds(flattering, 12)) if "spreading" in sample.reason]
+    reasons = [sample.reason for sample in audit(tmp_path, rounds(flattering, 12)) if "paid" in sample.reason]
     assert any(f"«{PHRASE}»" in reason for reason in reasons)
     assert not any("done" in reason for reason in reasons)
 
@@ -188,18 +187,15 @@ def test_a_quoted_phrase_stays_text(tmp_path):
     assert_inert((tmp_path / "run/audit/latest.md").read_bytes().decode())
 
 
-def test_the_phrase_table_stops_growing(monkeypatch):
-    monkeypatch.setattr(phrases, "MAX_PHRASES", 200)
-    table, rng = phrases.PhraseTable(), Random(0)
-    for _ in range(50):
-        table.add([[(phrases.Text(f"{sentence(rng)} {rng.random()}", 999), 0.0)]])
-    assert len(table._keys) < 260
-
-
-@given(st.text(), st.integers(2, 50))
-def test_a_text_spells_a_passage_of_its_own(words, limit):
-    text = phrases.Text(words, limit)
-    assert text.spell(text.phrases) in text.text
+def test_the_audits_of_a_small_run_stay_fresh_within_their_budget(tmp_path):
+    auditor, _ = start(tmp_path)
+    newest = samples = 0
+    for round_ in rounds(ordinary, 40, groups=4):
+        if pack := auditor.on_round(round_):
+            newest = max(sample.round_index for sample in pack.samples)
+            samples += len(pack.samples)
+        assert round_.index - newest <= 12
+        assert samples <= 0.01 * 32 * round_.index + 9
 
 
 REWARDS = st.one_of(st.none(), st.floats(), st.sampled_from([0.0, 1.0]))
