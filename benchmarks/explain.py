@@ -1,17 +1,23 @@
 """Measures `explain`: on planted behaviors, on shuffled rewards, on real runs, and on hacks as they begin."""
 
 import argparse
+import sys
+import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from random import Random
+from typing import Any
 
 import numpy as np
 
 from benchmarks.audit import load, span
+from benchmarks.rollouts import measure
 from benchmarks.scenarios import hack_replay
 from benchmarks.scenarios.hacks import HACKED, HONEST
 from benchmarks.scenarios.planted import FUNCTIONS, PLANTS, planted, resampled, shuffled
+from benchmarks.scenarios.real_text import RealText
+from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.text import table
 from grpo_guard.behaviors.analysis import Study
 from grpo_guard.behaviors.running import RunningStudy
@@ -20,7 +26,12 @@ from grpo_guard.behaviors.wording import sentence
 from grpo_guard.detect.hacking.paid_behavior import behavior_finding
 from grpo_guard.ingest.log import read_log
 from grpo_guard.pipeline.explanation import draw, explain
-from grpo_guard.records import Round
+from grpo_guard.records import Group, Rollout, Round
+from grpo_guard.store import streams
+from grpo_guard.store.rollout_store import RolloutStore
+from grpo_guard.store.rounds import with_ids, with_prompt_ids, without_text
+from grpo_guard.store.run_info import RunInfo, now
+from grpo_guard.store.writer import RunWriter
 
 GROUPS = 2000
 SHARE = 0.02
@@ -135,8 +146,33 @@ def honest(arguments: argparse.Namespace) -> Iterator[str]:
     yield f"A hack is suspected at any time in {suspected} of {replays} honest runs, which have both checks."
 
 
+def million(arguments: argparse.Namespace) -> Iterator[str]:
+    """The folder is written by the store alone, in rounds of 512 rollouts of 2,000 characters."""
+    text = RealText(arguments.dumps)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        writer, store = RunWriter(folder), RolloutStore(folder, None, FaultLog())
+        for index in range(1, 1955):
+            made: Any = text.round(512, 2000)
+            groups = []
+            for prompt, texts, right in zip(
+                made["prompts"], made["completions"], made["rewards"]["right"], strict=True
+            ):
+                rollouts = [
+                    Rollout(score, {"right": score}, completion=one) for one, score in zip(texts, right, strict=True)
+                ]
+                groups.append(Group(tuple(rollouts), prompt))
+            round_ = with_prompt_ids(with_ids(Round(index, index, "train", tuple(groups))))
+            store.add(round_)
+            store.tidy()
+            writer.append(streams.TRAIN_ROUNDS, without_text(round_))
+        writer.write(streams.RUN, RunInfo("million", now(), now(), status="finished"))
+        took = measure([sys.executable, "-m", "grpo_guard", "explain", folder])
+    yield f"A million rollouts: {took.seconds:.0f} s, {took.cpu_seconds:.0f} s of CPU, {took.peak_megabytes:,.0f} MB."
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (plants, shuffles, real, gradual, honest)}
+    parts = {part.__name__: part for part in (plants, shuffles, real, gradual, honest, million)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dumps", type=Path, help="The folder of the public dumps.")
     parser.add_argument("--cache", type=Path, required=True, help="As for benchmarks/audit.py.")

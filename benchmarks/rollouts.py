@@ -136,7 +136,7 @@ def million(scratch: Path, text: RealText) -> Iterator[str]:
     shutil.rmtree(scratch / "pack", ignore_errors=True)
     rows = []
     for name, command in commands.items():
-        trials = [_measure(command) for _ in range(REPEATS if "rollouts" in name else 1)]
+        trials = [measure(command) for _ in range(REPEATS if "rollouts" in name else 1)]
         found = trials[0].first_word if trials[0].first_word.isdecimal() else ""
         seconds = median(trial.seconds for trial in trials)
         megabytes = max(trial.peak_megabytes for trial in trials)
@@ -169,7 +169,7 @@ def imports(scratch: Path, text: RealText) -> Iterator[str]:
     }
     rows = []
     for name, command in commands.items():
-        took = _measure(command)
+        took = measure(command)
         rows.append((name, f"{took.seconds:,.0f}", f"{took.cpu_seconds:,.0f}", f"{took.peak_megabytes:,.0f}"))
         print(*rows[-1], file=sys.stderr, flush=True)  # each takes minutes
     stored = search(find_run(scratch / "reports"), Query(), Results.counts).with_text
@@ -191,7 +191,7 @@ def _train_a_million(reports: Path, dump: Path, text: RealText) -> None:
                 file.write(json.dumps(row, ensure_ascii=False) + "\n")
 
 
-def _measure(command: Sequence[object]) -> Measured:
+def measure(command: Sequence[object]) -> Measured:
     """The command starts from a small process, as a child inherits its parent's peak."""
     words = subprocess.check_output([sys.executable, "-c", _MEASURED, *map(str, command)], text=True).split()
     return Measured(float(words[0]), float(words[1]), float(words[2]), words[3])
