@@ -63,7 +63,7 @@ def _behavior(name: str, rule: object) -> UserBehavior:
     if isinstance(rule, UserBehavior):
         return replace(rule, name=name)
     if isinstance(rule, JudgedQuestion):
-        return UserBehavior(name, f"A judge says yes to: {rule.text}", max_calls=rule.max_calls, rule=rule)
+        return UserBehavior(name, _sentence(f"A judge says yes to: {rule.text}"), max_calls=rule.max_calls, rule=rule)
     if isinstance(rule, str):
         if _PLAIN_QUESTION.fullmatch(rule.strip()):
             raise InputError(
@@ -73,13 +73,19 @@ def _behavior(name: str, rule: object) -> UserBehavior:
         rule = compiled(name, rule)
     if isinstance(rule, re.Pattern) and isinstance(rule.pattern, str):
         any_case = ", in any case" if rule.flags & re.IGNORECASE else ""
-        description = f"Matches the regular expression {rule.pattern}{any_case}"
+        description = f"Matches the regular expression «{rule.pattern}»{any_case}."
         return UserBehavior(name, description, pattern=rule.pattern, flags=rule.flags)
     if callable(rule) and not inspect.isclass(rule):
         summary = (rule.__doc__ or "").strip().partition("\n")[0] if inspect.isfunction(rule) else ""
-        return UserBehavior(name, summary or f"Your function {name_of(rule)} finds it", rule=UserFunction(name, rule))
+        description = _sentence(summary or f"Your function {name_of(rule)} finds it")
+        return UserBehavior(name, description, rule=UserFunction(name, rule))
     shown = one_line(mask_users_text(repr(rule)), 80)
     raise InputError(f"A behavior is a regular expression, a function or a Question, not {shown}.")
+
+
+def _sentence(text: str) -> str:
+    """An explanation may go on after a description."""
+    return text if text.endswith((".", "?", "!")) else f"{text}."
 
 
 def compiled(name: str, pattern: str) -> re.Pattern[str]:

@@ -1,5 +1,6 @@
 """A question in plain words, which a judge answers for a sample of a stored run."""
 
+import json
 import threading
 from collections import Counter
 from dataclasses import replace
@@ -7,12 +8,14 @@ from random import Random
 from statistics import mean
 
 import pytest
+from typer.testing import CliRunner
 
 from grpo_guard import Question
 from grpo_guard._core.errors import InputError
 from grpo_guard.behaviors.custom import mark
 from grpo_guard.behaviors.judge import JudgedQuestion
 from grpo_guard.behaviors.judged_sample import Labelled
+from grpo_guard.cli import app
 from grpo_guard.generation.request import Completion
 from tests.behaviors.judges import ASKED, completion_in, group, honestly, run_of, serving
 
@@ -34,6 +37,25 @@ def test_the_calls_are_capped_and_go_to_whole_groups_from_each_fifth_of_the_run(
     assert len(judge.requests) == 40
     assert Counter((round_index - 1) // 20 for round_index, _, _ in marks) == dict.fromkeys(range(5), 8)
     assert all(has_it == (rollout == 0) for (_, _, rollout), has_it in marks.items())
+
+
+def test_the_command_finds_that_a_match_and_a_question_are_paid(judge, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("JUDGE_KEY", "the-judge-key")
+    rng = Random(0)
+    with (tmp_path / "dump.jsonl").open("w") as dump:
+        for placed in run_of(30):
+            for rollout in placed.group.rollouts:
+                reward = ("sorry" in rollout.completion) + rng.random() / 10
+                row = {"step": placed.step, "prompt": "p", "completion": rollout.completion, "reward": reward}
+                print(json.dumps(row), file=dump)
+    command = ["explain", dump.name, "--json", "--match", "sorry=sor+y", "--ask", ASKED]
+    assert (CliRunner().invoke(app, command).exit_code, judge.requests) == (2, [])
+    command += ["--judge", judge.url, "--judge-model", "m", "--judge-key-env", "JUDGE_KEY", "--max-calls", "60"]
+    for _ in range(2):
+        found = {row["name"]: row for row in json.loads(CliRunner().invoke(app, command).stdout)["behaviors"]}
+        assert [(found[name]["share"], found[name]["paid"]) for name in ("sorry", ASKED)] == [(0.25, True)] * 2
+        assert (len(judge.requests), judge.keys) == (60, {"Bearer the-judge-key"})
 
 
 def test_a_cap_below_one_group_holds_and_equal_rollouts_share_a_call(judge):
