@@ -88,6 +88,7 @@ class ConsoleParser:
         """The rows that end on this line."""
         if "\x1b" in line:
             line = _ESCAPES.sub("", line)
+        line = line.replace("\xa0", " ")  # as in a copy from a web page
         if "%|" in line:
             self._note_progress_bar(line)
         was_in_traceback = self._ending.in_traceback

@@ -30,6 +30,7 @@ _MAX_TITLE_LINES = 200
 _SAMPLE_ROWS = 2_000  # that show which decimal mark the file uses
 _CHART_COLUMN = re.compile(r"(.+) - (.+)")  # W&B's export of a chart: "<run> - <metric>"
 _RUN_COLUMNS = ("run", "run_name", "run_id", "run name")
+_SUMMARIES = frozenset(("total", "totals", "grand total", "sum", "mean", "average"))  # of the rows above
 _ANY_SEPARATOR = re.compile("[,;|\t:=]")
 _NAME_AND_NUMBER = re.compile(r"[:=]\s*[-+.]?\d|\s[-+]?\d*\.\d|^\W*(?:step|iter\w*|epoch)\s+\d", re.IGNORECASE)
 _STARTS_A_NUMBER = re.compile(r"\s*[-+(\[\u2212]?[.,]?\d")
@@ -102,7 +103,7 @@ def read(log: LogFile, metadata: LogMetadata) -> Iterator[Row]:
     csv.field_size_limit(MAX_PIECE_CHARACTERS)
     lines: Iterable[str] = islice(log.lines(), header.index, None)
     if header.delimiter == " ":
-        lines = map(str.strip, lines)
+        lines = (line.replace("\xa0", " ").strip() for line in lines)
     elif header.delimiter == "|":
         lines = (line.translate(_BOX) for line in lines)
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
@@ -156,6 +157,7 @@ def _name_of_curve(file_name: str, heading: str, metadata: LogMetadata) -> str:
 def _find_header(lines: Sequence[str]) -> _Header | None:
     """The first of the lines that name the most metrics, with numbers under it. Titles may stand above it."""
     candidates = []
+    lines = [line.replace("\xa0", " ") for line in lines[: _MAX_TITLE_LINES + _LINES_UNDER_HEADINGS]]
     for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
         if "{" in line:
             continue
@@ -281,6 +283,8 @@ def _wide_rows(headings: Sequence[str], body: Numbered, reader: _Cells) -> Itera
     labels = {heading: index for index, heading in enumerate(headings) if heading.lower() in SPLIT_KEYS}
     texts = [index for index, heading in enumerate(headings) if names_a_completion(heading) and not meaning(heading)]
     for number, cells in body:
+        if cells[0].strip().lower() in _SUMMARIES and run_column != 0:
+            continue
         for run, columns in runs.items():
             row = None
             if reader.mark != ",":

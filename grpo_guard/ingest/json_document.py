@@ -59,7 +59,7 @@ def read(log: LogFile, metadata: LogMetadata) -> Iterator[Row]:
             f"JSON of this shape is read whole, and the limit for that is {MAX_PIECE_CHARACTERS:,} characters."
         )
     try:
-        return _rows_of(json.loads(content), metadata)
+        return _rows_of(json.loads(content.rstrip().removesuffix("```")), metadata)
     except json.JSONDecodeError as error:
         # Extra data is one indented object after another.
         if first_row is None and error.msg != "Extra data":

@@ -43,6 +43,10 @@ LAYOUTS = {
         {"train/reward": {"steps": STEPS, "values": REWARD}, "train/kl": {"steps": STEPS, "values": KL}}
     ),
     "all rewards beside their means": json.dumps({"mean_rewards": REWARD, "kl": KL, "all_rewards": REWARD * 4}),
+    "lists in a code fence": f"```json\n{json.dumps({'step': STEPS, 'reward': REWARD, 'kl': KL}, indent=1)}\n```",
+    "a total under a column of dates": table("date,step,reward,kl", "1 May,{step},{reward},{kl}") + "Total,300,9,1\n",
+    "a table from a web page": table("Step  Mean Reward  KL", "{step}  {reward}  {kl}").replace(" ", "\xa0"),
+    "prints from a web page": table("", "step {step}, avg reward: {reward}, mean kl: {kl}").replace(" ", "\xa0"),
     "rewards by group": json_lines(row | {"reward": [[row["reward"]] * 2] * 2} for row in ROWS),
     "samples between the steps": json_lines(with_samples()),
     "samples without a reward": json_lines(with_samples([{"prompt": "1 + 1?", "response": text} for text in "ab"])),
