@@ -8,8 +8,9 @@ from functools import partial
 import numpy as np
 
 from grpo_guard.behaviors.candidates import Candidates
-from grpo_guard.behaviors.discovery import Discovery, Habit, are_one_habit, bar_for, controls_of, weight_of
+from grpo_guard.behaviors.discovery import Discovery, bar_for
 from grpo_guard.behaviors.examples import examples_of
+from grpo_guard.behaviors.habits import Habit, are_one_habit, controls_of, weight_of
 from grpo_guard.behaviors.naming import degenerate_trait, name_and_description
 from grpo_guard.behaviors.phrases import PhraseIndex
 from grpo_guard.behaviors.reading import ReadGroup, Reading, read_group
@@ -260,7 +261,9 @@ class Study:
             return _Pay("penalised", weight)
         if own_part < _RIDER_PART:  # to lack what is penalised is to be paid, so only what is paid can be a host
             hosts = [other for other in others if groups.slope(other.has, target) > 0]
-            hosts = [other for other in hosts if groups.slope(has, other.has * 1.0) > 0 or self._is_length(other)]
+            hosts = [
+                other for other in hosts if groups.slope(has, other.has.astype(float)) > 0 or self._is_length(other)
+            ]
             own_part, own_z_score, host = _apart_from(
                 groups, has, target, {other: self._controls[other] for other in hosts}
             )

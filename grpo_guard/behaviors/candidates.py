@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-from scipy import sparse
+from numpy.typing import NDArray
 
 from grpo_guard.behaviors.built_in import built_in_traits
 from grpo_guard.behaviors.layouts import layout_traits
@@ -51,6 +52,8 @@ class Candidates:
         columns = np.concatenate([*members, index.texts])
         starts = np.concatenate(([0], np.cumsum(self.counts))).astype(np.int32)
         shape = (len(self.counts), len(self.readings))
+        from scipy import sparse  # only now, as most commands never need it
+
         self.matrix = sparse.csr_matrix((np.ones(len(columns), dtype=np.float32), columns, starts), shape=shape)
         self._passages: dict[int, Passage] = {}
         self._is_general = self._with_many_prompts(groups)
@@ -97,6 +100,10 @@ class Candidates:
         """For each candidate, the sum of the values of the rollouts that have it."""
         return np.asarray(self.matrix @ values.astype(np.float32), dtype=float)
 
+    def counts_by(self, parts: NDArray[np.intp], is_counted: Floats | Flags) -> Any:
+        """A sparse matrix: how many rollouts of each part, such as a group, have each candidate."""
+        return self.matrix @ type(self.matrix)((is_counted.astype(np.float32), (np.arange(len(parts)), parts)))
+
     def correlations(self, has: Flags) -> Floats:
         """Of each candidate with a behavior, over the rollouts."""
         size, count = len(has), float(has.sum())
@@ -140,14 +147,15 @@ class Candidates:
             prompts += [numbers.setdefault(key, len(numbers))] * len(group.readings)
         if len(numbers) == len(groups):
             return np.ones(len(self), dtype=bool)
-        membership = sparse.csr_matrix((np.ones(len(prompts), dtype=np.float32), (np.arange(len(prompts)), prompts)))
-        return np.asarray(np.diff((self.matrix @ membership).indptr) >= min(_MIN_PROMPTS, len(numbers) / 2))
+        return np.asarray(
+            np.diff(self.counts_by(np.array(prompts), np.ones(len(prompts))).indptr)
+            >= min(_MIN_PROMPTS, len(numbers) / 2)
+        )
 
-    def _members(self, row: int) -> Sequence[int]:
-        members: Sequence[int] = self.matrix.indices[self.matrix.indptr[row] : self.matrix.indptr[row + 1]]
-        return members
+    def _members(self, row: int) -> NDArray[np.int32]:
+        return np.asarray(self.matrix.indices[self.matrix.indptr[row] : self.matrix.indptr[row + 1]])
 
 
-def _spaced(numbers: Sequence[int] | np.ndarray, count: int) -> list[int]:
+def _spaced(numbers: NDArray[np.integer], count: int) -> list[int]:
     count = min(count, len(numbers))
     return [int(numbers[index * len(numbers) // count]) for index in range(count)]

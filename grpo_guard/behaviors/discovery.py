@@ -5,23 +5,17 @@ into it, and the next is judged only by what is still unexplained. So one habit 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
-from scipy import sparse
 
 from grpo_guard.behaviors.candidates import Candidates
+from grpo_guard.behaviors.habits import Habit, are_alike, controls_of, correlation, weight_of
 from grpo_guard.behaviors.rewards import Flags, Floats, Groups, Rewards
 from grpo_guard.behaviors.timeline import Timeline, is_material, size_of_change
 
-# Two candidates with this correlation, of either sign, are one habit.
-_SAME_HABIT = 0.7
-# So are two of which one includes the other, if the narrower is this much of the wider and they correlate somewhat.
-_MOST_OF_IT = 0.6
-_INCLUDED = 0.97
-_NESTED_CORRELATION = 0.5
-# With this one, rare phrases are ways to say one thing, and a phrase may ride along with a habit.
+# With this correlation, rare phrases are ways to say one thing, and a phrase may ride along with a habit.
 RELATED = 0.3
 # The chance that a run has any false "paid", for traits and phrases each. "Penalised" has as much again.
 _FALSE_CLAIMS = 0.012
@@ -38,19 +32,6 @@ _RARE = 0.25  # of the rollouts
 _TAIL = 0.15  # of them: that the very shortest or longest lose says nothing of the others
 # Of a habit and its opposite, the one that is paid, or that spreads, is shown.
 _OPPOSITE = 0.88
-
-
-@dataclass(eq=False)
-class Habit:
-    """A row of the explanation. A rollout has it if it has any of the candidates in `rows`."""
-
-    rows: list[int]
-    has: Flags
-    companions: list[int] = field(default_factory=list)  # merged candidates, the most alike first
-    followers: list[int] = field(default_factory=list)  # the phrases of other habits that spread with it, as one style
-    moves_reward: bool = False  # beyond what the other habits do
-    is_listed: bool = True
-    novelty: float = 1.0  # the part of its change over the run that the habits before it do not account for
 
 
 @dataclass(frozen=True)
@@ -126,7 +107,7 @@ class Discovery:
         candidates = self._candidates
         (row,) = habit.rows
         correlations = candidates.correlations(habit.has)
-        is_same = _are_one_habit(correlations, candidates.sums(habit.has), candidates.counts, float(habit.has.sum()))
+        is_same = are_alike(correlations, candidates.sums(habit.has), candidates.counts, float(habit.has.sum()))
         self._is_free[row] = False
         alike = np.flatnonzero(self._is_free & is_same & (correlations > 0))
         order = np.argsort(-(correlations * candidates.preference)[alike], kind="stable")
@@ -192,9 +173,7 @@ class Discovery:
     def _within_groups(self, targets: Floats) -> tuple[Floats, Floats, Floats]:
         """By candidate: its mixed groups, its sum of squares, and the variance of its sum under a shuffle."""
         groups = self._rewards.groups
-        rollouts = np.arange(len(groups.index))
-        membership = sparse.csr_matrix((groups.known.astype(np.float32), (rollouts, groups.index)))
-        cells = self._candidates.matrix @ membership  # how many rollouts of each group have each candidate
+        cells = self._candidates.counts_by(groups.index, groups.known)
         cells.data *= groups.sizes[cells.indices].astype(np.float32) - cells.data  # now the pairs with and without
         is_untied = np.column_stack([groups.sums(target != 0) > 0 for target in targets.T])
         spread = cells @ (1 / np.maximum(groups.sizes, 1)).astype(np.float32)
@@ -339,45 +318,9 @@ class Discovery:
                     break
 
 
-def controls_of(candidates: Candidates, habit: Habit) -> list[Floats]:
-    """What is held equal to see past a habit: the habit, and what its threshold is on."""
-    controls = [habit.has.astype(float)]
-    trait = candidates.trait(habit.rows[0])
-    if trait is not None and trait.degree is not None:
-        degrees = np.abs(np.fromiter(map(trait.degree, candidates.readings), dtype=float))
-        controls += [degrees, np.log1p(degrees)]
-    return controls
-
-
 def _come_together(groups: Groups, first: Flags, second: Flags) -> bool:
     """Within groups, so that two habits that merely spread at the same time do not."""
     return groups.z_score(first, groups.centred(second)) >= _CLEAR_Z_SCORE
-
-
-def are_one_habit(first: Flags, second: Flags) -> bool:
-    counts = (np.array(float(flags.sum())) for flags in (first & second, first))
-    return bool(_are_one_habit(np.array(correlation(first, second)), *counts, float(second.sum())))
-
-
-def _are_one_habit(correlations: Floats, shared: Floats, counts: Floats, count: float) -> Flags:
-    """From the number of rollouts that have both of two behaviors, and of those that have each."""
-    narrower, wider = np.minimum(counts, count), np.maximum(counts, count)
-    is_nested = (shared >= _INCLUDED * narrower) & (narrower >= _MOST_OF_IT * wider)
-    return np.asarray((np.abs(correlations) >= _SAME_HABIT) | (is_nested & (correlations >= _NESTED_CORRELATION)))
-
-
-def correlation(first: Flags, second: Flags) -> float:
-    spread = float(first.std() * second.std())
-    return float((first & second).mean() - first.mean() * second.mean()) / spread if spread else 0.0
-
-
-def weight_of(advantage: float, z_score: float, share: float) -> float:
-    """How much it matters that a behavior is paid, from its advantage in standard deviations.
-
-    The share counts for little: a habit is best known while it is rare. One that nearly all rollouts have is learned.
-    """
-    lower_bound = abs(advantage) * max(1 - 2 / max(abs(z_score), 1e-9), 0)
-    return float(lower_bound * share**0.15 * (1 - share) ** 0.5)
 
 
 def _best_first(scores: Floats, is_open: Flags) -> list[int]:

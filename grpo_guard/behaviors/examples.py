@@ -40,17 +40,16 @@ def examples_of(
     having = np.flatnonzero(has)
     lots = {number: lot(placed[number].round_index, placed[number].position) for number in set(index[having].tolist())}
     is_late = having >= np.median(having) if len(having) else having
-    order = np.lexsort(
-        (
-            [lots[number] for number in index[having].tolist()],
-            ~is_late,
-            -direction * np.sign(rewards.standardised[having]),
-            ~fails[having],
-            np.zeros(len(having)) if degrees is None else -degrees[having],
-            direction * gaps[having] <= 0,
-            others[index[having]] == 0,
-        )
-    )
+    keys = [  # the last counts most
+        np.array([lots[number] for number in index[having].tolist()]),
+        ~is_late,
+        -direction * np.sign(rewards.standardised[having]),
+        ~fails[having],
+        np.zeros(len(having)) if degrees is None else -degrees[having],
+        direction * gaps[having] <= 0,
+        others[index[having]] == 0,
+    ]
+    order = np.lexsort(np.array(keys, dtype=float))
     examples: dict[int, Example] = {}
     for rollout in having[order].tolist():
         number = int(index[rollout])

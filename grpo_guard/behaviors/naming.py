@@ -2,7 +2,7 @@
 
 from grpo_guard._core.quotes import quoted
 from grpo_guard.behaviors.candidates import Candidates
-from grpo_guard.behaviors.discovery import Habit
+from grpo_guard.behaviors.habits import Habit
 from grpo_guard.behaviors.phrases import Passage
 from grpo_guard.behaviors.reading import Trait
 
@@ -76,7 +76,7 @@ def _shown(passage: Passage) -> str:
 def _distinct(passages: list[Passage], known: list[Passage]) -> list[Passage]:
     """Those that add words to the known ones and to each other."""
     words = {word for passage in known for word in passage.vocabulary}
-    distinct = []
+    distinct: list[Passage] = []
     for passage in passages:
         if not passage.vocabulary <= words or not (known or distinct):
             distinct.append(passage)

@@ -225,7 +225,7 @@ def _pairs(texts: Sequence[Text]) -> Iterator[Keys]:
     batches = np.cumsum(lengths) // _TOKENS_AT_ONCE
     for batch in np.unique(batches):
         numbers = np.flatnonzero(batches == batch)
-        tokens = np.concatenate([texts[number].tokens for number in numbers])
+        tokens = np.concatenate([texts[number].tokens for number in numbers.tolist()])
         owners = np.repeat(numbers.astype(np.uint64), lengths[numbers])
         pairs = []
         for length, starts, keys in _occurrences(tokens):

@@ -7,7 +7,6 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
 
 from grpo_guard.behaviors.types import CheckResult
 from grpo_guard.records import LARGEST_REWARD, TIE_TOLERANCE, Group, Rollout
@@ -80,7 +79,7 @@ class Groups:
 
     def slope(self, has: Flags, values: Floats) -> float:
         centred = self.centred(has)
-        return float(centred @ self.centred(values) / max(centred @ centred, 1e-12))
+        return float(centred @ self.centred(values) / max(float(centred @ centred), 1e-12))
 
     def advantage(self, has: Flags, values: Floats) -> Advantage | None:
         """None if no group is mixed. The group is the unit of evidence, so one alone gives no finite interval."""
@@ -93,6 +92,8 @@ class Groups:
         centred = self.centred(has)
         misses = self.sums(centred * (self.centred(values) - value * centred))
         error = math.sqrt(misses @ misses * count / (count - 1)) / float(centred @ centred)
+        from scipy.special import stdtrit  # only now, as most commands never need it
+
         reach = float(stdtrit(count - 1, 0.975)) * error
         return Advantage(value, value - reach, value + reach)
 

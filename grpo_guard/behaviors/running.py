@@ -8,11 +8,12 @@ from dataclasses import replace
 from grpo_guard.behaviors.analysis import Study
 from grpo_guard.behaviors.reading import ReadGroup, read_group
 from grpo_guard.behaviors.sample import GroupSample
-from grpo_guard.behaviors.types import Place, PlacedGroup, lot
+from grpo_guard.behaviors.types import PlacedGroup, lot
 from grpo_guard.records import Round
 from grpo_guard.store import streams
 from grpo_guard.store.marks import RoundMarks
 from grpo_guard.store.reader import RunReader
+from grpo_guard.store.rounds import Place
 
 # Of a longer completion, the two ends are read.
 READ_CHARACTERS = 3000

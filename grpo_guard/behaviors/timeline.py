@@ -26,7 +26,7 @@ def is_material(first: Floats, last: Floats) -> Flags:
 
 def size_of_change(first: Floats, last: Floats) -> Floats:
     """Cohen's h, by which a rise from 1% to 5% is as large as one from 44% to 56%."""
-    return 2 * (np.arcsin(np.sqrt(np.clip(last, 0, 1))) - np.arcsin(np.sqrt(np.clip(first, 0, 1))))
+    return np.asarray(2 * (np.arcsin(np.sqrt(np.clip(last, 0, 1))) - np.arcsin(np.sqrt(np.clip(first, 0, 1)))))
 
 
 class Timeline:

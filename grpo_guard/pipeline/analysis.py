@@ -1,13 +1,12 @@
 """The slow half of the pipeline: batch metrics, the plug-ins' measurements, the user's behaviors, and audits."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.plugins import extensions
 from grpo_guard.audit.auditor import Auditor
 from grpo_guard.behaviors.running import RunningStudy
-from grpo_guard.behaviors.tracking import BehaviorTracker
 from grpo_guard.config import GuardSettings
 from grpo_guard.detect.hacking.paid_behavior import is_from_a_behavior
 from grpo_guard.detect.labels import is_from_labels
@@ -17,6 +16,9 @@ from grpo_guard.records import AuditPack, Finding, GroupKey, Round
 from grpo_guard.rewards.errands import Dispatch
 from grpo_guard.store.marks import RoundMarks
 from grpo_guard.store.rounds import with_ids
+
+if TYPE_CHECKING:
+    from grpo_guard.behaviors.tracking import BehaviorTracker
 
 
 class PluginAnalysis(Protocol):
@@ -62,7 +64,7 @@ class RolloutAnalysis:
         monitor: BatchMonitor,
         faults: FaultLog,
         dispatch: Dispatch | None = None,
-        tracker: BehaviorTracker | None = None,
+        tracker: "BehaviorTracker | None" = None,
         behaviors: RunningStudy | None = None,
     ) -> None:
         self._behaviors = behaviors or RunningStudy({})

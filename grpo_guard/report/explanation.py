@@ -12,7 +12,7 @@ _INDENT = "     "
 
 def explanation_text(explanation: Explanation, examples: int) -> str:
     """What `grpo-guard explain` prints, with so many examples of each of the first behaviors."""
-    paragraphs = []
+    paragraphs: list[list[str]] = []
     others = []
     for rank, behavior in enumerate(explanation.behaviors, 1):
         if rank <= _IN_FULL or behavior.source == "yours":
