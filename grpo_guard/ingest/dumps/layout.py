@@ -88,9 +88,12 @@ def choose_layout(leaves: Sequence[Leaf], names: NameMap, *, one_step: bool, is_
     has_metrics = any(vocabulary.has_any(name, _TRAINER_WORDS) for name in sample.own)
     shared = step or prompt or group
     is_one_a_step = len(leaves) > 1 and not one_step and not (shared and sample.peers([shared]))
+    # The rows of a log with several runs share their steps too, but not with their neighbours.
+    is_sorted_by_prompt = any(sample.comes_in_runs(name) for name in (prompt, group) if name)
+    is_one_a_step |= step is not None and sample.mostly_rises(step) and not is_sorted_by_prompt
     if has_metrics and is_one_a_step and not sample.mapped("completion"):
         raise NoDump("it has one row for each step, as a log has.")
-    peers = sample.peers([name for name in (step, prompt, group) if name])
+    peers = [] if is_one_a_step else sample.peers([name for name in (step, prompt, group) if name])
     completion = _completion(sample, peers, taken=(prompt, group))
     is_table_of_functions = framework in ("trl", "ms-swift") or _is_table_of_functions(sample)
     reward, is_scored = _reward(sample, framework)
@@ -209,6 +212,10 @@ class _Sample:
         may_be_a_setting = counts[0] == counts[-1] > 1
         return counts == sorted(counts) and 2 * len(set(counts)) <= len(counts) and not may_be_a_setting
 
+    def mostly_rises(self, name: str) -> bool:
+        counts = [whole_number(value) or 0 for value in self.values(name)]
+        return 4 * sum(later > earlier for earlier, later in pairwise(counts)) > 3 * len(counts)
+
     def varies(self, name: str, peers: Sequence[Sequence[int]]) -> bool:
         column = self.columns[name]
         return any(column[position] != column[positions[0]] for positions in peers for position in positions)
@@ -286,6 +293,7 @@ def _prompt(sample: _Sample) -> str | None:
     ):
         is_a_sentence = all(" " in as_text(value) or not as_text(value).isascii() for value in sample.values(name))
         is_other = vocabulary.group_rank(name) or vocabulary.has_any(name, ("time", "timestamp", "date", "error"))
+        is_a_sentence &= all(type(value) is str or is_chat(value) for value in sample.values(name))
         if is_a_sentence and not is_other and sample.comes_in_runs(name) and not _is_dated(sample.values(name)):
             shared.append(name)
     return shared[0] if len(shared) == 1 else None
@@ -429,7 +437,9 @@ def _only_counts(name: str, values: Sequence[object]) -> bool:
 
 
 def _is_prose(values: Sequence[object]) -> bool:
-    """And not an id or a path."""
+    """And not an id, a path or a list of objects."""
+    if not all(type(value) is str or is_chat(value) for value in values):
+        return False
     text = "".join(map(as_text, values))
     return len(text) >= _PROSE_CHARACTERS * len(values) and text.count(" ") > len(values)
 

@@ -31,8 +31,10 @@ _ABOUT_TEXT = _words(
     "len length token id idx index uid count num hash path file dir url mask logprob type kind time reason status name "
     "source exit"
 )
-_ABOUT_ROLLOUT = _words("reward score template")
-_OTHER_SPEAKERS = _words("judge grader critic verifier tool env error feedback teacher system")
+# Such a text is not the policy's, and not what it was asked.
+_OTHER_TEXTS = _words("reward score template judge grader critic verifier tool env error feedback teacher system")
+_NO_COMPLETION = (_ABOUT_TEXT | _ASKED | _ANSWERS | _words("best worst")) - {"answer"}
+_NO_PROMPT = _ABOUT_TEXT | _ANSWERS | _GENERATED | {"completion"}
 _TEXTS = _words("text txt str string content message raw full decoded list json")
 _EXCERPTS = _words("preview short snippet truncated extracted parsed tail head clean cleaned")
 
@@ -100,17 +102,12 @@ def last_stem(name: str) -> str:
 def completion_rank(name: str) -> Rank:
     if has_any(name, _THE_POLICY) and last_stem(name) in ("answer", "solution"):
         return (False, len(_COMPLETIONS))
-    other_things = _ABOUT_TEXT | _ABOUT_ROLLOUT | _OTHER_SPEAKERS | _ASKED | _ANSWERS | {"best", "worst"}
-    if has_any(name, other_things - {"answer"}):
-        return None
-    return _text_rank(name, _COMPLETIONS)
+    return None if has_any(name, _NO_COMPLETION) else _text_rank(name, _COMPLETIONS)
 
 
 @lru_cache(maxsize=4096)
 def prompt_rank(name: str) -> Rank:
-    if has_any(name, _ABOUT_TEXT | _ABOUT_ROLLOUT | _OTHER_SPEAKERS | _ANSWERS | _GENERATED | {"completion"}):
-        return None
-    return _text_rank(name, _PROMPTS)
+    return None if has_any(name, _NO_PROMPT) else _text_rank(name, _PROMPTS)
 
 
 def is_text(name: str) -> bool:
@@ -146,12 +143,12 @@ def total_rank(name: str) -> Rank:
     stems = stems_of(name)
     if not set(stems) <= {*_REWARDS, *_TOTALS, *_NEUTRAL}:
         return None
-    summed = _tier(name, [(word,) for word in _TOTALS])
-    kind = _tier(name, [(word,) for word in _REWARDS])
+    summed = min((_TOTALS.index(stem) for stem in stems if stem in _TOTALS), default=len(_TOTALS))
+    kind = min((_REWARDS.index(stem) for stem in stems if stem in _REWARDS), default=None)
     if kind is None:
-        return None if summed is None else (2, summed)
+        return (2, summed) if has_any(name, _TOTALS) else None
     is_only_a_score = kind > _REWARDS.index("return")
-    return "raw" in stems, is_only_a_score, len(_TOTALS) if summed is None else summed, kind, name.count("/")
+    return "raw" in stems, is_only_a_score, summed, kind, name.count("/")
 
 
 def is_reward_model(name: str) -> bool:
@@ -271,7 +268,9 @@ def _text_rank(name: str, tiers: Sequence[Collection[str]]) -> Rank:
     tier = _tier(name, tiers)
     # A letter or a number at the end only tells two apart.
     stems = [stem for stem in stems_of(name) if len(stem) > 1 and not stem.isdecimal()]
-    if tier is None or not any(stems[-1] in words for words in (*tiers, _TEXTS, _EXCERPTS)):
+    if tier is None or has_any(name, _OTHER_TEXTS):
+        return None
+    if not any(stems[-1] in words for words in (*tiers, _TEXTS, _EXCERPTS)):
         return None
     return has_any(name, _EXCERPTS), tier, not has_any(name, ("raw",)), len(stems_of(name))
 

@@ -416,6 +416,15 @@ def test_a_log_with_a_sample_in_each_row_stays_a_log(tmp_path):
     assert (log.rollouts, [row.loss for row in log.steps()]) == (None, [0.1] * 9)
 
 
+@pytest.mark.parametrize("metrics", [{}, {"loss": 0.1}])
+def test_a_log_of_several_runs_with_a_remark_in_each_row_stays_a_log(tmp_path, metrics):
+    rows = [
+        {"step": n % 10, "reward": 0.5, "hard": [{"task": "a b"}], "remark": f"Remark {n}" + " and so on" * 9} | metrics
+        for n in range(30)
+    ]
+    assert read(write_lines(tmp_path / "a.jsonl", rows)).rollouts is None
+
+
 def test_a_folder_with_the_dumps_of_two_runs_is_refused(tmp_path):
     for run in ("seed1", "seed2"):
         write_lines(tmp_path / run / "rollouts.jsonl", plain(ROWS))
