@@ -31,7 +31,7 @@ def main() -> None:
     Random(0).shuffle(texts)
 
     for text, pattern in QUESTIONS.items():
-        labels = {}
+        labels: dict[str, bool] = {}
         for truth in (True, False):
             alike = [completion for completion in texts if bool(re.search(pattern, completion)) == truth]
             labels |= dict.fromkeys(alike[: arguments.labels // 2], truth)
