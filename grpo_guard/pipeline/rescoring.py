@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from random import Random
-from typing import Literal
 
 import numpy as np
 
@@ -14,8 +13,9 @@ from grpo_guard._core.functions import ScoreFunction, name_of
 from grpo_guard.behaviors.analysis import READ_CHARACTERS, Study
 from grpo_guard.behaviors.custom import Marked
 from grpo_guard.behaviors.reading import ReadGroup, read_group
-from grpo_guard.behaviors.types import Behavior, PlacedGroup
+from grpo_guard.behaviors.types import PlacedGroup
 from grpo_guard.ingest.log import Log
+from grpo_guard.pipeline.behavior_changes import Change, Scored, behavior_changes
 from grpo_guard.pipeline.checked_replay import GroupScores, diagnose_with_checks, with_checks
 from grpo_guard.pipeline.diagnosis import Diagnosis, replay
 from grpo_guard.pipeline.explanation import Drawn, draw
@@ -23,27 +23,11 @@ from grpo_guard.records import Group, GroupKey, Verdict
 from grpo_guard.rewards.mending import Choices, Term, plan_mend
 from grpo_guard.rewards.scorer import Scorer, Scores
 from grpo_guard.rewards.winners import Winners, compare_winners
-from grpo_guard.stats.descriptive import deviation, finite, finite_mean
+from grpo_guard.stats.descriptive import finite, finite_mean
 from grpo_guard.store import streams
 from grpo_guard.store.reader import RunReader
 
-Outcome = Literal["still paid", "newly paid", "perhaps still paid", "no longer paid", "newly penalised", "not paid"]
 Progress = Callable[[int, int], None]  # is told how many rollouts have been scored, and of how many
-
-# Two studies can name one habit differently. They mean the same if this share of the rollouts with either have both.
-_SAME_ROLLOUTS = 0.6
-# The gradient does not tell a behavior that is paid from one that only comes with it.
-_REINFORCED = ("paid", "rides along")
-
-
-@dataclass(frozen=True)
-class Change:
-    """One behavior under the run's reward and checks, and under the new ones."""
-
-    name: str
-    outcome: Outcome
-    before: Behavior
-    after: Behavior
 
 
 @dataclass(frozen=True)
@@ -53,8 +37,6 @@ class RewardChange:
     before: tuple[Term, ...]
     after: tuple[Term, ...]
     winners: Winners
-    spread_before: float  # the mean standard deviation of a group's rewards: the unit in which the two compare
-    spread_after: float
 
 
 @dataclass(frozen=True)
@@ -134,16 +116,14 @@ def rescore(
         rescored.append(replace(each, group=mend.applied(group, of_group) if mend else group))
 
     study = Study(sample, drawn.marks, drawn.weights, drawn.total_rollouts)
-    weights = {term.name: term.weight for term in mend.after} if mend else drawn.weights
-    pairs = list(zip(study.explanation.behaviors, study.under(rescored, weights).behaviors, strict=True))
-    reward = None
-    scale = 1.0
+    before, after = Scored(placed, drawn.weights), Scored(rescored, drawn.weights)
+    reward = new_study = None
     if mend:
+        after = Scored(rescored, {term.name: term.weight for term in mend.after})
         reread = [replace(read, placed=each) for read, each in zip(sample, rescored, strict=True)]
-        pairs += _paid_only_now(study, Study(reread, {}, weights), placed, drawn.weights)
+        new_study = Study(reread, {}, after.weights)
         winners = compare_winners(zip(map(_totals, placed), map(_totals, rescored), strict=True))
-        reward = RewardChange(mend.before, mend.after, winners, _spread(placed), _spread(rescored))
-        scale = reward.spread_after / reward.spread_before if reward.spread_before else math.inf
+        reward = RewardChange(mend.before, mend.after, winners)
 
     checked = None
     if checks:
@@ -159,7 +139,7 @@ def rescore(
         reward=reward,
         checked=checked,
         guessed=mend.guessed if mend else (),
-        behaviors=tuple(Change(old.name, _outcome(old, new, scale), old, new) for old, new in pairs),
+        behaviors=behavior_changes(before, after, study, new_study),
         warnings=tuple(warnings),
         notes=(*notes, *(mend.notes if mend else ()), *study.explanation.notes, *log.notes),
     )
@@ -264,39 +244,5 @@ def _warnings(name: str, groups: Sequence[Group], scores: Sequence[GroupScores])
     return warnings
 
 
-def _paid_only_now(
-    old: Study, new: Study, placed: Sequence[PlacedGroup], weights: Mapping[str, float]
-) -> list[tuple[Behavior, Behavior]]:
-    """What the new reward pays for and the run's explanation does not list, each under the old reward and the new."""
-    listed = {behavior.name: old.having(behavior.name) for behavior in old.explanation.behaviors}
-    pairs = []
-    for before, after in zip(new.under(placed, weights).behaviors, new.explanation.behaviors, strict=True):
-        has = new.having(after.name)
-        is_listed = any((has & other).sum() >= _SAME_ROLLOUTS * (has | other).sum() for other in listed.values())
-        if after.paid and after.name not in listed and not is_listed:
-            pairs.append((before, after))
-    return pairs
-
-
 def _totals(placed: PlacedGroup) -> list[float | None]:
     return [rollout.reward for rollout in placed.group.rollouts]
-
-
-def _spread(groups: Iterable[PlacedGroup]) -> float:
-    return finite_mean(deviation(finite(_totals(placed))) for placed in groups) or 0.0
-
-
-def _outcome(before: Behavior, after: Behavior, scale: float) -> Outcome:
-    """To be no longer paid, it is not enough that the evidence has become weak. The advantage must clearly be less."""
-    if before.status == "unpaid" and after.status == "penalised":
-        return "newly penalised"
-    if before.status not in _REINFORCED:
-        return "newly paid" if after.paid else "not paid"
-    if after.status in _REINFORCED:
-        return "still paid"
-    if after.advantage_interval is None or before.advantage is None:
-        return "perhaps still paid"
-    low, high = after.advantage_interval
-    if high <= 0 or (low <= 0 and high < scale * before.advantage):
-        return "no longer paid"
-    return "perhaps still paid"

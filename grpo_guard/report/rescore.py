@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 from grpo_guard._core.text import count_of, number, percent
+from grpo_guard.behaviors.rewards import Advantage
 from grpo_guard.behaviors.types import Behavior
 from grpo_guard.detect.kinds import HACKING
-from grpo_guard.pipeline.rescoring import Change, Checked, Outcome, Rescoring, RewardChange
+from grpo_guard.pipeline.behavior_changes import Change, Outcome
+from grpo_guard.pipeline.rescoring import Checked, Rescoring, RewardChange
 from grpo_guard.report import wording
 from grpo_guard.report.summary import FindingSummary
 from grpo_guard.report.terminal import bullets, wrapped
@@ -26,7 +28,7 @@ def rescoring_text(result: Rescoring) -> str:
     """What `grpo-guard rescore` prints."""
     paragraphs = [_what_was_done(result), bullets("Warnings", result.warnings)]
     if result.reward:
-        paragraphs += _payment_paragraphs(result.behaviors, result.reward)
+        paragraphs += _payment_paragraphs(result.behaviors)
         paragraphs.append(_winner_lines(result.reward.winners))
     if result.checked:
         paragraphs.append(_verdict_lines(result.checked))
@@ -71,7 +73,7 @@ def _guess_sentence(guessed: Sequence[str], reward: RewardChange) -> str:
     )
 
 
-def _payment_paragraphs(changes: Sequence[Change], reward: RewardChange) -> list[list[str]]:
+def _payment_paragraphs(changes: Sequence[Change]) -> list[list[str]]:
     paragraphs = []
     for outcome in _LISTED_OUTCOMES:
         sentences = [_payment(change) for change in changes if change.outcome == outcome]
@@ -79,21 +81,21 @@ def _payment_paragraphs(changes: Sequence[Change], reward: RewardChange) -> list
     if not any(paragraphs):
         return [wrapped("No behavior that was found is clearly paid, by either reward.")]
     key = (
-        "Each figure is how much more reward a rollout with the behavior gets than the rest of its group, with its "
-        f"95% interval. For scale, a group's rewards had a standard deviation of {number(reward.spread_before)}, and "
-        f"now have {number(reward.spread_after)}. A new reward may have loopholes that this run never tried."
+        "Each figure is how much more a rollout with the behavior gets than the rest of its group, in standard "
+        "deviations of that group, with its 95% interval. A new reward may have loopholes that this run never tried."
     )
     return [*paragraphs, wrapped(key)]
 
 
 def _payment(change: Change) -> str:
-    sentence = f"{_named(change.before)}: {_advantage(change.before)} -> {_advantage(change.after)}"
+    before, after = _advantage(change.normalised_before), _advantage(change.normalised_after)
+    sentence = f"{_named(change.before)}: {before} -> {after}"
     payers = change.after.paid_by
     if change.after.paid and len(payers) > 1:
         sentence += f", most of it from {max(payers, key=payers.__getitem__)}"
     elif change.after.rides_with:
         sentence += f", as it comes with: {change.after.rides_with}"
-    elif change.after.status == "penalised" and change.outcome != "newly penalised":
+    elif change.outcome == "no longer paid" and change.normalised_after and change.normalised_after.high < 0:
         sentence += ", which is a penalty"
     return f"{sentence}."
 
@@ -104,14 +106,10 @@ def _named(behavior: Behavior) -> str:
     return f"{behavior.name} ({percent(behavior.share_last)} of late rollouts)"
 
 
-def _advantage(behavior: Behavior) -> str:
-    if behavior.advantage is None:
+def _advantage(advantage: Advantage | None) -> str:
+    if advantage is None:
         return "not known"
-    signed = f"{'+' * (behavior.advantage > 0)}{number(behavior.advantage)}"
-    if behavior.advantage_interval is None:
-        return signed
-    low, high = behavior.advantage_interval
-    return f"{signed} ({number(low)} to {number(high)})"
+    return f"{advantage.value:+.2f} ({advantage.low:.2f} to {advantage.high:.2f})"
 
 
 def _first_few(sentences: list[str]) -> list[str]:

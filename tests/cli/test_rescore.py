@@ -167,7 +167,9 @@ def test_the_groups_that_change_their_winner_are_counted():
 
 def test_a_smaller_scale_mends_nothing():
     found = result("dump.jsonl", "mended.py:tiny", "--weight", "tiny=1")
-    assert behavior(found, HEDGE)["outcome"] == "still paid"
+    hack = behavior(found, HEDGE)
+    assert (hack["outcome"], hack["after"]["advantage"] < 0.001) == ("still paid", True)
+    assert hack["normalised_after"]["value"] == pytest.approx(hack["normalised_before"]["value"], abs=0.3)
     assert behavior(found, "Thanks")["outcome"] == "no longer paid"
 
 
