@@ -33,6 +33,12 @@ from grpo_guard.store.files import read_lines
 
 PEERS = {"rldoctor": "0.2.0", "rlwatch": "0.5.1", "rlprobe": "0.1.0"}
 OURS = "grpo-guard"
+READ_ONLY = """
+import pathlib, sys
+from grpo_guard.ingest.log import read_log
+for batch in read_log(pathlib.Path(sys.argv[1])).batches():
+    pass
+"""
 VERDICTS = ("healthy", "unclear", "wasted", "diverged")
 SCENARIO_KINDS = {
     "healthy": "",
@@ -178,10 +184,15 @@ def cost(command: Sequence[str], repeats: int) -> tuple[str, str]:
 
 def speed(bench: Bench) -> Iterator[str]:
     donor, rows = max(bench.donors(), key=lambda run: len(run[0].rewards) + (run[0].entropy is not None)), []
+    # pip has compiled the peers, and a checkout may have no bytecode.
+    python = [sys.executable, "-I", "-X", f"pycache_prefix={bench.scratch / 'bytecode'}"]
+    ours = [*python, "-m", "grpo_guard", "diagnose"]
+    subprocess.run([*ours, write_trl_log(bench.scratch / "long.jsonl", donor)], stdout=subprocess.DEVNULL, check=False)
     for size in (100_000, 1_000_000):
         steps = (replace(row, entropy=row.entropy or 1.0) for row in stretched(donor, size, 0))
         log = write_trl_log(bench.scratch / "long.jsonl", steps)
-        commands = {OURS: [sys.executable, "-m", "grpo_guard", "diagnose", str(log), "--json"]}
+        commands = {OURS: [*ours, str(log), "--json"]}
+        commands[f"{OURS}, reading only"] = [*python, "-c", READ_ONLY, str(log)]
         commands |= {tool: bench.peer_command(tool, "whole", log) for tool in PEERS if size == 100_000}
         for tool, command in commands.items():
             rows.append((tool, f"{size:,}", *cost(command, 1 if tool == "rldoctor" or size > 100_000 else 3)))

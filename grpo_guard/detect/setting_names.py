@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from grpo_guard.records import Setup
 
@@ -132,8 +133,13 @@ def _trl(setup: Setup) -> Vocabulary:
     elif has_whole_config(setup):  # the reward functions go to the trainer itself, and so are in no config
         names = {name: name for name in TRL if name in setup.settings or name == "reward_funcs"}
     else:
-        names = _in_version(TRL, _version(setup))
+        names = _trl_names(_version(setup))
     return Vocabulary(names, sampler="vLLM", has_engine=False, user_loads_model=True)
+
+
+@lru_cache(maxsize=16)  # an open finding words its advice again at every look
+def _trl_names(version: Version | None) -> dict[str, str]:
+    return _in_version(TRL, version)
 
 
 # verl, and EasyR1, a fork of it with settings of its own

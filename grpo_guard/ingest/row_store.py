@@ -3,7 +3,7 @@
 import math
 import re
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -233,8 +233,8 @@ class RowStore:
             return False
         return self._shared_by_ranks(first) == self._shared_by_ranks(second)
 
-    def table(self, indices: Sequence[int]) -> Table:
-        """A copy of these rows, column by column, in the units of StepMetrics."""
+    def table(self, indices: Sequence[int], keys: Collection[str] = ()) -> Table:
+        """A copy of these rows, column by column, in the units of StepMetrics. With `keys`, of only those columns."""
         rows = _places(indices)
         values = np.asarray(self._values)
         starts = np.asarray(self._starts)[rows]
@@ -243,6 +243,8 @@ class RowStore:
         for number in dict.fromkeys(layouts.tolist()):
             alike = layouts == number
             for key, position in self._layouts[number].positions.items():
+                if keys and key not in keys:
+                    continue
                 column = values[starts[alike] + position]
                 sense = self._senses[key]
                 if sense.scale != 1:
@@ -319,6 +321,12 @@ class RowStore:
         """None for a row that is nested, or has a value that is no number."""
         if not shape.is_flat:
             return None
+        try:
+            return list(map(float, map(row.__getitem__, shape.names)))  # type: ignore[arg-type]
+        except (TypeError, ValueError, OverflowError):
+            return self._values_one_by_one(row, shape)
+
+    def _values_one_by_one(self, row: Row, shape: _Shape) -> list[float] | None:
         values = []
         for name in shape.names:
             try:

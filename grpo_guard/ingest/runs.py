@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+import numpy as np
+
 from grpo_guard._core.text import count_of
 from grpo_guard.ingest.counters import FEWEST_STEPS, is_cycle
 from grpo_guard.ingest.metadata import Line, LogError
@@ -139,6 +141,8 @@ def _with_rewards(store: RowStore, runs: Iterable[Run]) -> list[Run]:
 
 def _by_step(store: RowStore, indices: Sequence[int]) -> list[Run]:
     """A step that goes back to the run's first begins a new run. One that goes back less far is a resume."""
+    if _is_one_row_a_step(store, indices):  # as most long logs are, and the loop below is a fifth of their reading
+        return [Run(numbered=True, indices=array("q", indices))]
     run = Run(numbered=True)
     runs = [run]
     kept_steps = array("d")  # of the run's rows
@@ -162,6 +166,13 @@ def _by_step(store: RowStore, indices: Sequence[int]) -> list[Run]:
         _add_row(store, run, index)
         kept_steps.append(step)
     return runs
+
+
+def _is_one_row_a_step(store: RowStore, indices: Sequence[int]) -> bool:
+    """Whether the rows have valid steps that only go up, and none closes the run."""
+    steps = store.table(indices, keys=("step",)).values("step")
+    is_valid = (steps >= 0) & (steps < _LARGEST_STEP) & (steps == np.floor(steps))
+    return not store.has("end_mark") and bool(is_valid.all() and (np.diff(steps) > 0).all())
 
 
 def _in_step_order(store: RowStore, indices: Sequence[int]) -> Iterable[tuple[int, float]]:
