@@ -202,7 +202,7 @@ def test_a_check_that_the_run_never_had_gives_the_verdict():
 
 
 def test_a_check_that_agrees_with_the_reward_finds_no_hack():
-    diagnosis = result("dump.jsonl", "mended.py:loose", "--check")["checked"]["diagnosis"]
+    diagnosis = result("reports", "mended.py:loose", "--check", "--sample", 400)["checked"]["diagnosis"]
     assert "reward_hacking" not in diagnosis["not_checked"]
     assert "loose" not in [found["subject"] for found in diagnosis["findings"]]
 
