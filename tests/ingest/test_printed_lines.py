@@ -27,6 +27,7 @@ LOOPS = [
     "Epoch 1, Batch {s}: avg reward = {r}, kl = {k}, reward time = 3s",
     "step {s} | reward: mean={r} std=0.2 max=1.0 | kl={k}",
     "Finished iteration {s} with rewards=[{r}, {r}] and kl=tensor({k}, device='cuda:0')",
+    "step {s} rewards: ['{r}', '{r}'] kl: {k}",
     "Mean reward at step {s}: {r}\nKL at step {s}: {k}",
     "[INFO] test_grpo: valid samples: 8, step {s} | rewards: total={r} std=0.1 | kl {k}",
     "Step {s}: {{'loss': 0.1, 'mean_reward': {r}, 'kl': {k}}}",
