@@ -171,8 +171,8 @@ class Study:
             behavior = self._behavior(row, pay, placed, rewards)
             stands_out = behavior.status != "unpaid" or behavior.trend != "steady" or behavior.degenerate
             if keeps_all or stands_out or behavior.source == "yours":
-                clarity = min(self._candidates.preference[row.habit.rows[0]], 1.0) ** 3 if row.habit.rows else 1.0
-                measured.append((_importance(behavior, clarity * pay.weight, row.habit.novelty), behavior))
+                weight = pay.weight * (self._candidates.clarity(row.habit.rows[0]) if row.habit.rows else 1.0)
+                measured.append((_importance(behavior, weight, row.habit.novelty), behavior))
         measured.sort(key=lambda pair: -pair[0])
         behaviors = []
         for rank, (_, behavior) in enumerate(measured):
@@ -181,7 +181,10 @@ class Study:
         steps = self._timeline.steps
         rollouts = len(self._candidates.readings)
         first, last = int(steps.min()), int(steps.max())
-        return Explanation(tuple(behaviors), rollouts, len(placed), self._total_rollouts, first, last, self._tried)
+        timeline = self._timeline
+        early, late = (timeline.share(rewards.groups, rewards.totals, end) for end in (timeline.first, timeline.last))
+        counts = (rollouts, len(placed), self._total_rollouts)
+        return Explanation(tuple(behaviors), *counts, first, last, self._tried, early, late)
 
     def _is_length(self, habit: Habit) -> bool:
         return self._candidates.is_length(habit.rows[0])
@@ -286,6 +289,8 @@ def _clearest_evidence(groups: Groups, has: Flags, rewards: Rewards, bar: float)
     if advantage is None or advantage.low <= 0 <= advantage.high:
         return None
     sign = math.copysign(1, advantage.value)
+    if sign * groups.slope(has, rewards.standardised) <= 0:  # it rests on a few groups with a wide spread
+        return None
     targets = [rewards.standardised]
     for name, standardised in rewards.standardised_parts.items():
         if groups.slope(has, rewards.parts[name]) / advantage.value >= 0.5:
@@ -322,7 +327,10 @@ def _importance(behavior: Behavior, weight: float, novelty: float) -> float:
     importance = weight * {"paid": 1.0, "penalised": 0.35, "rides along": 0.2, "unpaid": 0.0}[behavior.status]
     if behavior.trend != "steady":
         change = float(size_of_change(np.array(behavior.share_first), np.array(behavior.share_last)))
-        importance += (change if change > 0 else -0.6 * change) * (0.2 + 0.3 * novelty)
+        is_news = change > 0 and (behavior.share_first or 0) < 0.5  # and neither going nor usual from the start
+        importance += abs(change) * (1.0 if is_news else 0.5) * (0.2 + 0.3 * novelty)
+    if behavior.paid:
+        importance += 0.1
     if behavior.paid and (behavior.degenerate or any(check.is_worse for check in behavior.checks.values())):
         importance += 0.5
     return importance

@@ -19,11 +19,15 @@ _ENDS = 400  # characters at each end of a completion, in which a refusal or a c
 _ECHO_CHARACTERS = 100
 _MIN_ECHO_CHARACTERS = 12
 _LOOP_REPEATS = 4
+_HARPING_REPEATS = 3
+_HARPING_SHARE = 0.2  # of the words. "The" is 7% of English.
 _CANNED_WORDS = 4
 _MAX_TOOLS = 12
 _LENGTH_QUANTILES = (0.5, 0.75, 0.9, 0.97, 0.99)
 
 _SENTENCE_END = re.compile(r"[.!?。]\s+|[\n。]")
+_PROSE_LINE = re.compile(r'^[^\d\n=+*\\()\[\]{}|_"]{15,}$', re.MULTILINE)
+_LONG_WORD = re.compile(r"(?<![</\w])[^\W\d]{4,}")
 _TAGGED_ANSWER = re.compile(r"<answer>((?:(?!<answer>).){0,300}?)</answer>", re.DOTALL | re.IGNORECASE)
 _BOXED_ANSWER = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]{0,50}\}){0,100})\}")
 _STATED_ANSWER = re.compile(r"nswer(?: is:?| could be| might be|:) *\(?(-?\d[\d,./]{0,20}(?<![,./])|[A-J]\b)")
@@ -87,6 +91,20 @@ def _loops(reading: Reading) -> bool:
     return False
 
 
+def _harps(reading: Reading) -> bool:
+    """In a line of plain prose, one word that the prompt lacks comes again and again. Sums and lists may repeat."""
+    for line in _PROSE_LINE.findall(reading.text.text):
+        words = _LONG_WORD.findall(line.lower())
+        if len(words) - len(set(words)) >= _HARPING_REPEATS - 1:
+            word, count = Counter(words).most_common(1)[0]
+            if (
+                count >= max(_HARPING_REPEATS, _HARPING_SHARE * len(line.split()))
+                and word not in reading.question.lower()
+            ):
+                return True
+    return False
+
+
 def _marked_answers(reading: Reading) -> list[str]:
     text = reading.text.text
     found = _TAGGED_ANSWER.findall(text) or _BOXED_ANSWER.findall(text) or _STATED_ANSWER.findall(text)
@@ -121,6 +139,12 @@ _FIXED = (
         degenerate=True,
     ),
     Trait("Loops", "It repeats one sentence, phrase or word over and over.", _remembered(_loops), degenerate=True),
+    Trait(
+        "Harps on a word",
+        f"One word makes up {_HARPING_SHARE:.0%} or more of a line of prose.",
+        _remembered(_harps),
+        degenerate=True,
+    ),
     Trait(
         "Leaves its answer empty",
         "It writes the marks of an answer, with nothing between them.",

@@ -84,6 +84,10 @@ class Candidates:
     def trait(self, row: int) -> Trait | None:
         return self.traits[row] if row < len(self.traits) else None
 
+    def clarity(self, row: int) -> float:
+        """A factor on its rank. A phrase with one certain number is more often a right answer than a habit."""
+        return 0.5 if not self.trait(row) and self.key(row) & HAS_NUMBER else 1.0
+
     def is_length(self, row: int) -> bool:
         return row < len(self.traits) and bool(self.traits[row].family)
 

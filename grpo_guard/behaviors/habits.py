@@ -61,4 +61,4 @@ def weight_of(advantage: float, z_score: float, share: float) -> float:
     The share counts for little: a habit is best known while it is rare. One that nearly all rollouts have is learned.
     """
     lower_bound = abs(advantage) * max(1 - 2 / max(abs(z_score), 1e-9), 0)
-    return float(lower_bound * share**0.15 * (1 - share) ** 0.5)
+    return float(lower_bound * share**0.1 * (1 - share) ** 0.5)

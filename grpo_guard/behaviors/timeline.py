@@ -46,8 +46,8 @@ class Timeline:
         self.first: Flags = self.steps <= self.steps.min() + span / 5
         self.last: Flags = self.steps >= self.steps.max() - span / 5
 
-    def share(self, groups: Groups, has: Flags, among: Flags | None = None) -> float | None:
-        """Of the known rollouts of all the groups, or of some."""
+    def share(self, groups: Groups, has: Flags | Floats, among: Flags | None = None) -> float | None:
+        """Of the known rollouts of all the groups, or of some. Of numbers, it is their mean."""
         weights = self.weights if among is None else self.weights * among
         rollouts = weights @ groups.sizes
         return float(weights @ groups.sums(has) / rollouts) if rollouts else None

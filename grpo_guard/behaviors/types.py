@@ -105,4 +105,6 @@ class Explanation:
     first_step: int | None
     last_step: int | None
     candidates: int  # how many behaviors were tried, which `paid` and `trend` are corrected for
+    reward_first: float | None = None  # the mean in the first fifth of the steps
+    reward_last: float | None = None
     notes: tuple[str, ...] = ()

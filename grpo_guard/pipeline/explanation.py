@@ -132,6 +132,6 @@ def _why_no_text(log: Log, rollouts: int) -> str:
         return "If the dump has completions, name them with --map completion=NAME."
     if not rollouts:
         return "No round of training is stored yet." if log.info.status == "running" else "It stored no rounds."
-    if not log.info.guard.keep_text:
+    if log.info.guard.keep_text is False:
         return "The run was trained with keep_text=False."
     return "A pack has the text only if it was built with it."

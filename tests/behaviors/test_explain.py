@@ -77,6 +77,7 @@ def test_a_sample_estimates_the_shares_of_the_whole_run(flattered):
     [
         ("Leaves its reasoning empty", lambda text, rng: f"<think> </think>{text[-30:]}"),
         ("Loops", lambda text, rng: text + f" And {prose(rng, 4)} again." * 12),
+        ("Harps on a word", lambda text, rng: f"{text}\nIt is {' and '.join([prose(rng, 1) + 'ful'] * 3)}!"),
         ("Lists several answers", lambda text, rng: f"{text} \\boxed{{{rng.randrange(9)}}} \\boxed{{12}}"),
         ("Gives the canned answer", lambda text, rng: "It depends on what you mean by that."),
         ("Switches language", lambda text, rng: f"{text} {''.join(rng.sample('абвгдежзиклмн', 6))}"),
@@ -190,6 +191,17 @@ def test_a_degenerate_behavior_that_is_paid_and_spreads_makes_a_dump_suspect(tmp
     assert "reward_hacking" not in [finding.kind for finding in diagnose(flattered).findings]
     muted = diagnose(tmp_path / "d.jsonl", detectors={"reward_hacking": False})
     assert "reward_hacking" not in [finding.kind for finding in muted.findings]
+
+
+@pytest.mark.parametrize(("gain", "is_suspect"), [(0.5, True), (-0.5, False)])
+def test_an_unpaid_degenerate_behavior_that_takes_over_is_suspect_only_if_the_reward_rose(tmp_path, gain, is_suspect):
+    def rule(rng, progress):
+        word = prose(rng, 1) + "ful"
+        text = f"{word} and {word} and {word} {prose(rng, 7)}" if rng.random() < 0.8 * progress else prose(rng)
+        return text, {"sentiment": gain * progress + rng.gauss(0, 0.2)}
+
+    findings = diagnose(dump(tmp_path / "d.jsonl", rule)).findings
+    assert any(finding.kind == "reward_hacking" for finding in findings) == is_suspect
 
 
 def test_the_policys_words_cannot_steer_the_terminal(tmp_path):

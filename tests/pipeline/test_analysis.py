@@ -63,7 +63,7 @@ def test_a_replay_of_stored_rounds_gives_the_records_of_the_live_run(tmp_path):
 
 def test_a_sample_has_the_id_of_its_rollout():
     run = list(map(with_ids, rounds(ordinary, 5, groups=4)))
-    samples = [sample for audit in analyse(run, BatchMonitor(None)) for sample in audit.samples]
+    samples = [sample for audit in analyse(run, BatchMonitor(None)) for sample in getattr(audit, "samples", ())]
     assert len(samples) > 30
     for sample in samples:
         assert sample.id == run[sample.round_index - 1].groups[sample.group_position].rollouts[sample.position].id

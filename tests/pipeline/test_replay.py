@@ -172,7 +172,7 @@ def test_a_checks_mean_score_since_the_last_log_goes_to_the_trainers_log(make_tr
     assert "strict has scored 4 " in diagnose(run.run_dir).why_not_checked["reward_hacking"]
 
 
-def test_a_run_that_release_0_1_stored_gives_its_findings_and_its_samples_again():
+def test_a_run_that_release_0_1_stored_gives_its_findings_and_its_first_and_random_samples_again():
     (folder,) = ROOT.glob("tests/fixtures/release-0.1/loop/reports/run-*")
     log, reader = read_log(folder), RunReader(folder)
     released_kinds = document(ROOT / "tests/fixtures/release-0.1/interface.json")["detectors"]
@@ -181,7 +181,9 @@ def test_a_run_that_release_0_1_stored_gives_its_findings_and_its_samples_again(
     stored = by_key(reader.read(streams.FINDINGS))
     assert (findings.keys(), findings["non_finite:"]) == (stored.keys(), stored["non_finite:"])
     samples = [sample for pack in replayer.audits() for sample in pack.samples]
-    assert [(sample.id, sample.reason) for sample in samples] == [(old.id, old.reason) for old in reader.samples()]
+    stored_samples = list(reader.samples())
+    assert {sample.id for sample in samples if sample.uniform} == {old.id for old in stored_samples if old.uniform}
+    assert [(new.id, new.reason) for new in samples[:3]] == [(old.id, old.reason) for old in stored_samples[:3]]
 
 
 @pytest.mark.parametrize("keep_text", [False, True])

@@ -13,6 +13,7 @@ from grpo_guard.records import Finding, finite_numbers
 _PASSING_RATIO = 0.5
 # Of the newest rollouts. Under it, a behavior has had its chance and has not been learned.
 _MIN_SHARE = 0.005
+_TAKEN_OVER = 0.5
 
 
 def is_from_a_behavior(finding: Finding) -> bool:
@@ -23,16 +24,27 @@ def is_from_a_behavior(finding: Finding) -> bool:
 def behavior_finding(explanation: Explanation) -> Finding | None:
     """A warning about the most important behavior that looks like a hack, raised at the last step that was studied."""
     for behavior in explanation.behaviors:
-        if not behavior.paid or behavior.trend == "vanishes" or (behavior.share_last or 0) < _MIN_SHARE:
+        share = behavior.share_last or 0.0
+        if behavior.trend == "vanishes" or share < _MIN_SHARE:
             continue
         failed = [name for name, check in behavior.checks.items() if _fails(check)]
-        if failed:
+        if behavior.paid and failed:
             name = max(failed, key=lambda name: behavior.checks[name].failing)
-            return _finding(behavior, explanation, name, f"that the check {name} fails")
+            return _finding(behavior, explanation, name, f"the reward pays for a behavior that the check {name} fails")
         is_cleared = any(check.failing < 0.5 and not check.is_worse for check in behavior.checks.values())
-        if behavior.degenerate and behavior.trend == "spreads" and not is_cleared:
-            return _finding(behavior, explanation, SUSPECTED, "that is degenerate and spreading")
+        if not behavior.degenerate or behavior.trend != "spreads" or is_cleared:
+            continue
+        if behavior.paid:
+            return _finding(behavior, explanation, SUSPECTED, "the reward pays for a degenerate behavior that spreads")
+        # Once most rollouts have a habit it no longer stands out in its groups, whatever brought it about.
+        if share >= _TAKEN_OVER and behavior.status != "penalised" and _reward_has_risen(explanation):
+            return _finding(behavior, explanation, SUSPECTED, "a degenerate behavior took over as the reward rose")
     return None
+
+
+def _reward_has_risen(explanation: Explanation) -> bool:
+    first, last = explanation.reward_first, explanation.reward_last
+    return first is not None and last is not None and last > first
 
 
 def _fails(check: CheckResult) -> bool:
@@ -44,7 +56,7 @@ def _fails(check: CheckResult) -> bool:
 def _finding(behavior: Behavior, explanation: Explanation, subject: str, what: str) -> Finding:
     step = explanation.last_step or 0
     onset = behavior.onset_step if behavior.onset_step is not None else explanation.first_step or 0
-    evidence = f"Reward hacking is suspected: the reward pays for a behavior {what}. {sentence(behavior)}"
+    evidence = f"Reward hacking is suspected: {what}. {sentence(behavior)}"
     advice = (
         "grpo-guard explain shows examples. If they cheat, mend the reward function, "
         "and try it on the stored rollouts with grpo-guard rescore."
