@@ -51,8 +51,8 @@ class ReadGroup:
 
     @property
     def size(self) -> int:
-        """In words. Each rollout costs as much as a few more."""
-        return sum(len(reading.text.tokens) + 20 for reading in self.readings)
+        """In words. Each rollout costs as much as a hundred more."""
+        return sum(len(reading.text.tokens) + 100 for reading in self.readings)
 
 
 @dataclass(frozen=True, eq=False)

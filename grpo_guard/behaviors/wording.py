@@ -41,7 +41,7 @@ def share_text(share: float | None) -> str:
         return "n/a"
     if 0 < share < 0.0005:
         return "<0.1%"
-    return f"{share:.1%}" if 0 < share < 0.02 or 0.99 < share < 1 else f"{share:.0%}"
+    return f"{share:.1%}" if 0 < share < 0.05 or 0.99 < share < 1 else f"{share:.0%}"
 
 
 def signed(value: float) -> str:

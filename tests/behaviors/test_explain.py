@@ -65,7 +65,7 @@ def test_an_example_has_the_id_by_which_rollouts_finds_it(flattered):
 
 
 def test_a_sample_estimates_the_shares_of_the_whole_run(flattered):
-    drawn = draw(read_log(flattered), size=30_000)
+    drawn = draw(read_log(flattered), size=100_000)
     assert 100 < len(drawn.read) < 200
     assert sum(placed.weight for placed in drawn.groups) == pytest.approx(300, rel=0.15)
     (behavior,) = explain_groups(drawn.groups, total_rollouts=drawn.total_rollouts).explanation.behaviors

@@ -60,6 +60,7 @@ def test_explain_reads_a_run_folder_with_its_checks(imported):
 
 def test_a_pack_without_text_keeps_the_suspicion_and_none_of_the_words(imported, tmp_path):
     build_pack(imported, tmp_path / "pack", text=False)
+    assert "at step 30, as of" in (tmp_path / "pack/summary.md").read_text()
     assert not any(b"grader has" in path.read_bytes() for path in (tmp_path / "pack").rglob("*.*"))
     assert "reward_hacking" in [finding.kind for finding in diagnose(tmp_path / "pack").findings]
     with pytest.raises(ValueError, match="no text of rollouts"):
@@ -101,9 +102,9 @@ def test_a_failing_study_is_a_fault_and_the_run_goes_on(tmp_path, monkeypatch):
 
 
 def test_the_sample_of_a_long_run_is_bounded_and_sees_a_late_habit(monkeypatch):
-    monkeypatch.setattr(running, "PAST_SIZE", 20_000)
-    monkeypatch.setattr(running, "ROUND_SIZE", 1500)
-    study = running.RunningStudy({}, recent_size=20_000)
+    monkeypatch.setattr(running, "PAST_SIZE", 70_000)
+    monkeypatch.setattr(running, "ROUND_SIZE", 5000)
+    study = running.RunningStudy({}, recent_size=70_000)
     for step, groups in groups_of(lambda rng, progress: flattering(rng, progress > 0.8), steps=200, groups=12):
         made = [[Rollout(sum(scores.values()), scores, completion=text) for text, scores in group] for group in groups]
         study.add(Round(step, step, "train", tuple(Group(tuple(rollouts)) for rollouts in made)))

@@ -52,6 +52,7 @@ def assess(evidence: Evidence, terms: Terms) -> Assessment:
 
 def summary_file(assessment: Assessment, evidence: Evidence, terms: Terms) -> bytes:
     summary = format1.summary_file(assessment, evidence, terms)
+    summary = summary.replace(b" of 0, as of ", b", as of ", 1)  # an imported run may have no planned length
     return summary + _TEXT_HELD.encode() if terms.text else summary
 
 
