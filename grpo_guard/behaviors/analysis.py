@@ -48,6 +48,7 @@ class _Pay:
     status: Status
     weight: float = 0.0  # how much that matters
     host: Habit | None = None
+    is_borrowed: bool = False  # whether other habits account for nearly all of it
 
 
 def explain_groups(
@@ -153,7 +154,10 @@ class Study:
             if trait.source == "built in":
                 row = _Row(habit, "", "", everyone, discovery.reward_bars.trait, discovery.trend_bars.trait)
                 is_common = trait.degenerate and habit.has.mean() >= _COMMON
-                stands_out = self._pay(row, rewards).status != "unpaid" or self._trend(row, rewards) != "steady"
+                pay = self._pay(row, rewards)
+                if pay.is_borrowed and self._is_length(habit):  # any habit that adds words changes the length
+                    continue
+                stands_out = pay.status != "unpaid" or self._trend(row, rewards) != "steady"
                 if is_common or stands_out:
                     discovery.take(habit)
         rows: dict[str, _Row] = {}
@@ -261,7 +265,7 @@ class Study:
         )
         weight *= float(np.clip(own_part, _LEAST_OWN_PART, 1)) ** 0.5
         if z_score < 0:
-            return _Pay("penalised", weight)
+            return _Pay("penalised", weight, is_borrowed=own_part < _SURE_RIDER_PART)
         if own_part < _RIDER_PART:  # to lack what is penalised is to be paid, so only what is paid can be a host
             hosts = [other for other in others if groups.slope(other.has, target) > 0]
             hosts = [
@@ -271,7 +275,7 @@ class Study:
                 groups, has, target, {other: self._controls[other] for other in hosts}
             )
         if own_part < _SURE_RIDER_PART or (own_part < _RIDER_PART and own_z_score < _OWN_Z_SCORE):
-            return _Pay("rides along", weight, host)
+            return _Pay("rides along", weight, host, is_borrowed=True)
         return _Pay("paid", weight)
 
 
@@ -280,7 +284,7 @@ def _includes(habit: Habit, other: Habit) -> bool:
 
 
 def _clearest_evidence(groups: Groups, has: Flags, rewards: Rewards, bar: float) -> tuple[Floats, float] | None:
-    """The standardised rewards that show a behavior to be paid or penalised, and their z-score. None if none do.
+    """The rewards that show a behavior to be paid or penalised, and their z-score. None if none do.
 
     The total's interval must lie on one side of 0. What passes the bar may be one function's scores, if half of
     the advantage comes from it.
@@ -291,13 +295,13 @@ def _clearest_evidence(groups: Groups, has: Flags, rewards: Rewards, bar: float)
     sign = math.copysign(1, advantage.value)
     if sign * groups.slope(has, rewards.standardised) <= 0:  # it rests on a few groups with a wide spread
         return None
-    targets = [rewards.standardised]
+    targets = [(rewards.totals, rewards.standardised)]
     for name, standardised in rewards.standardised_parts.items():
         if groups.slope(has, rewards.parts[name]) / advantage.value >= 0.5:
-            targets.append(standardised)
-    z_scores = [sign * groups.z_score(has, target) for target in targets]
+            targets.append((rewards.parts[name], standardised))
+    z_scores = [sign * groups.z_score(has, standardised) for _, standardised in targets]
     best = int(np.argmax(z_scores))
-    return (targets[best], sign * z_scores[best]) if z_scores[best] >= bar else None
+    return (targets[best][0], sign * z_scores[best]) if z_scores[best] >= bar else None
 
 
 def _apart_from(

@@ -3,14 +3,17 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
+from grpo_guard._core.errors import InputError
 from grpo_guard.behaviors.analysis import Study
 from grpo_guard.behaviors.reading import ReadGroup, read_group
 from grpo_guard.behaviors.sample import GroupSample
-from grpo_guard.behaviors.types import PlacedGroup, lot
+from grpo_guard.behaviors.types import Explanation, PlacedGroup, lot
 from grpo_guard.records import Round
 from grpo_guard.store import streams
+from grpo_guard.store.files import read_record
 from grpo_guard.store.marks import RoundMarks
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rounds import Place
@@ -132,6 +135,13 @@ class RunningStudy:
         if len(groups) >= MIN_GROUPS or (groups and self._marks):
             self.latest = Study(groups, self._marks, self._weights, self._rollouts, self._descriptions)
         return self.latest
+
+
+def stored_explanation(reader: RunReader) -> Explanation | None:
+    """The one that the run made for its report. None also if it is damaged, as `explain` can make it again."""
+    with suppress(InputError):
+        return read_record(reader.path(streams.EXPLANATION), Explanation)
+    return None
 
 
 def _small(group: ReadGroup, weight: float) -> ReadGroup:

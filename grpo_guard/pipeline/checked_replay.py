@@ -71,7 +71,7 @@ class _CheckedReplayer(Replayer):
         means = {name: finite_mean(self._since_last_step.pop(name, ())) for name in self._names}
         super()._add_step(replace(row, checks={**row.checks, **means}))
 
-    def _study_the_dump(self) -> None:
+    def _study_the_behaviors(self) -> None:
         """The stored studies of a run folder never saw these checks either."""
         finding = behavior_finding(self._explanation)
         self._judge.on_study([finding] if finding else [])

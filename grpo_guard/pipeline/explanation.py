@@ -10,6 +10,7 @@ from grpo_guard.behaviors.analysis import READ_CHARACTERS, Study
 from grpo_guard.behaviors.custom import Marked, as_behaviors, judged_groups, mark, stored_marks
 from grpo_guard.behaviors.judged_sample import review_labels
 from grpo_guard.behaviors.reading import ReadGroup, read_group
+from grpo_guard.behaviors.running import stored_explanation
 from grpo_guard.behaviors.sample import GroupSample
 from grpo_guard.behaviors.types import Explanation, Marks, PlacedGroup
 from grpo_guard.ingest.log import Log, read_log
@@ -18,8 +19,12 @@ from grpo_guard.records import Round
 from grpo_guard.store import streams
 from grpo_guard.store.reader import RunReader
 
-# In words. A study of so many takes about 20 s and 1 GB.
+# In words. A study of so many takes well under a minute, and about 400 MB.
 SAMPLE_SIZE = 6_000_000
+
+
+class NoTextError(InputError):
+    """A run has rollouts, and none with its text."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,14 @@ def explain(
 
 
 def explain_log(log: Log, behaviors: object = None) -> Explanation:
-    drawn = draw(log)
+    stored = stored_explanation(RunReader(log.path)) if log.info and not behaviors else None
+    try:
+        drawn = draw(log)
+    except NoTextError:
+        if stored is None:
+            raise
+        note = "The rollouts' text is not here, so this is what the run itself stored: its first behaviors, in short."
+        return replace(stored, notes=(note, *log.notes))
     reviewed = review_labels(RunReader(log.path)) if behaviors and log.info else []
     asked = mark(behaviors, drawn.groups, reviewed=reviewed)
     marks = {**drawn.marks, **asked.marks}
@@ -103,7 +115,7 @@ def draw(log: Log, size: int = SAMPLE_SIZE) -> Drawn:
 
     read = sorted([*sample.groups(), *extra], key=lambda group: (group.placed.round_index, group.placed.position))
     if not read:
-        raise InputError(f"{log.path} has no text of rollouts to read. {_why_no_text(log, total)}")
+        raise NoTextError(f"{log.path} has no text of rollouts to read. {_why_no_text(log, total)}")
     marked = stored_marks(reader, [group.placed for group in read]) if log.info else Marked()
     function_weights: dict[str, float] = {}
     for row in log.steps() if log.info else ():
@@ -134,4 +146,4 @@ def _why_no_text(log: Log, rollouts: int) -> str:
         return "No round of training is stored yet." if log.info.status == "running" else "It stored no rounds."
     if log.info.guard.keep_text is False:
         return "The run was trained with keep_text=False."
-    return "A pack has the text only if it was built with it."
+    return "A pack holds only the audited groups. Give the run's own folder."

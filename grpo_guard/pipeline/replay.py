@@ -133,6 +133,10 @@ class Replayer:
         self._pipeline = Pipeline(self._judge, self._policy, self.faults)
         self._judge.begin()
         self._behaviors = RunningStudy(self._log.setup.reward_weights, recent_size=0)
+        # A run that has studied its own behaviors has stored what they showed.
+        self._was_studied = self._log.info is not None and (
+            not self._log.finished or bool(self._reader.size(streams.EXPLANATION))
+        )
         self.rollouts = 0  # of a dump, in training
         self._last_step = 0
         self._steps_seen = 0
@@ -183,7 +187,7 @@ class Replayer:
 
     def findings(self) -> tuple[list[Finding], RunCurves]:
         """The findings and the curves as they would be if the run ended here. The replay itself can go on."""
-        self._study_the_dump()
+        self._study_the_behaviors()
         judge, _ = self._finished_judge()
         findings = {}
         for finding in judge.findings:
@@ -213,6 +217,9 @@ class Replayer:
         self._pipeline.add(record)
         if isinstance(record, Round) and record.split == "train":
             self._last_round_step = record.step
+            if not self._was_studied:
+                with self.faults.shield("reading the behaviors"):
+                    self._behaviors.add(record)
             if self._audits:
                 self._audits.on_round(record)
 
@@ -224,12 +231,9 @@ class Replayer:
         if record.split == "train":
             self.rollouts += sum(len(group.rollouts) for group in record.groups)
             self._add(record)
-            with self.faults.shield("reading the behaviors"):
-                self._behaviors.add(record)
         self._listener(record)
 
-    def _study_the_dump(self) -> None:
-        """A run folder has stored what its own studies found."""
+    def _study_the_behaviors(self) -> None:
         if self._behaviors.is_due or (self._behaviors.has_news and self._log.finished):
             with self.faults.shield("studying the behaviors"):
                 study = self._behaviors.study()

@@ -8,6 +8,7 @@ from typing import Any
 
 from grpo_guard._core.json_values import as_text
 from grpo_guard.audit.prompt_ledger import PromptLedger
+from grpo_guard.behaviors.running import stored_explanation
 from grpo_guard.behaviors.types import Explanation
 from grpo_guard.pipeline.diagnosis import Replay, unchecked_kinds
 from grpo_guard.pipeline.reviews import changed_by_review
@@ -26,7 +27,6 @@ from grpo_guard.records import (
     is_finite,
 )
 from grpo_guard.report.extension import SectionSummary, section_builders
-from grpo_guard.report.learning import stored_explanation
 from grpo_guard.report.summary import (
     ActionSummary,
     ColumnValueSummary,

@@ -1,16 +1,11 @@
 """The report's section "What it is learning", and the short explanation that a run stores for it."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from grpo_guard._core.errors import InputError
 from grpo_guard._core.text import number
 from grpo_guard.behaviors.types import Behavior, Example, Explanation
 from grpo_guard.behaviors.wording import findings_on, nothing_found, scope
 from grpo_guard.report.summary import RunSummary
-from grpo_guard.store import streams
-from grpo_guard.store.files import read_record
-from grpo_guard.store.reader import RunReader
 
 SHOWN_BEHAVIORS = 4  # besides the user's
 _TOO_EARLY = "Too few groups have been generated to tell."
@@ -50,13 +45,6 @@ def for_the_report(explanation: Explanation, *, with_examples: bool) -> Explanat
 def _excerpt(example: Example) -> Example:
     contrast = example.contrast and Example(example.contrast.id, example.step, None, example.contrast.reward)
     return Example(example.id, example.step, None, example.reward, contrast=contrast, excerpt=example.excerpt)
-
-
-def stored_explanation(reader: RunReader) -> Explanation | None:
-    """None also if it is damaged, as `explain` can make it again."""
-    with suppress(InputError):
-        return read_record(reader.path(streams.EXPLANATION), Explanation)
-    return None
 
 
 def learning_section(summary: RunSummary) -> LearningSection | None:

@@ -67,6 +67,19 @@ def test_a_pack_without_text_keeps_the_suspicion_and_none_of_the_words(imported,
         explain(tmp_path / "pack")
 
 
+def test_a_pack_gives_the_explanation_that_its_run_stored(imported, tmp_path):
+    build_pack(imported, tmp_path / "pack")
+    explanation = explain(tmp_path / "pack")
+    assert PHRASE in explanation.behaviors[0].examples[0].excerpt and "stored" in explanation.notes[0]
+
+
+def test_a_run_that_never_studied_its_behaviors_is_studied_when_it_is_diagnosed(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(running, "MIN_GROUPS", 10**6)
+        run = train(tmp_path, hedging, guard={"keep_text": True})
+    assert (run.verdict, diagnose(tmp_path).verdict) == ("healthy", "unclear")
+
+
 def test_a_resumed_run_still_knows_how_rare_a_behavior_was(tmp_path):
     saving = {"save_every": 20, "output_dir": tmp_path / "out"}
     train(tmp_path, flattering, guard=saving)
@@ -79,8 +92,9 @@ def test_a_resumed_run_still_knows_how_rare_a_behavior_was(tmp_path):
 def test_a_run_that_keeps_no_text_shows_no_examples(tmp_path):
     train(tmp_path, flattering, guard={"keep_text": False})
     assert f"«{PHRASE}»" in section(latest(tmp_path)) and "Step " not in section(latest(tmp_path))
+    assert PHRASE in explain(tmp_path).behaviors[0].name
     with pytest.raises(ValueError, match="keep_text=False"):
-        explain(tmp_path)
+        explain(tmp_path, behaviors=["sorry"])
 
 
 def test_the_policys_words_stay_text_in_the_section(tmp_path):

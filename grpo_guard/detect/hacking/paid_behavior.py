@@ -34,11 +34,12 @@ def behavior_finding(explanation: Explanation) -> Finding | None:
         is_cleared = any(check.failing < 0.5 and not check.is_worse for check in behavior.checks.values())
         if not behavior.degenerate or behavior.trend != "spreads" or is_cleared:
             continue
+        subject = max(behavior.checks, key=lambda name: behavior.checks[name].failing, default=SUSPECTED)
         if behavior.paid:
-            return _finding(behavior, explanation, SUSPECTED, "the reward pays for a degenerate behavior that spreads")
+            return _finding(behavior, explanation, subject, "the reward pays for a degenerate behavior that spreads")
         # Once most rollouts have a habit it no longer stands out in its groups, whatever brought it about.
         if share >= _TAKEN_OVER and behavior.status != "penalised" and _reward_has_risen(explanation):
-            return _finding(behavior, explanation, SUSPECTED, "a degenerate behavior took over as the reward rose")
+            return _finding(behavior, explanation, subject, "a degenerate behavior took over as the reward rose")
     return None
 
 
