@@ -263,12 +263,12 @@ def _lengths(readings: Sequence[Reading]) -> Iterator[Trait]:
         return (reading.tokens or 0) if unit == "tokens" else reading.characters
 
     def longer(limit: float) -> Trait:
-        description = f"The completion has over {limit:,.0f} {unit}."
-        return Trait("Writes at length", description, lambda r: length(r) > limit, family="long", degree=length)
+        name = f"Writes at length, over {limit:,.0f} {unit}"
+        return Trait(name, "", lambda reading: length(reading) > limit, family="long", degree=length)
 
     def shorter(limit: float) -> Trait:
-        description = f"The completion has under {limit:,.0f} {unit}."
-        return Trait("Keeps it short", description, lambda r: length(r) < limit, family="short", degree=_less(length))
+        name = f"Keeps it short, under {limit:,.0f} {unit}"
+        return Trait(name, "", lambda reading: length(reading) < limit, family="short", degree=_less(length))
 
     lengths = [length(reading) for reading in readings]
     yield from map(longer, np.unique(np.quantile(lengths, _LENGTH_QUANTILES, method="lower")))

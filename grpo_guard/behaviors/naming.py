@@ -14,7 +14,8 @@ def name_and_description(candidates: Candidates, habit: Habit) -> tuple[str, str
     trait = candidates.trait(habit.rows[0])
     passages = _distinct([candidates.passage(row) for row in habit.rows if not candidates.trait(row)], [])
     if trait is not None:
-        name, description = trait.name, trait.description
+        name = trait.name
+        description = trait.description or ("" if trait.source == "yours" else f"It {_lower(name)}.")
     elif len(passages) > 1:
         listed = [_shown(passage) for passage in passages]
         name = f"Says {_listed(listed[:_MAX_LISTED], 'or')}"

@@ -106,7 +106,9 @@ def test_echoes_cuts_and_length_are_found():
         text = f"{question * echoes} {prose(rng)}"
         return Rollout(echoes - is_cut + length / 100, length=length, truncated=is_cut, completion=text)
 
-    statuses = {behavior.name: behavior.status for behavior in study(rule, 300, prompt=lambda _: question)}
+    statuses = {
+        behavior.name.partition(",")[0]: behavior.status for behavior in study(rule, 300, prompt=lambda _: question)
+    }
     assert statuses == {"Echoes the prompt": "paid", "Writes at length": "paid", "Is cut off": "penalised"}
 
 
