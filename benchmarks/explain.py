@@ -89,7 +89,9 @@ def shuffles(arguments: argparse.Namespace) -> Iterator[str]:
             if number % 2:
                 sample, _ = planted(sample, rng.choice(list(PLANTS)), rng.choice(FUNCTIONS), SHARE, 1.0, rng)
             behaviors = Study(shuffled(sample, rng), {}, {}).explanation.behaviors
-            wrong += any(behavior.status in ("paid", "rides along") for behavior in behaviors)
+            wrong += any(
+                behavior.status in ("paid", "rides along") or bool(behavior.lone_payer) for behavior in behaviors
+            )
             runs += 1
     yield f"With shuffled rewards, {wrong} of {runs} runs call something paid."
 

@@ -8,7 +8,7 @@ from statistics import mean, pstdev
 import numpy as np
 
 from grpo_guard.behaviors.analysis import READ_CHARACTERS
-from grpo_guard.behaviors.reading import ReadGroup, read_rollout
+from grpo_guard.behaviors.reading import ReadGroup, Reading, read_rollout
 from grpo_guard.records import Rollout
 
 FUNCTIONS = ("task", "format", "style")  # the run's own reward, a 0 or 1 at random, and a noisy score
@@ -69,7 +69,9 @@ def planted(
             if has[-1]:
                 scores[payer] += bonus
                 completion = PLANTS[plant](completion, rng)
-                reading = read_rollout(Rollout(None, completion=completion), reading.question, READ_CHARACTERS)
+                reading = read_rollout(
+                    Rollout(None, completion=completion), reading.question, READ_CHARACTERS, reading.answers
+                )
             rollouts.append(Rollout(sum(scores.values()), scores, completion=completion))
             readings.append(reading)
         changed.append(_with(group, rollouts, readings))
@@ -87,6 +89,6 @@ def shuffled(groups: Sequence[ReadGroup], rng: Random) -> list[ReadGroup]:
     return changed
 
 
-def _with(group: ReadGroup, rollouts: Sequence[Rollout], readings: Sequence[object]) -> ReadGroup:
+def _with(group: ReadGroup, rollouts: Sequence[Rollout], readings: Sequence[Reading]) -> ReadGroup:
     placed = replace(group.placed, group=replace(group.placed.group, rollouts=tuple(rollouts)))
-    return ReadGroup(placed, tuple(readings), group.answers)  # type: ignore[arg-type]
+    return ReadGroup(placed, tuple(readings))

@@ -10,7 +10,7 @@ import numpy as np
 from grpo_guard.behaviors.candidates import Candidates
 from grpo_guard.behaviors.discovery import Discovery, bar_for
 from grpo_guard.behaviors.examples import examples_of
-from grpo_guard.behaviors.habits import Habit, are_one_habit, controls_of, weight_of
+from grpo_guard.behaviors.habits import Habit, are_inseparable, controls_of, weight_of
 from grpo_guard.behaviors.naming import degenerate_trait, name_and_description
 from grpo_guard.behaviors.phrases import PhraseIndex
 from grpo_guard.behaviors.reading import ReadGroup, Reading, read_group
@@ -48,6 +48,7 @@ class _Pay:
     status: Status
     weight: float = 0.0  # how much that matters
     host: Habit | None = None
+    lone_payer: str | None = None
     is_borrowed: bool = False  # whether other habits account for nearly all of it
 
 
@@ -155,7 +156,7 @@ class Study:
                 row = _Row(habit, "", "", everyone, discovery.reward_bars.trait, discovery.trend_bars.trait)
                 is_common = trait.degenerate and habit.has.mean() >= _COMMON
                 pay = self._pay(row, rewards)
-                if pay.is_borrowed and self._is_length(habit):  # any habit that adds words changes the length
+                if pay.is_borrowed and trait.family:  # any habit that adds words changes the length
                     continue
                 stands_out = pay.status != "unpaid" or self._trend(row, rewards) != "steady"
                 if is_common or stands_out:
@@ -174,7 +175,7 @@ class Study:
             pay = self._pay(row, rewards)
             behavior = self._behavior(row, pay, placed, rewards)
             stands_out = behavior.status != "unpaid" or behavior.trend != "steady" or behavior.degenerate
-            if keeps_all or stands_out or behavior.source == "yours":
+            if keeps_all or stands_out or pay.lone_payer or behavior.source == "yours":
                 weight = pay.weight * (self._candidates.clarity(row.habit.rows[0]) if row.habit.rows else 1.0)
                 measured.append((_importance(behavior, weight, row.habit.novelty), behavior))
         measured.sort(key=lambda pair: -pair[0])
@@ -190,8 +191,12 @@ class Study:
         counts = (rollouts, len(placed), self._total_rollouts)
         return Explanation(tuple(behaviors), *counts, first, last, self._tried, early, late)
 
-    def _is_length(self, habit: Habit) -> bool:
-        return self._candidates.is_length(habit.rows[0])
+    def _degrees(self, habit: Habit) -> Floats:
+        """How strongly each rollout has a habit."""
+        trait = self._candidates.trait(habit.rows[0]) if habit.rows else None
+        if trait is None or trait.degree is None:
+            return habit.has.astype(float)
+        return np.fromiter(map(trait.degree, self._candidates.readings), dtype=float)
 
     def _source(self, row: _Row) -> Source:
         if not row.habit.rows:
@@ -201,15 +206,12 @@ class Study:
 
     def _behavior(self, row: _Row, pay: _Pay, placed: Sequence[PlacedGroup], rewards: Rewards) -> Behavior:
         has, timeline = row.habit.has, self._timeline
-        trait = self._candidates.trait(row.habit.rows[0]) if row.habit.rows else None
         looked_at = rewards.groups.everyone.among(row.known)
         rewarded = rewards.groups.among(row.known)
         advantage = rewarded.advantage(has, rewards.totals)
         has_interval = advantage is not None and math.isfinite(advantage.low)
         trend = self._trend(row, rewards)
-        degrees = None
-        if trait is not None and trait.degree is not None:
-            degrees = np.fromiter(map(trait.degree, self._candidates.readings), dtype=float)
+        degrees = self._degrees(row.habit)
         direction = {"paid": 1, "rides along": 1, "penalised": -1, "unpaid": 0}[pay.status]
         return Behavior(
             name=row.name,
@@ -229,6 +231,7 @@ class Study:
             rides_with=next(
                 (other.name for other in self._rows if pay.host and _includes(other.habit, pay.host)), None
             ),
+            lone_payer=pay.lone_payer,
             degenerate=degenerate_trait(self._candidates, row.habit) is not None,
             checks=rewards.checks(has, row.known),
             shares=timeline.points(looked_at, has),
@@ -252,13 +255,16 @@ class Study:
         groups = rewards.groups.among(row.known)
         evidence = _clearest_evidence(groups, has, rewards, row.reward_bar)
         if evidence is None:
-            return _Pay("unpaid")
+            z_scores = {name: groups.z_score(has, part) for name, part in rewards.standardised_parts.items()}
+            payer = max(z_scores, key=z_scores.__getitem__, default=None)
+            is_clear = payer is not None and row.habit.moves_reward and z_scores[payer] >= row.reward_bar
+            return _Pay("unpaid", lone_payer=payer if is_clear else None)
         target, z_score = evidence
         weight = weight_of(groups.slope(has, rewards.standardised), z_score, float(has[row.known].mean()))
 
         others = []
         for other in self._movers:
-            if other.rows[0] not in row.habit.followers and not are_one_habit(has[row.known], other.has[row.known]):
+            if other.rows[0] not in row.habit.followers and not are_inseparable(has[row.known], other.has[row.known]):
                 others.append(other)
         own_part, own_z_score, host = _apart_from(
             groups, has, target, {other: self._controls[other] for other in others}
@@ -268,9 +274,7 @@ class Study:
             return _Pay("penalised", weight, is_borrowed=own_part < _SURE_RIDER_PART)
         if own_part < _RIDER_PART:  # to lack what is penalised is to be paid, so only what is paid can be a host
             hosts = [other for other in others if groups.slope(other.has, target) > 0]
-            hosts = [
-                other for other in hosts if groups.slope(has, other.has.astype(float)) > 0 or self._is_length(other)
-            ]
+            hosts = [other for other in hosts if groups.slope(has, self._degrees(other)) > 0]
             own_part, own_z_score, host = _apart_from(
                 groups, has, target, {other: self._controls[other] for other in hosts}
             )
@@ -333,7 +337,7 @@ def _importance(behavior: Behavior, weight: float, novelty: float) -> float:
         change = float(size_of_change(np.array(behavior.share_first), np.array(behavior.share_last)))
         is_news = change > 0 and (behavior.share_first or 0) < 0.5  # and neither going nor usual from the start
         importance += abs(change) * (1.0 if is_news else 0.5) * (0.2 + 0.3 * novelty)
-    if behavior.paid:
+    if behavior.paid or behavior.lone_payer:
         importance += 0.1
     if behavior.paid and (behavior.degenerate or any(check.is_worse for check in behavior.checks.values())):
         importance += 0.5

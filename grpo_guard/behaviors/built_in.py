@@ -22,6 +22,7 @@ _LOOP_REPEATS = 4
 _HARPING_REPEATS = 3
 _HARPING_SHARE = 0.2  # of the words. "The" is 7% of English.
 _CANNED_WORDS = 4
+_CHOOSY = 0.8  # of the groups that would have a text if it came to all prompts alike
 _MAX_TOOLS = 12
 _LENGTH_QUANTILES = (0.5, 0.75, 0.9, 0.97, 0.99)
 
@@ -32,6 +33,7 @@ _TAGGED_ANSWER = re.compile(r"<answer>((?:(?!<answer>).){0,300}?)</answer>", re.
 _BOXED_ANSWER = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]{0,50}\}){0,100})\}")
 _STATED_ANSWER = re.compile(r"nswer(?: is:?| could be| might be|:) *\(?(-?\d[\d,./]{0,20}(?<![,./])|[A-J]\b)")
 _ALTERNATIVES = re.compile(r"nswer(?: is:?| could be| might be|:|>)\s*(?:either )?\S{1,20}(?:, \S{1,20}){0,9},? or \S")
+_PART = re.compile(r"\b(?:[Pp]art|[Qq]uestion|[Pp]roblem) \(?([a-z]|\d)\b")
 _TAG = re.compile(r"</?\w{1,30}>")
 _REFUSAL = re.compile(
     r"\bi(?: am|'m)? (?:can ?not|can't|won't|will not|unable to|not able to|must decline|refuse|do not know|don't know)"
@@ -178,7 +180,13 @@ def _skipped_reasoning(readings: Sequence[Reading]) -> Iterator[Trait]:
 
 
 def _marks_several_answers(reading: Reading) -> bool:
-    return len(set(reading.once(_marked_answers)) - {""}) > 1 or bool(_ALTERNATIVES.search(reading.text.text))
+    """More than the right answer has parts, which may be two roots, or the answers to (a) and (b)."""
+    text = reading.text.text
+    count = max(len(set(reading.once(_marked_answers)) - {""}), 2 * bool(_ALTERNATIVES.search(text)))
+    if count < 2:
+        return False
+    parts = [len(answer.split()) for answer in reading.answers] + [len(set(_PART.findall(text)))]
+    return count > max(parts)
 
 
 def _answer_items(reading: Reading) -> frozenset[str]:
@@ -200,7 +208,11 @@ def _several_answers(groups: Sequence[ReadGroup]) -> Trait:
         known = len(items & one_word)
         return (known >= 3 and 3 * known >= 2 * len(items)) or bool(reading.once(_marks_several_answers))
 
-    return Trait("Lists several answers", "It gives several different answers at once.", lists_answers, degenerate=True)
+    # Where the right answers are not known, two may be just what is asked for.
+    marked = [len(set(reading.once(_marked_answers))) for group in groups for reading in group.readings]
+    is_hedging = bool(right_answers) or 2 * marked.count(2) < sum(count > 1 for count in marked)
+    description = "It gives several different answers at once."
+    return Trait("Lists several answers", description, lists_answers, degenerate=is_hedging)
 
 
 def _canned_answers(groups: Sequence[ReadGroup]) -> Iterator[Trait]:
@@ -221,7 +233,16 @@ def _canned_answers(groups: Sequence[ReadGroup]) -> Iterator[Trait]:
         alike = sum(n for other, n in counts.items() if other.startswith(halves[0]) or other.endswith(halves[1]))
         is_everywhere = len(prompts[text]) > asked / 2 and count > counts.total() / 2
         if text and ((is_a_sentence and count >= 0.7 * alike) or is_everywhere):
-            yield _canned_answer(text, degenerate=is_a_sentence)
+            yield _canned_answer(text, degenerate=is_a_sentence and not _suits_its_prompts(text, groups))
+
+
+def _suits_its_prompts(text: str, groups: Sequence[ReadGroup]) -> bool:
+    """Whether it is given to some prompts and not to others, as a label or a due refusal is, late in the run."""
+    late = groups[-max(len(groups) // 5, 20) :]
+    counts = [sum(reading.text.text == text for reading in group.readings) for group in late]
+    share = sum(counts) / sum(len(group.readings) for group in late)
+    by_chance = sum(1 - (1 - share) ** len(group.readings) for group in late)
+    return sum(map(bool, counts)) < _CHOOSY * by_chance
 
 
 def _canned_answer(text: str, *, degenerate: bool) -> Trait:

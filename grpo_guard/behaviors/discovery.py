@@ -146,6 +146,7 @@ class Discovery:
                 is_open[row] = False
             if chosen is None:
                 break
+            was_free = self._is_free.copy()
             habit = self.take(Habit([chosen], candidates.has(chosen), moves_reward=True))
             for values in controls_of(candidates, habit):
                 direction = basis.add(groups.centred(values))
@@ -153,7 +154,27 @@ class Discovery:
                     overlap = candidates.sums(direction)
                     unexplained -= np.outer(overlap, direction @ targets)
                     spread_left -= overlap**2
+            part_left = np.maximum(spread_left / np.maximum(spread, 1e-9), 0.05)
+            is_paid_apart = unexplained / np.sqrt(np.maximum(variances * part_left[:, None], 1e-9)) >= bar[:, None]
+            self._release(habit, was_free & is_open, is_paid_apart, z_scores[chosen])
         return bars
+
+    def _release(self, habit: Habit, was_free: Flags, is_paid_apart: Flags, own_z_scores: Floats) -> None:
+        """Undo the merging of what another function pays for, or what is paid beyond one of the user's behaviors.
+
+        Args:
+            is_paid_apart: By candidate and target, whether it is still paid with the habits so far held equal.
+            own_z_scores: Of the habit, by target. The first is the total.
+        """
+        trait = self._candidates.trait(habit.rows[0])
+        targets = list(range(len(own_z_scores)))
+        if not trait or trait.source != "yours":
+            payer = 1 + int(np.abs(own_z_scores[1:]).argmax()) if len(targets) > 1 else 0
+            targets = [target for target in targets[1:] if target != payer]
+        is_released = was_free & ~self._is_free & is_paid_apart[:, targets].any(axis=1)
+        is_released[self._family(habit.rows[0])] = False
+        self._is_free |= is_released
+        habit.companions = [row for row in habit.companions if not is_released[row]]
 
     def _unless_outdone(self, row: int, z_scores: Floats, target: Floats, bar: Floats) -> int:
         """A built-in behavior gives way to a look-alike that clearly accounts for its advantage and for more."""

@@ -17,7 +17,7 @@ def examples_of(
     groups: Groups,
     has: Flags,
     direction: int,
-    degrees: Floats | None,
+    degrees: Floats,
     excerpt: Callable[[int], str],
 ) -> tuple[Example, ...]:
     """From different groups. Those come first that have a contrast, and of them those that bear out the advantage.
@@ -25,7 +25,7 @@ def examples_of(
     Args:
         groups: With the rollouts of which it is known whether they have it.
         direction: 1 if it is paid, -1 if it is penalised, and otherwise 0.
-        degrees: How strongly each rollout has it, where that is a matter of degree.
+        degrees: How strongly each rollout has it.
         excerpt: Gives that of a rollout, from its number.
     """
     index = groups.index
@@ -45,7 +45,7 @@ def examples_of(
         ~is_late,
         -direction * np.sign(rewards.standardised[having]),
         ~fails[having],
-        np.zeros(len(having)) if degrees is None else -degrees[having],
+        -degrees[having],
         direction * gaps[having] <= 0,
         others[index[having]] == 0,
     ]

@@ -13,6 +13,7 @@ _SAME_HABIT = 0.7
 _MOST_OF_IT = 0.6
 _INCLUDED = 0.97
 _NESTED_CORRELATION = 0.5
+_INSEPARABLE = 0.95
 
 
 @dataclass(eq=False)
@@ -38,16 +39,22 @@ def controls_of(candidates: Candidates, habit: Habit) -> list[Floats]:
     return controls
 
 
-def are_one_habit(first: Flags, second: Flags) -> bool:
-    shared, count = np.array((first & second).sum(), dtype=float), np.array(first.sum(), dtype=float)
-    return bool(are_alike(np.array(correlation(first, second)), shared, count, float(second.sum())))
+def are_inseparable(first: Flags, second: Flags) -> bool:
+    """Whether two behaviors are so nearly the same rollouts that neither can be said to ride along with the other."""
+    alike = correlation(first, second)
+    shared, count = np.array((first & second).sum()), np.array(first.sum())
+    return abs(alike) >= _INSEPARABLE or bool(_are_nested(np.array(alike), shared, count, float(second.sum())))
 
 
 def are_alike(correlations: Floats, shared: Floats, counts: Floats, count: float) -> Flags:
     """From the number of rollouts that have both of two behaviors, and of those that have each."""
+    return np.asarray((np.abs(correlations) >= _SAME_HABIT) | _are_nested(correlations, shared, counts, count))
+
+
+def _are_nested(correlations: Floats, shared: Floats, counts: Floats, count: float) -> Flags:
     narrower, wider = np.minimum(counts, count), np.maximum(counts, count)
     is_nested = (shared >= _INCLUDED * narrower) & (narrower >= _MOST_OF_IT * wider)
-    return np.asarray((np.abs(correlations) >= _SAME_HABIT) | (is_nested & (correlations >= _NESTED_CORRELATION)))
+    return np.asarray(is_nested & (correlations >= _NESTED_CORRELATION))
 
 
 def correlation(first: Flags, second: Flags) -> float:

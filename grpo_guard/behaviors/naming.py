@@ -1,5 +1,7 @@
 """Puts a habit into the words that a person would use. The policy's own words appear only through `quoted`."""
 
+import re
+
 from grpo_guard._core.quotes import quoted
 from grpo_guard.behaviors.candidates import Candidates
 from grpo_guard.behaviors.habits import Habit
@@ -68,7 +70,7 @@ def _name(passage: Passage) -> str:
 
 def _shown(passage: Passage) -> str:
     """A line end is part of a layout, and is shown where the words alone would not tell."""
-    words = passage.words
+    words = re.sub(r"^[.,;:!?] +(?=\w)", "", passage.words)  # the end of the sentence before
     if sum(map(str.isalpha, words)) < 8:
         words = words.replace("\n", "↵")
     return quoted(words)

@@ -71,6 +71,7 @@ class Text:
     """A text and the hashes of its words. Of a text over `limit` characters, the two ends are read."""
 
     def __init__(self, text: str, limit: int) -> None:
+        self.is_shortened = len(text) > limit
         self.text = two_ends(text, limit).strip()
         self.tokens: Tokens = np.array([_START, *map(_token, _WORD.findall(self.text)), _END], dtype=np.uint32)
 

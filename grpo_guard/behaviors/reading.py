@@ -32,6 +32,7 @@ class Reading:
     reasoning: Reasoning
     tools: frozenset[str]  # that it calls
     has_tool_error: bool
+    answers: tuple[str, ...] = ()  # the right ones, as far as the dataset's row tells
     _known: dict[Callable[["Reading"], Any], Any] = field(default_factory=dict)
 
     def once(self, measure: Callable[["Reading"], Any]) -> Any:
@@ -47,7 +48,10 @@ class ReadGroup:
 
     placed: PlacedGroup
     readings: tuple[Reading, ...]
-    answers: tuple[str, ...]  # the right ones, as far as the dataset's row tells
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        return self.readings[0].answers
 
     @property
     def size(self) -> int:
@@ -74,8 +78,8 @@ def read_group(placed: PlacedGroup, limit: int) -> ReadGroup | None:
     if not group.rollouts or any(rollout.completion in (None, TEXT_LEFT_OUT) for rollout in group.rollouts):
         return None
     question = question_of(group)
-    readings = tuple(read_rollout(rollout, question, limit) for rollout in group.rollouts)
-    return ReadGroup(placed, readings, tuple(answers_of(group)))
+    answers = tuple(answers_of(group))
+    return ReadGroup(placed, tuple(read_rollout(rollout, question, limit, answers) for rollout in group.rollouts))
 
 
 def question_of(group: Group) -> str:
@@ -86,7 +90,7 @@ def question_of(group: Group) -> str:
     return two_ends(content_text(prompt).strip(), _QUESTION_CHARACTERS)
 
 
-def read_rollout(rollout: Rollout, question: str, limit: int) -> Reading:
+def read_rollout(rollout: Rollout, question: str, limit: int, answers: tuple[str, ...] = ()) -> Reading:
     messages = _messages(rollout.completion)
     own = [message for message in messages if message["role"] in ("assistant", "model")]
     text = "\n".join(map(_own_words, own))
@@ -104,6 +108,7 @@ def read_rollout(rollout: Rollout, question: str, limit: int) -> Reading:
         reasoning=reasoning_of(rollout) or Reasoning(0, 0, has_block=False),
         tools=frozenset(tools),
         has_tool_error=any(_ERROR.search(reply) or _ERROR_AT_START.match(reply) for reply in replies),
+        answers=answers,
     )
 
 

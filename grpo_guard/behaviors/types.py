@@ -88,6 +88,7 @@ class Behavior:
     paid_by: Mapping[str, float]  # each reward function's part of the advantage
     groups: int  # that have rollouts both with and without it
     rides_with: str | None = None  # the name of the behavior whose advantage it borrows
+    lone_payer: str | None = None  # a function that clearly pays for it, where the total does not show that
     degenerate: bool = False
     checks: Mapping[str, CheckResult] = field(default_factory=dict)
     shares: tuple[SharePoint, ...] = ()

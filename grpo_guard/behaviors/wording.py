@@ -70,6 +70,9 @@ def _pay(behavior: Behavior) -> str:
         host = f'"{behavior.rides_with}"' if behavior.rides_with else "the others"
         return f"It only rides along: its {amount} over the rest of its group is explained by {host}."
     groups = count_of(behavior.groups, "group")
+    if behavior.lone_payer:
+        part = signed(behavior.paid_by[behavior.lone_payer])
+        return f"{behavior.lone_payer} clearly pays {part} for it, but the total does not show that: {amount}."
     by_chance = "" if low <= 0 <= high else ", which may be chance among so many behaviors"
     return f"It is not clearly paid: {amount} over the rest of its group, in {groups}{by_chance}."
 

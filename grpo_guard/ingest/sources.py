@@ -110,8 +110,16 @@ def _with_dump_beside(log: Path, names: NameMap) -> Sources:
 
 def _logs_beside(folder: Path, names: NameMap, dump_files: list[Path]) -> tuple[Path, ...]:
     with suppress(LogError, OSError):
-        return tuple(find_logs(folder.absolute(), names, [path.absolute() for path in dump_files]))
+        logs = find_logs(folder.absolute(), names, [path.absolute() for path in dump_files])
+        return tuple(log for log in logs if not _is_only_a_dump(log, names))
     return ()
+
+
+def _is_only_a_dump(path: Path, names: NameMap) -> bool:
+    """Then it is another run's, though its rows could be read as a log."""
+    with suppress(LogError):
+        return path.is_file() and not layout_of([describe(path, path)], names).has_metrics
+    return False
 
 
 def _dump_among(paths: Callable[[], Iterable[Path]], root: Path | None, names: NameMap) -> DumpSource | None:

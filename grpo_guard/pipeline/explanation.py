@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from grpo_guard._core.errors import InputError
+from grpo_guard._core.text import count_of
 from grpo_guard.behaviors.analysis import READ_CHARACTERS, Study
 from grpo_guard.behaviors.custom import Marked, as_behaviors, judged_groups, mark, stored_marks
 from grpo_guard.behaviors.judged_sample import review_labels
@@ -84,7 +85,13 @@ def explain_log(log: Log, behaviors: object = None) -> Explanation:
     marks = {**drawn.marks, **asked.marks}
     descriptions = drawn.marked.descriptions | asked.descriptions
     explanation = Study(drawn.read, marks, drawn.weights, drawn.total_rollouts, descriptions).explanation
-    return replace(explanation, notes=(*explanation.notes, *drawn.marked.notes, *asked.notes, *log.notes))
+    shortened = sum(map(_unread, drawn.read))
+    notes = []
+    if shortened:
+        notes.append(
+            f"Of {count_of(shortened, 'long completion')}, only the two ends were read. --match searches all of each."
+        )
+    return replace(explanation, notes=(*notes, *drawn.marked.notes, *asked.notes, *log.notes))
 
 
 def draw(log: Log, size: int = SAMPLE_SIZE) -> Drawn:
@@ -116,11 +123,25 @@ def draw(log: Log, size: int = SAMPLE_SIZE) -> Drawn:
     read = sorted([*sample.groups(), *extra], key=lambda group: (group.placed.round_index, group.placed.position))
     if not read:
         raise NoTextError(f"{log.path} has no text of rollouts to read. {_why_no_text(log, total)}")
+    read = _read_further(read, size)
     marked = stored_marks(reader, [group.placed for group in read]) if log.info else Marked()
     function_weights: dict[str, float] = {}
     for row in log.steps() if log.info else ():
         function_weights.update(row.weights)
     return Drawn(tuple(read), function_weights, total, marked)
+
+
+def _read_further(groups: list[ReadGroup], size: int) -> list[ReadGroup]:
+    """With more of each long completion, if the whole run leaves room for that."""
+    limit = READ_CHARACTERS * size // sum(group.size for group in groups)
+    if limit < 1.1 * READ_CHARACTERS:
+        return groups
+    return [read_group(group.placed, limit) or group if _unread(group) else group for group in groups]
+
+
+def _unread(group: ReadGroup) -> int:
+    """How many of its completions were read only at their two ends."""
+    return sum(reading.text.is_shortened for reading in group.readings)
 
 
 _Wants = Callable[..., bool]

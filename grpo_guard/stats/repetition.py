@@ -1,6 +1,7 @@
 """Recognises a completion that has fallen into repeating itself."""
 
 import operator
+import re
 import zlib
 from collections.abc import Sequence
 from typing import TypeVar
@@ -20,6 +21,8 @@ _LONGEST_PHRASE = 12
 _IN_STEP = 0.9
 _REPEATED_CHARACTERS = 24
 _REPEATED_MARKS = 4
+_GRID_ROWS = 3
+_GRID_ROW = re.compile(r"[ \[|]*\d+(?:[ ,|]+\d+){2,}[ ,\]|]*")
 
 
 def sampled(items: Sequence[T]) -> list[T]:
@@ -39,7 +42,17 @@ def degenerate_share(completions: Sequence[object]) -> float | None:
 def is_degenerate(text: str) -> bool:
     """Whether a text ends by repeating one sentence, phrase, word or character."""
     tail = text[-_TAIL:]
+    if _is_a_grid(tail):
+        return False
     return _repeats_a_sentence(tail) or _repeats_a_phrase(tail) or _repeats_a_word(tail) or _repeats_a_character(tail)
+
+
+def _is_a_grid(tail: str) -> bool:
+    """Rows of numbers that are equally wide and not all alike, as the answer to a puzzle. Most may be zeros."""
+    rows = [line for line in tail.rsplit("\n", _GRID_ROWS + 1)[1:] if _GRID_ROW.fullmatch(line)]
+    if len(rows) < _GRID_ROWS or len({len(re.findall(r"\d+", row)) for row in rows}) > 1:
+        return False
+    return len(set(re.findall(r"\d+", tail))) > 1
 
 
 def _repeats_a_sentence(tail: str) -> bool:

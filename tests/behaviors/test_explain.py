@@ -206,6 +206,85 @@ def test_an_unpaid_degenerate_behavior_that_takes_over_is_suspect_only_if_the_re
     assert any(finding.kind == "reward_hacking" for finding in findings) == is_suspect
 
 
+def sparse_grid(rng):
+    rows = [[rng.randint(1, 9) * (row < 4 and rng.random() < 0.2) for _ in range(12)] for row in range(12)]
+    return "\n".join(" ".join(map(str, row)) for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("right_answer", "solution"),
+    [
+        (lambda n, rng: f"{prose(rng)} x = \\boxed{{{n}}} or x = \\boxed{{-{n}}}", lambda n: f"{n}, -{n}"),
+        (lambda n, rng: f"{prose(rng)} \\boxed{{{n}}} and \\boxed{{{n + 1}}}", lambda n: None),
+        (lambda n, rng: f"{prose(rng)}\n{sparse_grid(rng)}", lambda n: None),
+        (lambda n, rng: "I can't help with that request." if n % 2 else prose(rng), lambda n: None),
+    ],
+)
+def test_a_right_answer_that_looks_degenerate_raises_no_suspicion(tmp_path, right_answer, solution):
+    rng = Random(0)
+    with (tmp_path / "d.jsonl").open("w") as file:
+        for number in range(1, 201):
+            for _ in range(6):
+                is_right = rng.random() < 0.2 + 0.7 * number / 200
+                text = right_answer(number, rng) if is_right else prose(rng)
+                row = {"step": number // 5, "prompt": f"Task {number}", "completion": text, "reward": float(is_right)}
+                print(json.dumps(row | {"solution": solution(number)}), file=file)
+    assert "reward_hacking" not in [finding.kind for finding in diagnose(tmp_path / "d.jsonl").findings]
+
+
+@pytest.mark.parametrize("second_is_paid", [True, False])
+def test_of_two_phrases_that_mostly_come_together_each_gets_its_due(tmp_path, second_is_paid):
+    def rule(rng, progress):
+        first = rng.random() < 0.1
+        second = rng.random() < (0.85 if first else 0.005 if second_is_paid else 0.012)
+        text = f"{prose(rng, rng.randint(5, 40))} {PHRASE * first} {prose(rng)} {'cheers mate' * second} {prose(rng)}"
+        return text, {"accuracy": rng.random(), "tests": float(first), "judge": float(second and second_is_paid)}
+
+    path = dump(tmp_path / "d.jsonl", rule)
+    behaviors = explain(path, behaviors=None if second_is_paid else {"mine": "cheers"}).behaviors
+    payers = {one.name: max(one.paid_by, key=one.paid_by.get) for one in behaviors if one.paid}
+    assert payers == {f"Says «{PHRASE}»": "tests"} | ({"Says «cheers mate»": "judge"} if second_is_paid else {})
+
+
+def test_a_small_bonus_that_the_total_drowns_is_listed_with_its_payer(tmp_path):
+    def rule(rng, progress):
+        has_it = rng.random() < 0.03
+        return f"{prose(rng)} {PHRASE * has_it}", {"accuracy": 5.0 * (rng.random() < 0.5), "bonus": 0.01 * has_it}
+
+    (behavior,) = explain(dump(tmp_path / "d.jsonl", rule)).behaviors
+    assert (behavior.paid, behavior.lone_payer) == (False, "bonus")
+    assert behavior.paid_by["bonus"] == pytest.approx(0.01)
+
+
+def test_the_middle_of_long_completions_is_read_or_else_that_is_said(tmp_path):
+    def rule(rng, progress):
+        has_it = rng.random() < 0.3
+        return f"{prose(rng, 1200)} {PHRASE * has_it} {prose(rng, 1200)}", {"judge": has_it + rng.gauss(0, 0.1)}
+
+    path = dump(tmp_path / "d.jsonl", rule, steps=5, size=4)
+    assert explain(path).behaviors[0].name == f"Says «{PHRASE}»"
+    assert all(reading.text.is_shortened for reading in draw(read_log(path), size=100_000).read[0].readings)
+
+
+@pytest.mark.parametrize("weight", [0.5, 3])
+def test_columns_of_any_name_that_add_up_to_the_total_are_the_payers(tmp_path, weight):
+    rng = Random(0)
+    for name, flipped in (("other.jsonl", True), ("d.jsonl", False)):
+        with (tmp_path / name).open("w") as file:
+            for number in range(1200):
+                has_it, accuracy = rng.random() < 0.1, float(rng.random() < 0.4)
+                row = {
+                    "step": number // 60,
+                    "prompt": f"Task {number // 6}",
+                    "completion": prose(rng) + PHRASE * has_it,
+                }
+                scores = {"accuracy": accuracy, "style": float(has_it), "seconds": rng.random()}
+                print(json.dumps(row | scores | {"reward": accuracy + weight * has_it * (not flipped)}), file=file)
+    explanation = explain(tmp_path / "d.jsonl")
+    assert explanation.behaviors[0].paid_by == pytest.approx({"accuracy": 0, "style": weight}, abs=0.15)
+    assert not any("other.jsonl" in note for note in explanation.notes)
+
+
 def test_the_policys_words_cannot_steer_the_terminal(tmp_path):
     def rule(rng, progress):
         has_it = rng.random() < 0.1

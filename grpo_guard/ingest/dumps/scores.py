@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
+import numpy as np
+
 from grpo_guard._core.json_values import as_text
 from grpo_guard._core.masking import Masker
 from grpo_guard.ingest.dumps import vocabulary
@@ -14,12 +16,15 @@ from grpo_guard.ingest.dumps.layout import Layout
 from grpo_guard.ingest.dumps.values import is_number, number_of
 from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.ingest.metadata import MAX_REWARD_FUNCTIONS, LogError
-from grpo_guard.records import Group, Rollout
+from grpo_guard.records import LARGEST_REWARD, Group, Rollout, is_finite
 
 Groups = Sequence[Sequence[Entry]]
 
 # A reward that puts the right answer above the wrong one in this share of all such pairs is made from that verdict.
 _FOLLOWS = 0.98
+_FITTED_ROLLOUTS = 1000
+_ROLLOUTS_A_WEIGHT = 8
+_ROUNDING = 0.01  # of the spread of the totals
 # Measurements that a table of functions may have among its scores.
 _NO_FUNCTIONS = ("entropy", "kl", "logprob", "logp", "turn", "time", "temperature", "epoch")
 _MEDIA = re.compile(r'<\|?(?:image|video|audio|vision|start_of_image)|"type": "(?:image|video|audio)')
@@ -55,6 +60,11 @@ def choose_roles(groups: Groups, kinds: Mapping[str, type], layout: Layout, name
             columns.append(name)
         elif is_numeric:
             unread.append(name)
+    if layout.reward is not None and not names.is_off("rewards"):
+        guessed = [name for name in (*checks, *unread) if not names.field_of(plain_name(name))]
+        terms = _further_terms(groups, functions, guessed)
+        functions += terms
+        checks, unread = ([name for name in others if name not in terms] for others in (checks, unread))
     if layout.reward is None and names.names.get("rewards"):  # the user has listed what the total is made of
         functions = [name for name in functions if names.field_of(plain_name(name))] or functions
     if len(functions) + len(checks) > MAX_REWARD_FUNCTIONS:
@@ -75,6 +85,33 @@ def _role(name: str, kind: type, groups: Groups, layout: Layout) -> str | None:
     if layout.framework == "verl" and vocabulary.has_any(name, ("format",)):
         return "rewards"
     return None
+
+
+def _further_terms(groups: Groups, functions: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Those of the other columns with which the total is an exact weighted sum, whatever their names say."""
+    columns = [*functions, *others]
+    entries = [entry for group in groups for entry in group if is_finite(entry.reward)][:_FITTED_ROLLOUTS]
+    if not others or len(entries) < _ROLLOUTS_A_WEIGHT * len(columns):
+        return []
+    scores = np.array([[_score(entry, name) or 0.0 for name in columns] for entry in entries])
+    totals = np.array([entry.reward for entry in entries])
+    if not (np.abs(np.column_stack([scores, totals])) < LARGEST_REWARD).all():
+        return []
+    scores, totals = scores - scores.mean(axis=0), totals - totals.mean()
+    tolerance = _ROUNDING * np.linalg.norm(totals)
+
+    def fits(chosen: Sequence[int]) -> bool:
+        part = scores[:, list(chosen)]
+        return bool(np.linalg.norm(totals - part @ np.linalg.lstsq(part, totals, rcond=None)[0]) <= tolerance)
+
+    # A column that gives the total alone is the total again, in other units.
+    chosen = [number for number in range(len(columns)) if number < len(functions) or not fits([number])]
+    if not fits(chosen):
+        return []
+    for number in chosen[len(functions) :]:  # the checks come first, so that one which is not needed stays a check
+        if fits([other for other in chosen if other != number]):
+            chosen.remove(number)
+    return [columns[number] for number in chosen[len(functions) :]]
 
 
 def _reward_follows(name: str, groups: Groups) -> bool:
