@@ -79,7 +79,8 @@ def _entries(folder: Path) -> Iterator[tuple[Path, Path]]:
     """Each path that may be a run, with its place."""
     if is_run_folder(folder) or is_run_folder(folder / PACK_RECORDS):
         return
-    children = sorted(folder.iterdir(), key=_natural_order)
+    started = {entry.folder: entry.started for entry in RunCatalog(folder).runs()}
+    children = sorted(folder.iterdir(), key=lambda child: (started.get(child, 0.0), _natural_order(child)))
     if any(_PART_OF_A_RUN.fullmatch(child.name) for child in children):
         return
     # A link such as `latest-run` leads to a run that is there under its own name too.
