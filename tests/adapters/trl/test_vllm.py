@@ -93,7 +93,7 @@ def test_raw_log_probabilities_at_another_temperature_give_a_gap_that_the_notes_
     ("mode", "vllm", "settings", "cause"),
     [
         ("colocate", {"dtype": "torch.bfloat16"}, {}, "vLLM computes in bfloat16 and the trainer in float32"),
-        ("server", {"quantization": "fp8"}, {}, "quantized with fp8"),
+        ("colocate", {"quantization": "fp8"}, {}, "quantized with fp8"),
         ("server", {}, {"top_p": 0.9, "top_k": 50}, "top_p=0.9 is in vLLM's"),
         ("server", {}, {"vllm_importance_sampling_correction": False}, "TRL measures it only with"),
     ],

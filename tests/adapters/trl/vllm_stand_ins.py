@@ -4,6 +4,7 @@ In server mode it answers HTTP on loopback, and the weights come through a pipe 
 """
 
 import json
+import os
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,6 +12,7 @@ from multiprocessing import Pipe
 from types import SimpleNamespace
 
 import torch
+from packaging.version import Version
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
@@ -19,6 +21,7 @@ class Sampler:
         self.model = AutoModelForCausalLM.from_pretrained(path).eval()
         self.tokenizer = AutoTokenizer.from_pretrained(path)
         self.config = {"dtype": "torch.float32", "logprobs_mode": "processed_logprobs", "return_sampling_mask": False}
+        self.config["quantization"] = None
         self.takes_weights, self.seeds = True, []
         self._rng, self._lock = torch.Generator().manual_seed(0), threading.Lock()
 
@@ -59,8 +62,12 @@ class Engine:
 
     def __init__(self, sampler):
         self.sampler, self.asleep = sampler, set()
-        executor = SimpleNamespace(driver_worker=SimpleNamespace(model_runner=SimpleNamespace(model=sampler)))
+        runner = SimpleNamespace(
+            model=sampler, reload_weights=lambda weights_iterator, **_: sampler.load_weights(weights_iterator)
+        )
+        executor = SimpleNamespace(driver_worker=SimpleNamespace(model_runner=runner))
         self.llm_engine = SimpleNamespace(model_executor=executor, model_config=SimpleNamespace(**sampler.config))
+        self.llm_engine.reset_encoder_cache = lambda: None
 
     def get_tokenizer(self):
         return self.sampler.tokenizer
@@ -156,15 +163,20 @@ class Server(Loopback):
         return choices
 
 
+def is_vllm_available(min_version="0"):
+    """TRL passes weights to each release in its own way, and these stand in for 0.32."""
+    return Version(min_version or "0") < Version("0.33")
+
+
 def use_engine(set_attribute, sampler):
     """Returns the settings for GRPOConfig. `set_attribute(owner, name, value)` makes each substitution."""
     from trl.generation import vllm_generation
 
     from grpo_guard.generation import engine
 
-    set_attribute(vllm_generation, "is_vllm_available", lambda min_version=None: True)
+    set_attribute(vllm_generation, "is_vllm_available", is_vllm_available)
     set_attribute(vllm_generation, "ensure_master_addr_port", lambda: None)
-    set_attribute(vllm_generation, "os", SimpleNamespace(environ={}))
+    set_attribute(vllm_generation, "os", SimpleNamespace(**vars(os) | {"environ": {}}))
     set_attribute(vllm_generation, "LLM", lambda **_: Engine(sampler))
     set_attribute(vllm_generation, "SamplingParams", dict)
     set_attribute(engine, "import_module", lambda name: SimpleNamespace(SamplingParams=dict))
@@ -180,7 +192,7 @@ def use_server(set_attribute, server):
 
     connect = vllm_client.VLLMClient.init_communicator
     for module in (vllm_client, vllm_generation):
-        set_attribute(module, "is_vllm_available", lambda min_version=None: True)
+        set_attribute(module, "is_vllm_available", is_vllm_available)
     set_attribute(vllm_client, "_HAS_STATEFUL_TRAINER_ENGINE", True)
     set_attribute(vllm_client, "get_ip", lambda: "127.0.0.1")
     set_attribute(vllm_client, "open_trainer_endpoint", lambda info: None)
