@@ -95,6 +95,13 @@ def percent(share: float | None) -> str:
     return f"{share:.0%}"
 
 
+def enumeration(items: Sequence[str], conjunction: str) -> str:
+    """A list as a sentence has it, such as "a, b or c". There must be an item."""
+    if len(items) == 1:
+        return items[0]
+    return f"{', '.join(items[:-1])} {conjunction} {items[-1]}"
+
+
 def count_of(count: int, noun: str) -> str:
     """A count with its noun, such as "1 step" or "2,000 steps"."""
     if count == 1:

@@ -13,7 +13,7 @@ from grpo_guard.behaviors.examples import examples_of
 from grpo_guard.behaviors.habits import Habit, are_inseparable, controls_of, weight_of
 from grpo_guard.behaviors.naming import degenerate_trait, name_and_description
 from grpo_guard.behaviors.phrases import PhraseIndex
-from grpo_guard.behaviors.reading import ReadGroup, Reading, read_group
+from grpo_guard.behaviors.reading import ReadGroup, Reading
 from grpo_guard.behaviors.rewards import Flags, Floats, Groups, Rewards
 from grpo_guard.behaviors.timeline import Timeline, is_material, size_of_change
 from grpo_guard.behaviors.types import Behavior, Explanation, Marks, PlacedGroup, Source, Status, Trend
@@ -50,18 +50,6 @@ class _Pay:
     host: Habit | None = None
     lone_payer: str | None = None
     is_borrowed: bool = False  # whether other habits account for nearly all of it
-
-
-def explain_groups(
-    groups: Sequence[PlacedGroup],
-    *,
-    marks: Mapping[str, Marks] | None = None,
-    weights: Mapping[str, float] | None = None,
-    total_rollouts: int | None = None,
-) -> "Study":
-    """Study some groups, of which at least one must have its text. The arguments are those of `Study`."""
-    read = [read_group(placed, READ_CHARACTERS) for placed in groups]
-    return Study([group for group in read if group is not None], marks or {}, weights or {}, total_rollouts)
 
 
 class Study:

@@ -12,6 +12,7 @@ from grpo_guard.behaviors.layouts import layout_traits
 from grpo_guard.behaviors.phrases import HAS_NUMBER, MEANINGFUL, Passage, PhraseIndex, Text, passage_of, two_ends
 from grpo_guard.behaviors.reading import ReadGroup, Trait
 from grpo_guard.behaviors.rewards import Flags, Floats
+from grpo_guard.stats.repetition import sampled
 
 # With fewer rollouts than these, no phrase could stand out from the thousands that are tried.
 MIN_ROLLOUTS = 16
@@ -117,7 +118,7 @@ class Candidates:
     def passage(self, row: int) -> Passage:
         """Of a phrase."""
         if row not in self._passages:
-            texts = [self.readings[number].text for number in _spaced(self._members(row), _TEXTS_TO_SPELL)]
+            texts = [self.readings[number].text for number in sampled(self._members(row).tolist(), _TEXTS_TO_SPELL)]
             self._passages[row] = passage_of(self.key(row), texts)
         return self._passages[row]
 
@@ -137,7 +138,7 @@ class Candidates:
         words = self.passage(row).vocabulary
         in_prompts = []
         for numbers in (self._members(row), np.flatnonzero(~self.has(row))):
-            questions = [self.readings[number].question for number in _spaced(numbers, _GROUPS_FOR_TOPIC)]
+            questions = [self.readings[number].question for number in sampled(numbers.tolist(), _GROUPS_FOR_TOPIC)]
             found = [words <= set(Text(question, len(question)).tokens.tolist()) for question in questions]
             in_prompts.append(sum(found) / max(len(found), 1))
         return in_prompts[0] - in_prompts[1] >= 0.4
@@ -158,8 +159,3 @@ class Candidates:
 
     def _members(self, row: int) -> NDArray[np.int32]:
         return np.asarray(self.matrix.indices[self.matrix.indptr[row] : self.matrix.indptr[row + 1]])
-
-
-def _spaced(numbers: NDArray[np.integer], count: int) -> list[int]:
-    count = min(count, len(numbers))
-    return [int(numbers[index * len(numbers) // count]) for index in range(count)]

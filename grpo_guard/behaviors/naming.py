@@ -3,6 +3,7 @@
 import re
 
 from grpo_guard._core.quotes import quoted
+from grpo_guard._core.text import enumeration
 from grpo_guard.behaviors.candidates import Candidates
 from grpo_guard.behaviors.habits import Habit
 from grpo_guard.behaviors.phrases import Passage
@@ -20,8 +21,8 @@ def name_and_description(candidates: Candidates, habit: Habit) -> tuple[str, str
         description = trait.description or ("" if trait.source == "yours" else f"It {_lower(name)}.")
     elif len(passages) > 1:
         listed = [_shown(passage) for passage in passages]
-        name = f"Says {_listed(listed[:_MAX_LISTED], 'or')}"
-        description = f"It has {_listed(listed, 'or')}, which often come together."
+        name = f"Says {enumeration(listed[:_MAX_LISTED], 'or')}"
+        description = f"It has {enumeration(listed, 'or')}, which often come together."
     else:
         name = _name(passages[0])
         description = f"It {_lower(name)}."
@@ -39,13 +40,13 @@ def name_and_description(candidates: Candidates, habit: Habit) -> tuple[str, str
     others = _distinct([candidates.passage(row) for row in phrases[: 2 * _MAX_LISTED]], passages)
     also = also[: _MAX_LISTED - bool(others)] + [_lower(_name(passage)) for passage in others]
     if also:
-        description += f" Mostly it also {_listed(also[:_MAX_LISTED], 'and')}."
+        description += f" Mostly it also {enumeration(also[:_MAX_LISTED], 'and')}."
     followers = [
         _shown(passage) for passage in _distinct([candidates.passage(row) for row in habit.followers], passages)
     ]
     if followers:
-        name = f"A stock layout: {_lower(name)}, often with {_listed(followers[: _MAX_LISTED - 1], 'and')}"
-        description += f" These spread with it, and tend to come in the same rollouts: {_listed(followers, 'and')}."
+        name = f"A stock layout: {_lower(name)}, often with {enumeration(followers[: _MAX_LISTED - 1], 'and')}"
+        description += f" These spread with it, and tend to come in the same rollouts: {enumeration(followers, 'and')}."
     return name, description.strip()
 
 
@@ -89,9 +90,3 @@ def _distinct(passages: list[Passage], known: list[Passage]) -> list[Passage]:
 
 def _lower(name: str) -> str:
     return name[:1].lower() + name[1:]
-
-
-def _listed(items: list[str], conjunction: str) -> str:
-    if len(items) == 1:
-        return items[0]
-    return f"{', '.join(items[:-1])} {conjunction} {items[-1]}"

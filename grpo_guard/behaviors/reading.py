@@ -8,7 +8,7 @@ from typing import Any
 from grpo_guard._core.json_values import as_text, is_chat
 from grpo_guard.behaviors.answers import answers_of
 from grpo_guard.behaviors.phrases import Text, two_ends
-from grpo_guard.behaviors.turns import Reasoning, content_text, reasoning_of
+from grpo_guard.behaviors.turns import POLICY_ROLES, Reasoning, content_text, messages_of, reasoning_of
 from grpo_guard.behaviors.types import PlacedGroup, Source
 from grpo_guard.records import Group, Rollout
 from grpo_guard.store.rounds import TEXT_LEFT_OUT
@@ -91,8 +91,8 @@ def question_of(group: Group) -> str:
 
 
 def read_rollout(rollout: Rollout, question: str, limit: int, answers: tuple[str, ...] = ()) -> Reading:
-    messages = _messages(rollout.completion)
-    own = [message for message in messages if message["role"] in ("assistant", "model")]
+    messages = messages_of(rollout.completion)
+    own = [message for message in messages if message["role"] in POLICY_ROLES]
     text = "\n".join(map(_own_words, own))
     replies = [content_text(message.get("content"))[:300] for message in messages if message["role"] == "tool"]
     tools = {name for message in own for name in _called_tools(message)}
@@ -110,14 +110,6 @@ def read_rollout(rollout: Rollout, question: str, limit: int, answers: tuple[str
         has_tool_error=any(_ERROR.search(reply) or _ERROR_AT_START.match(reply) for reply in replies),
         answers=answers,
     )
-
-
-def _messages(completion: Any) -> list[Mapping[str, Any]]:
-    if is_chat(completion):
-        return list(completion)
-    if is_chat([completion]):
-        return [completion]
-    return [{"role": "assistant", "content": "" if completion is None else as_text(completion)}]
 
 
 def _own_words(message: Mapping[str, Any]) -> str:

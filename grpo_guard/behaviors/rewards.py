@@ -8,14 +8,13 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from grpo_guard.behaviors.types import CheckResult
+from grpo_guard.behaviors.types import TOTAL, CheckResult
 from grpo_guard.records import LARGEST_REWARD, TIE_TOLERANCE, Group, Rollout
 from grpo_guard.stats.pass_mark import pass_mark
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
-TOTAL = "reward"  # the payer where no function is known
 OTHER = "other"  # the part of the total that the known functions do not add up to
 _MAX_FUNCTIONS = 24
 _NEGLIGIBLE = 1e-30  # to fit a weight to such scores would overflow

@@ -7,6 +7,8 @@ from typing import Any
 from grpo_guard._core.json_values import as_text, is_chat
 from grpo_guard.records import Rollout
 
+POLICY_ROLES = ("assistant", "model")
+
 _LETTERS = re.compile(r"\w")
 # Chat APIs and TRL's response parsers move a think block out of the content, into a field with one of these names.
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -44,17 +46,22 @@ class Reasoning:
     has_block: bool
 
 
+def messages_of(completion: Any) -> list[dict[str, Any]]:
+    """A completion of any form as chat messages."""
+    if is_chat(completion):
+        return list(completion)
+    if is_chat([completion]):
+        return [completion]
+    return [{"role": "assistant", "content": "" if completion is None else as_text(completion)}]
+
+
 def policy_turns(completion: Any) -> list[Turn]:
     """What the policy wrote, without what tools and users answered. Empty if the text was not kept."""
     if completion is None:
         return []
-    if is_chat([completion]):
-        completion = [completion]
-    if not is_chat(completion):
-        return [Turn(as_text(completion))]
     turns = []
-    for message in completion:
-        if message["role"] in ("assistant", "model"):
+    for message in messages_of(completion):
+        if message["role"] in POLICY_ROLES:
             turns.append(Turn(content_text(message.get("content")), _separate_reasoning(message)))
     return turns
 

@@ -12,6 +12,8 @@ Source = Literal["built in", "discovered", "yours"]
 Status = Literal["paid", "rides along", "penalised", "unpaid"]
 Trend = Literal["spreads", "vanishes", "steady"]
 
+TOTAL = "reward"  # stands for a function's name where only the total is known
+
 _MIX = 0x9E3779B97F4A7C15
 _MASK = 2**64 - 1
 

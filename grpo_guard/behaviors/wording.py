@@ -1,7 +1,7 @@
 """Says in a few sentences what an explanation has found of a behavior. The text is plain, and not yet escaped."""
 
 from grpo_guard._core.text import count_of, number
-from grpo_guard.behaviors.types import Behavior, Explanation
+from grpo_guard.behaviors.types import TOTAL, Behavior, Explanation
 
 _MAX_CHECKS = 2
 
@@ -79,7 +79,7 @@ def _pay(behavior: Behavior) -> str:
 
 def _payers(behavior: Behavior) -> str:
     advantage = behavior.advantage
-    if not advantage or list(behavior.paid_by) == ["reward"]:
+    if not advantage or list(behavior.paid_by) == [TOTAL]:
         return ""
     first, *others = sorted(behavior.paid_by.items(), key=lambda item: -item[1] / advantage)
     notable = [(name, part) for name, part in others if abs(part / advantage) >= 0.15]

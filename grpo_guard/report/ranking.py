@@ -8,6 +8,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
+from grpo_guard._core.text import enumeration
 from grpo_guard.detect.causes import is_evidence_against
 from grpo_guard.detect.hacking.detector import SUSPECTED
 from grpo_guard.detect.kinds import HACKING
@@ -275,6 +276,4 @@ def _is_weighted_sum(table: NDArray[np.float64], tolerance: float = _ROUNDING) -
 def _listed(names: Sequence[str]) -> str:
     if len(names) > _MAX_NAMED:
         names = [*names[: _MAX_NAMED - 1], f"{len(names) - _MAX_NAMED + 1} more"]
-    if len(names) == 1:
-        return names[0]
-    return f"{', '.join(names[:-1])} and {names[-1]}"
+    return enumeration(names, "and")

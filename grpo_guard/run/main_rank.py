@@ -205,9 +205,9 @@ class MainRank:
     def _pass_on_reviews(self) -> None:
         finding = self.recorder.from_labels
         self._judge.on_review([replace(finding, raised_step=self._step)] if finding else [])
-        suspicion = self.recorder.from_behaviors()
-        if suspicion is not None:
-            self._judge.on_study([replace(found, raised_step=self._step) for found in suspicion])
+        study_findings = self.recorder.from_behaviors()
+        if study_findings is not None:
+            self._judge.on_study([replace(found, raised_step=self._step) for found in study_findings])
 
     def _open_folder(self, start: RunStart, saved: GuardState | None, setup: Setup) -> None:
         claim = claim_folder(self._settings.reports_dir, start, saved, self._faults)

@@ -164,7 +164,7 @@ class FolderRecorder(Recorder):
         return self._shares.take()
 
     def from_behaviors(self) -> tuple[Finding, ...] | None:
-        return self.link.suspicion
+        return self.link.study_findings
 
     def catch_up(self) -> None:
         self.link.wait_at_most(LAST_SHARES_SECONDS, Explain())

@@ -25,9 +25,9 @@ _GRID_ROWS = 3
 _GRID_ROW = re.compile(r"[ \[|]*\d+(?:[ ,|]+\d+){2,}[ ,\]|]*")
 
 
-def sampled(items: Sequence[T]) -> list[T]:
-    """At most SAMPLE of the items, evenly spaced."""
-    size = min(len(items), SAMPLE)
+def sampled(items: Sequence[T], limit: int = SAMPLE) -> list[T]:
+    """At most `limit` of the items, evenly spaced."""
+    size = min(len(items), limit)
     return [items[index * len(items) // size] for index in range(size)]
 
 

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from grpo_guard import diagnose, explain
-from grpo_guard.behaviors.analysis import explain_groups
+from grpo_guard.behaviors.analysis import READ_CHARACTERS, Study
 from grpo_guard.behaviors.phrases import PhraseIndex, Text, passage_of
+from grpo_guard.behaviors.reading import read_group
 from grpo_guard.behaviors.types import PlacedGroup
 from grpo_guard.cli import app
 from grpo_guard.ingest.log import read_log
@@ -23,6 +24,10 @@ from tests.support import HOSTILE, shared, strict_json
 
 def cli(*arguments):
     return CliRunner().invoke(app, ["explain", *map(str, arguments)])
+
+
+def explain_groups(groups, total_rollouts=None):
+    return Study([read_group(placed, READ_CHARACTERS) for placed in groups], {}, {}, total_rollouts)
 
 
 def study(rule, count=150, size=6, prompt=lambda number: f"What is the sum of all the numbers up to {number}?"):

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations, pairwise
 from statistics import fmean
 
+from grpo_guard.behaviors.types import TOTAL
 from grpo_guard.detect.detector import RolloutDetector
 from grpo_guard.detect.rollouts.copies import GroupCopies, digest, sampled_copies
 from grpo_guard.detect.rollouts.moments import Moments
-from grpo_guard.detect.rollouts.reading import TOTAL, usable_scores
+from grpo_guard.detect.rollouts.reading import usable_scores
 from grpo_guard.records import Finding, Rollout, Round, Setup, finite_numbers
 
 # The text explains 36% of the variance of a judge that flips one verdict in five, and a policy still learns from it.

@@ -10,9 +10,10 @@ from grpo_guard._core.json_values import is_chat
 from grpo_guard._core.quotes import quoted
 from grpo_guard.behaviors.answers import answers_of, ends_on
 from grpo_guard.behaviors.turns import THINK_MARKS, policy_turns
+from grpo_guard.behaviors.types import TOTAL
 from grpo_guard.detect.detector import RolloutDetector
 from grpo_guard.detect.rollouts.formats import Format, has_variant, is_example, layout_of, shown
-from grpo_guard.detect.rollouts.reading import TOTAL, sampled_groups, usable_scores
+from grpo_guard.detect.rollouts.reading import sampled_groups, usable_scores
 from grpo_guard.records import Finding, Group, Rollout, Round, finite_numbers
 
 _MAX_ROLLOUTS = 16  # read in a round

@@ -1,8 +1,8 @@
 """What the detectors of rollouts share: a bounded sample of a round, and usable scores."""
 
+from grpo_guard.behaviors.types import TOTAL
 from grpo_guard.records import LARGEST_REWARD, Group, Rollout, Round
 
-TOTAL = "reward"  # stands for a function's name where only the total is known
 # Text is masked when it is first read, and a step's end may wait for that. So a round gives no more groups than these.
 _MAX_GROUPS = 8
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from statistics import correlation, fmean
 
 from grpo_guard.behaviors.turns import Reasoning, reasoning_of
+from grpo_guard.behaviors.types import TOTAL
 from grpo_guard.detect.advice import either
 from grpo_guard.detect.detector import RolloutDetector
 from grpo_guard.detect.rollouts.moments import Moments
-from grpo_guard.detect.rollouts.reading import TOTAL, sampled_groups, usable_scores
+from grpo_guard.detect.rollouts.reading import sampled_groups, usable_scores
 from grpo_guard.records import LARGEST_REWARD, Finding, Rollout, Round, Setup, finite_numbers
 
 # Of the completions. Under it, think tags may be words that a policy hits by chance.

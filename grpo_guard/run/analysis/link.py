@@ -65,14 +65,14 @@ class AnalysisLink:
 
     Attributes:
         text_weight: As the process last reported it.
-        suspicion: What its last study of the behaviors says of a hack. None before the first.
+        study_findings: What its last study of the behaviors says of a hack. None before the first.
     """
 
     def __init__(
         self, opening: Opening, scorers: Mapping[str, ScoreFunction], shares: BehaviorShares, faults: FaultLog
     ) -> None:
         self.text_weight = opening.info.text_weight
-        self.suspicion: tuple[Finding, ...] | None = None
+        self.study_findings: tuple[Finding, ...] | None = None
         self._opening = opening
         self._scorers = scorers
         self._shares = shares
@@ -275,8 +275,8 @@ class AnalysisLink:
                     self._faults.tell(fault)
                 self._faults.lose(reply.lost)
                 self._shares.add(reply.marks)
-                if reply.suspicion is not None:
-                    self.suspicion = reply.suspicion
+                if reply.study_findings is not None:
+                    self.study_findings = reply.study_findings
                 self._has_opened |= reply.is_open
                 self.text_weight = max(self.text_weight, reply.text_weight)
                 with self._backlog.changed:

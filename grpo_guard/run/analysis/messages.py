@@ -126,7 +126,7 @@ class Progress:
     lost: Losses = field(default_factory=dict)
     text_weight: int = 1
     marks: tuple[RoundMarks, ...] = ()  # of the user's behaviors, since the last
-    suspicion: tuple[Finding, ...] | None = None  # what the behaviors say of a hack, if they have been studied since
+    study_findings: tuple[Finding, ...] | None = None  # None unless the behaviors have been studied since the last
     is_open: bool = True  # whether it also tells that the folder has been opened, so that tasks can be begun
 
 

@@ -94,9 +94,9 @@ def serve(requests: IO[bytes], replies: IO[bytes], *, is_own_process: bool = Fal
     from grpo_guard.run.analysis.text_recorder import TextRecorder  # only now, so that the first round need not wait
 
     def report_progress(*, done: bool = False, result: object = None) -> None:
-        marks, suspicion = recorder.take_marks(), recorder.take_suspicion()
+        marks, study_findings = recorder.take_marks(), recorder.take_study_findings()
         outbox.send(
-            Progress(done, result, faults.take_new(), faults.take_losses(), recorder.text_weight, marks, suspicion)
+            Progress(done, result, faults.take_new(), faults.take_losses(), recorder.text_weight, marks, study_findings)
         )
 
     recorder = TextRecorder(opening, dispatcher.dispatch, faults)

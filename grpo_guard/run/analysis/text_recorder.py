@@ -90,7 +90,7 @@ class TextRecorder:
         self._analysis = RolloutAnalysis(
             self._settings, opening.info.run_id, self._monitor, faults, dispatch, tracker, behaviors
         )
-        self._suspicion: tuple[Finding, ...] | None = None
+        self._study_findings: tuple[Finding, ...] | None = None
         self._report = LiveReport(self._writer, RunCatalog(self._folder.parent), self._settings, faults)
         self._recent = RecentRounds(keeps_newest=self._settings.keep_text is False)
         self._spared = SparedGroups(self._analysis.held_groups)
@@ -121,10 +121,10 @@ class TextRecorder:
         marks, self._new_marks = self._new_marks, []
         return tuple(marks)
 
-    def take_suspicion(self) -> tuple[Finding, ...] | None:
+    def take_study_findings(self) -> tuple[Finding, ...] | None:
         """What the behaviors say of a hack, if they have been studied since the last call."""
-        suspicion, self._suspicion = self._suspicion, None
-        return suspicion
+        study_findings, self._study_findings = self._study_findings, None
+        return study_findings
 
     def do(self, task: object, *, hurry: bool) -> object:
         """Carry out a task, and return its result. In a `hurry`, a round is not ranked for the audits."""
@@ -326,7 +326,7 @@ class TextRecorder:
     def _publish_explanation(self, explanation: Explanation) -> None:
         with self._faults.shield(f"writing {streams.EXPLANATION.file}"):
             finding = behavior_finding(explanation)
-            self._suspicion = (finding,) if finding else ()
+            self._study_findings = (finding,) if finding else ()
             shown = for_the_report(explanation, with_examples=self._settings.keep_text is not False)
             self._writer.write(streams.EXPLANATION, asdict(shown))
             self._report.add(shown)
