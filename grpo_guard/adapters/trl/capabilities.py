@@ -3,6 +3,7 @@
 Each `missing_` function gives None where nothing stands in the way.
 """
 
+import shlex
 from collections.abc import Mapping
 from typing import TypeGuard
 
@@ -14,20 +15,54 @@ from grpo_guard.adapters.trl.code_search import reaches
 from grpo_guard.adapters.trl.protocols import GRPOTrainer
 from grpo_guard.run.adapter import Missing, Offered
 
-# RLOO's and online DPO's trainers have reward functions and a beta too, but scale no rewards within groups.
-_GRPO_SETTINGS = ("num_generations", "beta", "scale_rewards")
 _ROUND = "_generate_and_score_completions"
 _REWARD_STEP = "_calculate_rewards"
 _SAVING = ("_save_checkpoint", "_get_output_dir")
 
+# What keeps the guard out of TRL's other RL trainers, by how the name of the class or of a parent ends.
+_CLOSED_TRAINERS = {
+    "AsyncGRPOTrainer": "it generates and scores its rollouts in another process",
+    "OnlineDPOTrainer": "it trains on pairs of completions, and scores them inside its training step",
+    "PPOTrainer": "it has a training loop of its own, and no groups of rollouts",
+}
+
 
 def is_grpo_trainer(trainer: object) -> TypeGuard[GRPOTrainer]:
-    """Whether this is TRL's trainer, or looks like it. Unsloth's is a generated copy, and no subclass."""
-    if isinstance(trainer, trl.GRPOTrainer):
-        return True
-    if not isinstance(trainer, transformers.Trainer) or not hasattr(trainer, "reward_funcs"):
+    """Whether `guard()` takes this trainer: it samples a group for each prompt, and scores it with reward functions.
+
+    That goes by its looks, since RLOO's, SDPO's and Unsloth's generated copies are no subclasses of TRL's GRPOTrainer.
+    """
+    if not isinstance(trainer, transformers.Trainer) or _closed_because(trainer):
         return False
-    return all(hasattr(trainer.args, name) for name in _GRPO_SETTINGS)
+    return hasattr(trainer, "reward_funcs") and hasattr(trainer, "beta") and hasattr(trainer.args, "num_generations")
+
+
+def unseen_trainer_note(trainer: object) -> str | None:
+    """For an RL trainer that the guard cannot see into: why not, and what to use in its place.
+
+    None for a trainer that `guard()` takes, and for one that trains on no reward, such as SFT's or DPO's.
+    """
+    if not isinstance(trainer, transformers.Trainer) or is_grpo_trainer(trainer):
+        return None
+    reason = _closed_because(trainer)
+    if reason is None and getattr(trainer, "reward_funcs", None):
+        reason = "it does not sample and score groups of rollouts as TRL's GRPOTrainer does"
+    if reason is None:
+        return None
+    folder = shlex.quote(str(trainer.args.output_dir))
+    return (
+        f"The guard cannot see into {type(trainer).__name__}: {reason}.\n"
+        f"To have its curves judged as it trains, run `grpo-guard watch {folder}`, or watch its console log."
+    )
+
+
+def require_grpo_trainer(trainer: object, who: str) -> GRPOTrainer:
+    """The trainer, if the guard takes it. Otherwise this raises TypeError, with a message that begins with `who`."""
+    if is_grpo_trainer(trainer):
+        return trainer
+    refusal = f"{who} takes a trl.GRPOTrainer, or a subclass or copy of it, not {type(trainer).__name__}."
+    more = unseen_trainer_note(trainer) or "It takes a trl.RLOOTrainer too."
+    raise TypeError(f"{refusal}\n{more}")
 
 
 def has_own_reward_step(trainer: GRPOTrainer) -> bool:
@@ -130,6 +165,14 @@ def missing_checkpoint_rollback(trainer: GRPOTrainer) -> Missing | None:
             "rollback needs the optimizer's state, which save_only_model=True leaves out of checkpoints.\n"
             'Turn that off in GRPOConfig, or pass rollback="memory".'
         )
+    return None
+
+
+def _closed_because(trainer: object) -> str | None:
+    for parent in type(trainer).__mro__:
+        for ending, reason in _CLOSED_TRAINERS.items():
+            if parent.__name__.endswith(ending):
+                return reason
     return None
 
 

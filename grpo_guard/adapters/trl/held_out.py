@@ -14,7 +14,7 @@ from grpo_guard._core.functions import ScoreFunction, as_functions, by_name
 from grpo_guard._core.json_values import to_plain
 from grpo_guard._core.masking import mask_users_text
 from grpo_guard._core.validation import require_count
-from grpo_guard.adapters.trl.capabilities import is_grpo_trainer
+from grpo_guard.adapters.trl.capabilities import require_grpo_trainer
 from grpo_guard.adapters.trl.capture import RewardBatch
 from grpo_guard.adapters.trl.checking import score_rollouts
 from grpo_guard.adapters.trl.own_model import OwnModel
@@ -176,8 +176,7 @@ def _sources(trainer: GRPOTrainer, generators: object) -> tuple[Source, Source]:
 def _require_possible(
     trainer: GRPOTrainer, rows: Sequence[DatasetRow], run_dir: str | os.PathLike[str] | None, source: Source
 ) -> None:
-    if not is_grpo_trainer(trainer):
-        raise TypeError(f"compare_held_out takes a trl.GRPOTrainer or a subclass, not {type(trainer).__name__}.")
+    require_grpo_trainer(trainer, "compare_held_out")
     if run_dir is not None:
         RunReader(Path(run_dir)).info()
     elif _guard_of(trainer) is None:
