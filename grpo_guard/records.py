@@ -11,6 +11,7 @@ Split = Literal["train", "eval"]
 Verdict = Literal["healthy", "wasted", "diverged", "hacked", "unclear"]
 Status = Literal["running", "finished", "stopped", "crashed", "interrupted"]
 ActionKind = Literal["set_beta", "veto", "rollback", "stop"]
+CommandAction = Literal["set", "save", "stop", "rollback", "drop-prompts"]
 Judgement = Literal["fine", "hack", "unsure"]
 GroupKey = tuple[int | None, int | None]  # a training round's index, and a group's position in it
 
@@ -225,6 +226,46 @@ class Action:
     step: int
     reason: str
     applied: bool = True  # False in a dry run
+
+
+@dataclass(frozen=True)
+class PromptKeys:
+    """Rows of a dataset, each known only by a hash of the same few fields."""
+
+    fields: tuple[str, ...]  # "prompt", other columns, or both
+    hashes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Command:
+    """What a person asks of a run that is training."""
+
+    id: str
+    action: CommandAction
+    values: Mapping[str, float] = field(default_factory=dict)  # of "set", by name
+    to_step: int | None = None  # of "rollback": the latest step that it may go back to
+    prompts: tuple[PromptKeys, ...] = ()  # of "drop-prompts"
+
+
+@dataclass(frozen=True)
+class CommandReply:
+    """A run's answer to a command."""
+
+    id: str  # the command's
+    step: int  # after which it was answered. What it changed holds from the next.
+    action: CommandAction | None  # None for a file that could not be read
+    applied: bool  # False if it was refused
+    message: str  # what it did, or why it was refused
+    values: Mapping[str, float] = field(default_factory=dict)  # as in the command
+    prompts: tuple[PromptKeys, ...] = ()
+    rolled_back_to: int | None = None
+    checkpoint: str | None = None  # that it had saved
+
+    @property
+    def label(self) -> str:
+        """The command as a person types it, such as "set beta=0.1"."""
+        values = [f"{name}={value:g}" for name, value in self.values.items()]
+        return " ".join([self.action or "an unreadable command", *values])
 
 
 @dataclass(frozen=True)

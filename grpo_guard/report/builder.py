@@ -16,6 +16,7 @@ from grpo_guard.records import (
     Action,
     ActionKind,
     AuditPack,
+    CommandReply,
     Evaluation,
     Finding,
     Group,
@@ -65,6 +66,7 @@ _STREAMS: tuple[Stream[Any], ...] = (
     streams.EVAL_ROUNDS,
     streams.EVALS,
     streams.ACTIONS,
+    streams.COMMANDS,
     streams.FINDINGS,
     streams.POSTMORTEMS,
 )
@@ -84,6 +86,7 @@ class SummaryBuilder:
         self._eval_reward = _EvalReward()
         self._scores: dict[str, _ScoreHistory] = {}
         self._actions = _Actions()
+        self._commands: deque[CommandReply] = deque(maxlen=MAX_MARKED_ACTIONS)
         self._findings: dict[str, Finding] = {}
         self._postmortem: PostMortem | None = None
         self._audit: AuditPack | None = None
@@ -110,6 +113,8 @@ class SummaryBuilder:
                 self._add_scores(record)
             case Action():
                 self._actions.add(record)
+            case CommandReply():
+                self._commands.append(replace(record, prompts=()))
             case Finding():
                 self._findings[record.key] = record
             case PostMortem():
@@ -217,6 +222,7 @@ class SummaryBuilder:
             scores={name: history.summary() for name, history in self._scores.items()},
             eval_reward=self._eval_reward.summary(),
             actions=self._actions.summary(),
+            commands=tuple(self._commands),
             postmortem=self._postmortem,
             audit=self._audit,
             explanation=self._explanation,

@@ -10,7 +10,7 @@ from grpo_guard.detect.causes import is_evidence_against
 from grpo_guard.detect.kinds import DOUBTFUL_GAIN, LEARNING
 from grpo_guard.detect.registry import kind_of
 from grpo_guard.detect.verdict import cleared_findings, open_findings, verdict_of
-from grpo_guard.records import Action, ActionKind, AuditPack, Finding, PostMortem, Score, Verdict
+from grpo_guard.records import Action, ActionKind, AuditPack, CommandReply, Finding, PostMortem, Score, Verdict
 from grpo_guard.report.extension import SectionSummary
 from grpo_guard.report.trends import StepCurves, Trend
 from grpo_guard.stats.forecast import Forecast
@@ -226,6 +226,7 @@ class RunSummary:
     scores: Mapping[str, ScoreSummary]
     eval_reward: EvalRewardSummary | None
     actions: ActionSummary
+    commands: tuple[CommandReply, ...]  # the latest, oldest first, the refused ones too
     postmortem: PostMortem | None  # the latest
     audit: AuditPack | None  # the latest
     explanation: Explanation | None  # the latest, cut down to what a report shows

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Generic, TypeVar
 
-from grpo_guard.records import Action, Evaluation, Finding, Label, PostMortem, Round, Split, StepMetrics
+from grpo_guard.records import Action, CommandReply, Evaluation, Finding, Label, PostMortem, Round, Split, StepMetrics
 from grpo_guard.store.marks import RoundMarks
 from grpo_guard.store.run_info import RunInfo
 
@@ -46,6 +46,7 @@ EVAL_ROUNDS = _stream("eval_rounds.jsonl", Round)
 RECENT_ROUNDS = _stream("recent_rounds.jsonl", Round, OnResume.SET_ASIDE)
 EVALS = _stream("evals.jsonl", Evaluation)
 ACTIONS = _stream("actions.jsonl", Action)
+COMMANDS = _stream("commands.jsonl", CommandReply)
 FINDINGS = _stream("findings.jsonl", Finding)
 POSTMORTEMS = _stream("postmortems.jsonl", PostMortem)
 BEHAVIOR_MARKS = _stream("behavior_marks.jsonl", RoundMarks)
