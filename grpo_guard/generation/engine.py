@@ -19,6 +19,7 @@ class Engine:
 
     llm: Any  # vLLM is no dependency
     chat_template_kwargs: Mapping[str, object] = field(default_factory=dict)
+    lora_request: object = None  # the adapter to answer with, where the engine's own weights are the base model's
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling, seeds: Sequence[int]) -> list[Completion]:
         tokenizer = self.llm.get_tokenizer()
@@ -37,8 +38,9 @@ class Engine:
         for token_ids, seed in zip(prompts, seeds, strict=True):
             inputs.append({"prompt_token_ids": token_ids})
             parameters.append(_sampling_params(sampling.for_vllm(seed, sampling_mask=masks)))
+        adapter = {} if self.lora_request is None else {"lora_request": self.lora_request}
         completions = []
-        for request in self.llm.generate(inputs, sampling_params=parameters, use_tqdm=False):
+        for request in self.llm.generate(inputs, sampling_params=parameters, use_tqdm=False, **adapter):
             output = request.outputs[0]
             completions.append(Completion(output.text, output.finish_reason == "length", list(output.token_ids)))
         return completions

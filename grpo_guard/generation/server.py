@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 
 import requests
 from pydantic import SecretStr
+from urllib3.exceptions import InvalidHeader
+from urllib3.util import Retry
 
 from grpo_guard._core.masking import mask_secret, mask_users_text
 from grpo_guard.generation.request import Completion, Prompt, Sampling
@@ -24,7 +26,9 @@ CONCURRENCY = 64
 CONNECT_SECONDS = 10.0
 # Pauses before further tries. They are short, since training waits for an eval.
 RETRY_SECONDS = (1.0, 4.0)
-_BUSY = (429, 502, 503, 504)
+# A server's own Retry-After holds up to this. Rate limits are commonly by the minute.
+MAX_RETRY_SECONDS = 60.0
+_BUSY = (408, 429, 500, 502, 503, 504)
 _BAD_REQUEST = (400, 413, 422)
 _MAX_QUOTED = 300
 _UNREACHABLE = "could not be reached"
@@ -71,7 +75,7 @@ class Server:
             if self.chat_template_kwargs:
                 body["chat_template_kwargs"] = dict(self.chat_template_kwargs)
             body["messages"] = [dict(message) for message in prompt]
-            response = self._post("chat/completions", body)
+            response = self._post_chat(body)
         completion = _parse(response, chat=not isinstance(prompt, str))
         if completion is None:
             raise self._error("sent no completion", response.text)
@@ -80,13 +84,23 @@ class Server:
             return replace(completion, text=mask_secret(completion.text, self.key.get_secret_value()))
         return completion
 
+    def _post_chat(self, body: dict[str, object]) -> requests.Response:
+        """Most servers know only `max_tokens`. OpenAI's reasoning models refuse it, and name what they take."""
+        try:
+            return self._post("chat/completions", body)
+        except RefusedRequestError as refusal:
+            if "'max_tokens' is not supported" not in str(refusal):
+                raise
+        body["max_completion_tokens"] = body.pop("max_tokens")
+        return self._post("chat/completions", body)
+
     def _post(self, path: str, body: Mapping[str, object]) -> requests.Response:
         url = f"{self.url}/{path}"
         response = self._send(url, body)
         for pause in RETRY_SECONDS:
             if not _is_worth_retrying(response):
                 break
-            time.sleep(pause)
+            time.sleep(max(pause, _pause_asked_for(response)))
             response = self._send(url, body)
         if isinstance(response, str):
             raise self._error(response)
@@ -195,6 +209,17 @@ def _is_worth_retrying(response: requests.Response | str) -> bool:
     if isinstance(response, str):
         return response == _UNREACHABLE
     return response.status_code in _BUSY
+
+
+def _pause_asked_for(response: requests.Response | str) -> float:
+    """The seconds of a response's Retry-After, or 0."""
+    if isinstance(response, str):
+        return 0.0
+    try:
+        seconds = Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
+    except (InvalidHeader, ValueError, OverflowError):
+        return 0.0
+    return min(seconds, MAX_RETRY_SECONDS)
 
 
 def _parse(response: requests.Response, *, chat: bool) -> Completion | None:

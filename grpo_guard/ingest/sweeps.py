@@ -45,14 +45,14 @@ def read_sweep(path: Path, names: NameMap) -> tuple[list[FoundRun], list[str]]:
     """
     found: list[FoundRun] = []
     unread: list[str] = []
-    entries = list(_entries(path)) if path.is_dir() else []
+    entries = list(sweep_entries(path)) if path.is_dir() else []
     if path.is_file():
         entries = [(path, path)]
     for entry, place in entries:
         try:
             found.append(FoundRun(read_log(entry, names=names), place))
         except (InputError, OSError) as error:
-            runs = _run_names(entry, names)
+            runs = run_names(entry, names)
             if len(runs) < 2:
                 unread.append(str(error))
                 continue
@@ -75,7 +75,7 @@ def _without_copies(runs: list[FoundRun]) -> list[FoundRun]:
     return [run for run in runs if run.log.info or run.place.name not in outputs]
 
 
-def _entries(folder: Path) -> Iterator[tuple[Path, Path]]:
+def sweep_entries(folder: Path) -> Iterator[tuple[Path, Path]]:
     """Each path that may be a run, with its place."""
     if is_run_folder(folder) or is_run_folder(folder / PACK_RECORDS):
         return
@@ -111,7 +111,7 @@ def _natural_order(path: Path) -> list[str]:
     return [part.zfill(30) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]
 
 
-def _run_names(path: Path, names: NameMap) -> list[str]:
+def run_names(path: Path, names: NameMap) -> list[str]:
     """Those of the runs that a file holds side by side. Empty if it cannot be read."""
     runs: dict[str, None] = {}
     try:

@@ -12,11 +12,10 @@ import trl
 
 from grpo_guard.adapters.trl.beta import BETA_NAMES, read_beta
 from grpo_guard.adapters.trl.code_search import reaches
+from grpo_guard.adapters.trl.dialects import has_kl_in_reward, round_methods
 from grpo_guard.adapters.trl.protocols import GRPOTrainer
 from grpo_guard.run.adapter import Missing, Offered
 
-_ROUND = "_generate_and_score_completions"
-_REWARD_STEP = "_calculate_rewards"
 _SAVING = ("_save_checkpoint", "_get_output_dir")
 
 # What keeps the guard out of TRL's other RL trainers, by how the name of the class or of a parent ends.
@@ -67,7 +66,14 @@ def require_grpo_trainer(trainer: object, who: str) -> GRPOTrainer:
 
 def has_own_reward_step(trainer: GRPOTrainer) -> bool:
     """Whether the trainer's class replaces the method in which TRL calls the reward functions."""
-    return getattr(type(trainer), _REWARD_STEP, None) is not getattr(trl.GRPOTrainer, _REWARD_STEP, None)
+    name = round_methods(trainer).rewards
+    original = trl.RLOOTrainer if has_kl_in_reward(trainer) else trl.GRPOTrainer
+    return getattr(type(trainer), name, None) is not getattr(original, name, None)
+
+
+def has_rewards(trainer: GRPOTrainer) -> bool:
+    """False for a trainer that only distils. A reward that comes from an environment has a name, and no function."""
+    return bool(trainer.reward_funcs or getattr(trainer, "reward_func_names", None))
 
 
 def has_step_metrics(trainer: GRPOTrainer) -> bool:
@@ -78,9 +84,15 @@ def has_step_metrics(trainer: GRPOTrainer) -> bool:
 
 def declare_rollouts(trainer: GRPOTrainer) -> Offered | Missing:
     """Whether the guard sees single rollouts."""
-    obstacle = _lacks(trainer, _ROUND, _REWARD_STEP, "reward_func_names", "reward_weights", "num_generations")
-    if obstacle is None and not reaches(type(trainer), _ROUND, [_REWARD_STEP]):
-        obstacle = f"{type(trainer).__name__} scores its rollouts without {_REWARD_STEP}"
+    if not has_rewards(trainer):
+        return Missing(
+            "{setting} needs scored rollouts, but this trainer has no reward function.\nDrop {setting}.",
+            blind_spot="Rewards and rollouts: this trainer has no reward function.",
+        )
+    methods = round_methods(trainer)
+    obstacle = _lacks(trainer, methods.whole, methods.rewards, "reward_func_names", "reward_weights", "num_generations")
+    if obstacle is None and not reaches(type(trainer), methods.whole, [methods.rewards]):
+        obstacle = f"{type(trainer).__name__} scores its rollouts without {methods.rewards}"
     if obstacle:
         return Missing(
             f"{{setting}} needs single rollouts, but {obstacle}.\n"
@@ -103,7 +115,7 @@ def declare_step_metrics(trainer: GRPOTrainer) -> Offered | Missing:
         return Offered(blind_spot)
     return Missing(
         f"{{setting}} needs the metrics of every step, but {obstacle}.\n"
-        "Set logging_steps=1 in GRPOConfig, or drop {setting}.",
+        f"Set logging_steps=1 in {_config_name(trainer)}, or drop {{setting}}.",
         blind_spot,
     )
 
@@ -158,12 +170,13 @@ def missing_checkpoint_rollback(trainer: GRPOTrainer) -> Missing | None:
     if args.save_strategy not in ("steps", "epoch") or saves_only_at_the_end:
         return Missing(
             "rollback needs checkpoints, but this trainer saves none while it trains.\n"
-            'Set save_strategy="steps" and a save_steps under max_steps in GRPOConfig, or pass rollback="memory".'
+            f'Set save_strategy="steps" and a save_steps under max_steps in {_config_name(trainer)}, '
+            'or pass rollback="memory".'
         )
     if args.save_only_model:
         return Missing(
             "rollback needs the optimizer's state, which save_only_model=True leaves out of checkpoints.\n"
-            'Turn that off in GRPOConfig, or pass rollback="memory".'
+            f'Turn that off in {_config_name(trainer)}, or pass rollback="memory".'
         )
     return None
 
@@ -195,7 +208,7 @@ def _steering_obstacle(trainer: object) -> tuple[str, str] | None:
     """What steering needs and does not find, and the cure."""
     beta = read_beta(trainer)
     name = type(trainer).__name__
-    set_beta = "Set beta above 0 in GRPOConfig (0.04 is a common start)"
+    set_beta = f"Set beta above 0 in {_config_name(trainer)} (0.04 is a common start)"
     if beta is None:
         return f"a trainer with a beta or kl_coef, but {name} has neither", "Pass a GRPOTrainer"
     if not beta > 0:
@@ -209,9 +222,10 @@ def _steering_obstacle(trainer: object) -> tuple[str, str] | None:
         is_old_switch = getattr(getattr(trainer, "args", None), "use_liger_loss", None)  # as in TRL 0.22 to 0.24
         switch = "use_liger_loss" if is_old_switch else "use_liger_kernel"
         return "a loss that reads beta at each step, but the Liger loss keeps a copy", f"Set {switch}=False"
-    if not reaches(type(trainer), "compute_loss", BETA_NAMES, passing_over=["compute_liger_loss"]):
+    user_of_beta = round_methods(trainer).whole if has_kl_in_reward(trainer) else "compute_loss"
+    if not reaches(type(trainer), user_of_beta, BETA_NAMES, passing_over=["compute_liger_loss"]):
         need = f"a loss that reads beta at each step, but that of {name} never does"
-        return need, "Use self.beta in its compute_loss"
+        return need, f"Use self.beta in its {user_of_beta}"
     return None
 
 
@@ -223,6 +237,12 @@ def _steps_in_backward(trainer: GRPOTrainer) -> str | None:
     if name.endswith(("lomo", "layerwise")):
         return f"the optimizer {name}"
     return None
+
+
+def _config_name(trainer: object) -> str:
+    """The class in which the user wrote the trainer's settings."""
+    name = type(getattr(trainer, "args", None)).__name__.removeprefix("Unsloth")
+    return name if name.endswith("Config") else "GRPOConfig"
 
 
 def _lacks(trainer: GRPOTrainer, *names: str) -> str | None:

@@ -34,6 +34,8 @@ class RewardBatch:
     histories: Sequence[object] = ()  # the argument of each attach_histories call
     returned: Mapping[int, object] = field(default_factory=dict)  # what each function returned, by its position
     policy_masks: Sequence[Sequence[int]] | None = None  # 0 for each token that a tool or an environment wrote
+    truncated: Sequence[bool] | None = None  # where the sampler says so; otherwise the last token tells
+    rows: Sequence[Mapping[str, Any]] | None = None  # the dataset's rows, where `inputs` hold more than those
 
 
 @contextmanager
@@ -90,17 +92,12 @@ def local_rollouts(
     count = len(batch.prompts)
     totals, by_function = _rewards(trainer, batch, split)
     own_advantages = _advantages(advantages, count)
-    endings = _ending_ids(trainer)
     histories: Sequence[object] = [None] * count
     with faults.shield("reading the attached histories"):
         histories = _merged_histories(batch.histories, count)
     if not len(batch.completions) == len(batch.completion_ids) == count:
         raise ValueError(f"The reward step has {len(batch.completions)} completions for {count} prompts.")
-    truncated = [len(ids) > 0 and int(ids[-1]) not in endings for ids in batch.completion_ids]
-    last_tokens = [
-        _unknown_ending(trainer, ids, endings) if is_cut_off else None
-        for ids, is_cut_off in zip(batch.completion_ids, truncated, strict=True)
-    ]
+    truncated, last_tokens = _endings(trainer, batch)
     return rollouts_of(
         reward=totals,
         rewards=by_function,
@@ -125,7 +122,7 @@ def round_share(trainer: GRPOTrainer, batch: RewardBatch, rollouts: Sequence[Rol
     if first_new_group:
         groups.append(Group(tuple(rollouts[:first_new_group])))
     for first in range(first_new_group, len(rollouts), size):
-        columns = noted_columns(batch.inputs[first])
+        columns = noted_columns((batch.rows or batch.inputs)[first])
         prompt = noted_prompt(batch.prompts[first], columns)
         groups.append(Group(tuple(rollouts[first : first + size]), prompt, columns=columns))
     step = trainer.state.global_step
@@ -191,7 +188,7 @@ def _counted_as_zero(trainer: GRPOTrainer, sums: torch.Tensor, unscored: torch.T
     """Older TRL trains on a rollout that no function scored as if it got 0. The mean that it logs tells."""
     if not has_step_metrics(trainer):
         return False
-    logged = trainer._metrics[split].get("reward")
+    logged = trainer._metrics[split].get("reward") or trainer._metrics[split].get("self_distillation/reward_mean")
     if not logged:
         return False
     error_with_zeros: float = abs(logged[-1] - sums.mean().item())
@@ -215,6 +212,19 @@ def short_floats(tensor: torch.Tensor) -> list[Any]:
     short = values.astype(str).astype(float) + 0.0  # or a single -0.0 could stand for every 0.0
     nested: list[Any] = short[places].reshape(tensor.shape).tolist()
     return nested
+
+
+def _endings(trainer: GRPOTrainer, batch: RewardBatch) -> tuple[Sequence[bool], list[str | None]]:
+    """Whether the trainer counts each completion as cut off, and the token on which the model had in fact ended it."""
+    if batch.truncated is not None:
+        return batch.truncated, [None] * len(batch.truncated)
+    endings = _ending_ids(trainer)
+    truncated = [len(ids) > 0 and int(ids[-1]) not in endings for ids in batch.completion_ids]
+    last_tokens = [
+        _unknown_ending(trainer, ids, endings) if is_cut_off else None
+        for ids, is_cut_off in zip(batch.completion_ids, truncated, strict=True)
+    ]
+    return truncated, last_tokens
 
 
 def _ending_ids(trainer: GRPOTrainer) -> set[int | None]:

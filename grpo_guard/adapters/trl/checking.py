@@ -14,8 +14,10 @@ import torch
 from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.functions import ScoreFunction, by_name
 from grpo_guard.adapters.trl.capture import RewardBatch
+from grpo_guard.adapters.trl.dialects import is_swift
 from grpo_guard.adapters.trl.eval_context import preserve_rng_and_mode
 from grpo_guard.adapters.trl.protocols import GRPOTrainer
+from grpo_guard.adapters.trl.swift import SAMPLE_KEYWORDS
 from grpo_guard.config import GuardSettings
 from grpo_guard.records import Rollout
 from grpo_guard.rewards.calling import exit_as_error, ignore, in_time, own_loop
@@ -28,13 +30,16 @@ _NOT_COLUMNS = ("prompt", "completion", "completion_ids")
 def require_independent(trainer: GRPOTrainer, checks: Sequence[ScoreFunction], columns: Sequence[str] | None) -> None:
     """Raise for a check that the model is trained on, or that cannot be called with these columns of the dataset."""
     trained_on = []
-    for function, weight in zip(trainer.reward_funcs, trainer.reward_weights, strict=True):
+    # ms-swift has one more weight, for the reward of its environment.
+    for function, weight in zip(trainer.reward_funcs, trainer.reward_weights, strict=False):
         if weight:
             trained_on.append(function)
     keywords = list(_KEYWORDS)
     # Older TRL has only the second.
     if getattr(trainer, "environment_factories", None) or getattr(trainer, "environments", None):
         keywords.append("environments")
+    if is_swift(trainer):
+        keywords += SAMPLE_KEYWORDS
     for name, check in by_name(checks).items():
         if isinstance(check, torch.nn.Module):
             raise TypeError(f"checks: {name} is a model. Wrap it in a function that takes completions and **kwargs.")

@@ -1,7 +1,7 @@
 """Lends a trainer's model to an eval or a save, and hands it back as it was."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 
@@ -36,7 +36,7 @@ def preserve_rng_and_mode(trainer: Trainer) -> Iterator[None]:
 @contextmanager
 def evaluating(trainer: Trainer) -> Iterator[None]:
     """Put the model in eval mode, with the weights that a user would get, and leave no trace in the training."""
-    with preserve_rng_and_mode(trainer), _averaged_weights(trainer):
+    with preserve_rng_and_mode(trainer), _unsloths_training_mode(trainer.model), _averaged_weights(trainer):
         trainer.model.eval()
         yield
 
@@ -62,6 +62,22 @@ def end_on_averaged_weights(trainer: Trainer) -> None:
     loaded_best = trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint
     if _holds_stepping_weights(trainer) and not loaded_best:
         trainer.optimizer.eval()
+
+
+@contextmanager
+def _unsloths_training_mode(model: torch.nn.Module) -> Iterator[None]:
+    """Unsloth's `generate` turns gradient checkpointing off, and on again only for a model that was in train mode."""
+    for_training: Callable[..., object] | None = getattr(model, "for_training", None)
+    if for_training is None or not model.training:
+        yield
+        return
+    # It is True, False or the name of a kind.
+    settings = [getattr(module, "gradient_checkpointing", False) for module in model.modules()]
+    checkpointing = next(filter(None, settings), False)
+    try:
+        yield
+    finally:
+        for_training(use_gradient_checkpointing=checkpointing)
 
 
 @contextmanager

@@ -3,12 +3,14 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Protocol
 
 from grpo_guard._core.faults import Fault
-from grpo_guard.adapters.trl import capture
+from grpo_guard.adapters.trl import capture, swift
 from grpo_guard.adapters.trl.capture import RewardBatch
 from grpo_guard.adapters.trl.checking import with_checks
+from grpo_guard.adapters.trl.dialects import is_swift, round_methods
 from grpo_guard.adapters.trl.protocols import GRPOTrainer
 from grpo_guard.adapters.trl.step_reader import StepReader
 from grpo_guard.config import GuardSettings
@@ -35,16 +37,18 @@ class RoundCapture:
         self._trainer = trainer
         self._settings = settings
         self._reader = reader
+        self._methods = round_methods(trainer)
         self._batches: list[RewardBatch] | None = None  # of the round in progress
         self._generated: object = None  # what that round's `_generate` returned
+        self._samples: Sequence[swift.Sample] = ()  # what ms-swift last scored in it
         self._saw_training_round = False
 
     def wrappers(self) -> dict[str, Wrapper]:
         """By the name of the trainer's method."""
         return {
-            "_generate_and_score_completions": self._generate_and_score,
-            "_generate": self._generate,
-            "_calculate_rewards": self._calculate_rewards,
+            self._methods.whole: self._generate_and_score,
+            self._methods.generation: self._generate,
+            self._methods.rewards: self._calculate_rewards,
         }
 
     def step_ends(self, run: Supervisor, row: StepMetrics) -> None:
@@ -63,7 +67,7 @@ class RoundCapture:
         try:
             with ExitStack() as stack:
                 # Before TRL 0.24 generation has no method of its own, so there it is all of a round but the rewards.
-                if not hasattr(self._trainer, "_generate"):
+                if not hasattr(self._trainer, self._methods.generation):
                     stack.enter_context(self._reader.timing("generation"))
                 output = method(*args, **kwargs)
         finally:
@@ -74,6 +78,7 @@ class RoundCapture:
         with run.faults.shield(_CAPTURING):
             group_size = capture.group_size(self._trainer, split)
             shares = self._shares(run, batches, output, split)
+        self._samples = ()
         run.on_round_shares(shares, group_size)
         return output
 
@@ -84,6 +89,8 @@ class RoundCapture:
         advantages = None
         if len(batches) == 1 and isinstance(output, Mapping):
             advantages = output.get("advantages")
+        elif len(batches) == 1 and self._samples:
+            advantages = swift.advantages(self._samples)
         shares = []
         for batch in batches:
             rollouts = capture.local_rollouts(self._trainer, batch, advantages, split, run.faults)
@@ -109,7 +116,13 @@ class RoundCapture:
             scores = method(*args, **kwargs)
         with run.faults.shield(_CAPTURING):
             # By position, since a subclass may give its arguments other names.
-            inputs, prompts, completions, ids = inspect.signature(method).bind(*args, **kwargs).args[:4]
-            masks = capture.policy_masks(self._generated, ids)
-            self._batches.append(RewardBatch(inputs, prompts, completions, ids, scores, histories, returned, masks))
+            given = inspect.signature(method).bind(*args, **kwargs).args
+            if is_swift(self._trainer):
+                self._samples = given[0]
+                batch = swift.reward_batch(self._trainer, self._samples, scores)
+            else:
+                inputs, prompts, completions, ids = given[:4]
+                masks = capture.policy_masks(self._generated, ids)
+                batch = RewardBatch(inputs, prompts, completions, ids, scores, policy_masks=masks)
+            self._batches.append(replace(batch, histories=histories, returned=returned))
         return scores

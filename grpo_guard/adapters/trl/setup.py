@@ -7,6 +7,7 @@ import torch
 
 from grpo_guard._core.faults import FaultLog
 from grpo_guard.adapters.trl.adapter import output_dir
+from grpo_guard.adapters.trl.dialects import has_kl_in_reward, is_swift
 from grpo_guard.adapters.trl.protocols import GRPOTrainer
 from grpo_guard.adapters.trl.sampler_gap import compute_precision, gap_notes
 from grpo_guard.adapters.trl.veto import trained_parameters
@@ -17,6 +18,7 @@ from grpo_guard.run.state import RunStart
 
 # The generation settings that can make every rollout of a prompt the same.
 _SAMPLING_SETTINGS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "seed")
+_ENVIRONMENTS = ("tools", "environment_factories", "rollout_func", "use_gym_env", "multi_turn_scheduler")
 
 
 def describe(trainer: GRPOTrainer, beta: float, checkpoint: Path | None, faults: FaultLog) -> RunStart:
@@ -67,14 +69,14 @@ def _settings(trainer: GRPOTrainer, beta: float, facts: dict[str, object]) -> di
     """The trainer's sections of the settings in `run.json`."""
     run: dict[str, object] = {
         "trainer": type(trainer).__name__,
+        "framework": "ms-swift" if is_swift(trainer) else "trl",
+        "kl_in_reward": has_kl_in_reward(trainer),
         "model": getattr(trainer.model.config, "_name_or_path", None),
         "peft": hasattr(trainer.model, "peft_config"),
         "reward_functions": list(getattr(trainer, "reward_func_names", ())),
         "reward_weights": getattr(trainer, "reward_weights", None),
         # With these a reward can rest on a state that the rollouts do not show.
-        "has_environment": any(
-            getattr(trainer, name, None) for name in ("tools", "environment_factories", "rollout_func")
-        ),
+        "has_environment": any(getattr(trainer, name, None) for name in _ENVIRONMENTS),
         "processes": trainer.accelerator.num_processes,
     }
     return {"run": run | facts, "config": trainer.args.to_dict() | {"beta": beta}}

@@ -10,8 +10,10 @@ from itertools import compress
 
 import torch
 
-from grpo_guard.adapters.trl.capabilities import has_step_metrics
+from grpo_guard.adapters.trl.capabilities import has_rewards, has_step_metrics
 from grpo_guard.adapters.trl.capture import reward_weights
+from grpo_guard.adapters.trl.deepspeed_norm import GroupNorms
+from grpo_guard.adapters.trl.dialects import has_kl_in_reward, is_swift, masks_cut_off_completions
 from grpo_guard.adapters.trl.protocols import GRPOTrainer
 from grpo_guard.adapters.trl.weight_sample import WeightSample
 from grpo_guard.ingest.aliases import parse_row
@@ -35,6 +37,7 @@ class StepReader:
     def __init__(self, trainer: GRPOTrainer, *, sees_phases: bool) -> None:
         self._trainer = trainer
         self._rest_of_step = "update" if sees_phases else "whole"
+        self._group_norms = GroupNorms(trainer)
         self.reset()
 
     def reset(self) -> None:
@@ -54,6 +57,7 @@ class StepReader:
 
     def step_begins(self) -> None:
         self.grad_norm = None
+        self._group_norms.step_begins()
         self._step_began = time.perf_counter()
 
     @contextmanager
@@ -86,7 +90,8 @@ class StepReader:
     def read(self) -> StepMetrics:
         """The metrics of the step that has just ended."""
         norm = self.grad_norm
-        if isinstance(norm, float) and norm < 0:  # DeepSpeed's word for a norm that is not finite is -1
+        # DeepSpeed's word for a norm that is not finite is -1.
+        if (isinstance(norm, float) and norm < 0) or self._group_norms.saw_non_finite():
             norm = math.nan
         loss = sum(self._losses) if self._losses else None
         self._losses = []
@@ -109,6 +114,10 @@ class StepReader:
         metrics = parse_row(self._trainer.state.global_step, row, beta=self._beta)
         if metrics.kl == 0 and self._beta == 0:  # some trainers log 0 for the KL that they did not compute
             metrics = replace(metrics, kl=None)
+        if metrics.kl and metrics.length and is_swift(self._trainer) and has_kl_in_reward(self._trainer):
+            metrics = replace(metrics, kl=metrics.kl / metrics.length)  # it logs the sum over a completion's tokens
+        if not has_rewards(self._trainer):  # SDPO then logs a reward of 0
+            metrics = replace(metrics, reward=None, reward_std=None, reward_low=None, reward_high=None, tied_share=None)
         if metrics.reward is not None:
             metrics = replace(metrics, weights=self._weights)
         return metrics
@@ -141,13 +150,17 @@ class StepReader:
         """Leave out the zeros of batches whose completions were all masked. Such a one has no entropy and no KL."""
         cut_off = new.get("completions/clipped_ratio")
         if cut_off:
-            self._masks_completions = any(cut_off) and getattr(self._trainer, "mask_truncated_completions", False)
+            self._masks_completions = any(cut_off) and masks_cut_off_completions(self._trainer)
         if not self._masks_completions:
             return new
-        signs = [new[name] for name in ("entropy", "kl") if new.get(name)]
-        has_tokens = [any(batch) for batch in zip(*signs, strict=False)]
         kept = dict(new)
-        for name, values in new.items():
+        signs = [new[name] for name in ("entropy", "entropy/mean") if new.get(name)]
+        if has_kl_in_reward(self._trainer):  # its KL is that of a whole round
+            kept["kl"] = [kl for kl, share in zip(new.get("kl", ()), cut_off or (), strict=False) if share < 1]
+        elif new.get("kl"):
+            signs.append(new["kl"])
+        has_tokens = [any(batch) for batch in zip(*signs, strict=False)]
+        for name, values in kept.items():
             if name.startswith(_MEANS_OVER_TOKENS) and len(values) == len(has_tokens):
                 kept[name] = list(compress(values, has_tokens))
         return kept

@@ -5,7 +5,8 @@ leave the other ranks waiting for ever.
 """
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeGuard
@@ -63,6 +64,8 @@ def is_usable(trainer: Trainer) -> TypeGuard[VllmTrainer]:
     backend = getattr(trainer, "vllm_generation", None)
     if backend is None or not hasattr(backend, "sync_weights"):  # older TRL keeps its vLLM elsewhere
         return False
+    if _shares_base_weights(backend) and _adapter_loader(trainer) is None:
+        return False
     # Older TRL also sends it text. It took token ids once it took images apart.
     return "images" in inspect.signature(backend.generate).parameters
 
@@ -77,8 +80,31 @@ def generate(
     trainer._last_loaded_step = -1
     if backend.mode == "server":
         return _from_server(backend, request, sampling)
-    with _awake(backend):
-        return _from_engine(backend, request, sampling)
+    with _awake(backend), _adapter_request(trainer) as lora_request:
+        return _from_engine(backend, Engine(backend.llm, lora_request=lora_request), request, sampling)
+
+
+def _shares_base_weights(backend: object) -> bool:
+    """Under Unsloth's `fast_inference` the engine holds the base model for good, and `sync_weights` does nothing."""
+    is_shared = getattr(getattr(backend, "llm", None), "shared_weights", False)
+    return bool(is_shared or getattr(backend, "unsloth_fast_inference_lora", False))
+
+
+def _adapter_loader(trainer: Trainer) -> Callable[..., object] | None:
+    """Unsloth's function that hands the adapter's present weights to vLLM."""
+    backends = getattr(getattr(trainer, "vllm_generation", None), "_unsloth_load_lora", None)
+    return backends or getattr(trainer.model, "load_lora", None)
+
+
+@contextmanager
+def _adapter_request(trainer: VllmTrainer) -> Iterator[object]:
+    """The `lora_request` without which the engine would answer as the base model. None if it needs none."""
+    load_lora = _adapter_loader(trainer)
+    if load_lora is None or not _shares_base_weights(trainer.vllm_generation):
+        yield None
+        return
+    with tempfile.TemporaryDirectory(prefix="grpo-guard-lora-") as folder:  # Unsloth writes the adapter's config there
+        yield load_lora(folder, load_tensors=True)
 
 
 def _from_server(backend: _Backend, request: _Request, sampling: Sampling) -> list[TokenIds]:
@@ -102,7 +128,7 @@ def _from_server(backend: _Backend, request: _Request, sampling: Sampling) -> li
     return _share_of(backend.accelerator.process_index, main_ranks_outcome, by_rank)
 
 
-def _from_engine(backend: _Backend, request: _Request, sampling: Sampling) -> list[TokenIds]:
+def _from_engine(backend: _Backend, engine: Engine, request: _Request, sampling: Sampling) -> list[TokenIds]:
     """Ranks that split one copy of the model must all run the same prompts."""
     by_rank = [request] * backend.tensor_parallel_size
     rank = 0
@@ -111,7 +137,7 @@ def _from_engine(backend: _Backend, request: _Request, sampling: Sampling) -> li
         rank = torch.distributed.get_rank(backend.tp_group)
         backend.accelerator.wait_for_everyone()  # as TRL does: vLLM's collectives can race with the trainer's
     joined = _joined(by_rank)
-    completions = Engine(backend.llm).generate_from_ids(joined.prompts, sampling, joined.seeds)
+    completions = engine.generate_from_ids(joined.prompts, sampling, joined.seeds)
     return _share_of(rank, [list(completion.token_ids or ()) for completion in completions], by_rank)
 
 
