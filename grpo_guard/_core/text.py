@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 
 MAX_SHOWN_CHARACTERS = 700
+# Smaller than any learning rate or score: what is left of a 0 after rounding or a long decay.
+NEGLIGIBLE = 1e-12
 BARS = "▁▂▃▄▅▆▇█"
 
 # Terminal escapes, line separators, direction overrides and lone surrogates. Tab and newline are not here.
@@ -83,6 +85,8 @@ def number(value: float | None) -> str:
         return "n/a"
     if not math.isfinite(value):
         return "not finite"
+    if 0 < abs(value) < NEGLIGIBLE:
+        return "about 0"
     if 1000 <= abs(value) < 1e7:
         return f"{value:,.0f}"
     return f"{value + 0.0:.3g}"  # adding 0 takes the sign off -0

@@ -20,8 +20,9 @@ from grpo_guard.pipeline.checked_replay import GroupScores, diagnose_with_checks
 from grpo_guard.pipeline.diagnosis import Diagnosis, replay
 from grpo_guard.pipeline.explanation import Drawn, draw
 from grpo_guard.records import Group, GroupKey, Verdict
+from grpo_guard.rewards.caller import Scores
 from grpo_guard.rewards.mending import Choices, Term, plan_mend
-from grpo_guard.rewards.scorer import Scorer, Scores
+from grpo_guard.rewards.scorer import Scorer
 from grpo_guard.rewards.winners import Winners, compare_winners
 from grpo_guard.stats.descriptive import finite, finite_mean
 from grpo_guard.store import streams

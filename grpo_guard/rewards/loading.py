@@ -38,6 +38,19 @@ def load_functions(references: Iterable[str]) -> dict[str, ScoreFunction]:
     return {name: function for name, (_, function) in zip(names, named, strict=True)}
 
 
+def load_object(reference: str) -> object:
+    """Whatever `FILE.py:NAME` or `module:NAME` names. A file that this process has run already is not run again."""
+    source, name = split_reference(reference)
+    if not _is_file_name(source):
+        return _look_up(_import_module(source), source, name)
+    path = Path(source).expanduser().resolve()
+    for module in list(sys.modules.values()):
+        file = inspect.getattr_static(module, "__file__", None)  # a lazy module must not be woken
+        if isinstance(file, str) and Path(file).name == Path(source).name and Path(file).resolve() == path:
+            return _look_up(module, source, name)
+    return _look_up(_import_file(source, path), source, name)
+
+
 def split_reference(reference: str) -> tuple[str, str]:
     """The file or module, and the name in it. The last colon parts them, as a Windows path has one of its own."""
     source, _, name = reference.rpartition(":")

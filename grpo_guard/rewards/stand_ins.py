@@ -3,7 +3,8 @@
 Most functions accept them and never look. One that does look must not get a made-up value, even if it catches errors.
 """
 
-from typing import NoReturn
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
 
 
 class NotKnownError(Exception):
@@ -51,3 +52,23 @@ class StandIn:
 
     def __repr__(self) -> str:
         return f"<{self._what}, which is not known>"
+
+
+class WatchedList(list[Any]):
+    """A list that adds its name to `read` when a function looks into it. A copy or a pickle of it is a plain list."""
+
+    def __init__(self, values: Iterable[object], name: str = "", read: set[str] | None = None) -> None:
+        super().__init__(values)
+        self._name = name
+        self._read = set() if read is None else read
+
+    def __iter__(self) -> Iterator[Any]:
+        self._read.add(self._name)
+        return super().__iter__()
+
+    def __getitem__(self, index: Any) -> Any:
+        self._read.add(self._name)
+        return super().__getitem__(index)
+
+    def __reduce__(self) -> tuple[type[list[Any]], tuple[list[Any]]]:
+        return list, (list(self),)
