@@ -9,7 +9,7 @@ from grpo_guard._core.functions import ScoreFunction
 from grpo_guard.adapters.trl import setup
 from grpo_guard.adapters.trl.adapter import TrlAdapter
 from grpo_guard.adapters.trl.callback import GuardCallback
-from grpo_guard.adapters.trl.capabilities import is_grpo_trainer
+from grpo_guard.adapters.trl.capabilities import require_grpo_trainer
 from grpo_guard.callbacks.evaluation import EvalDuringTraining
 from grpo_guard.callbacks.keeper import BestCheckpointKeeper
 from grpo_guard.callbacks.stopping import EarlyStopping
@@ -64,7 +64,7 @@ def guard(
     raises here. After that a fault in the guard is listed in the report, and training goes on.
 
     Args:
-        trainer: A `trl.GRPOTrainer`, a subclass of it, or a generated copy such as Unsloth's.
+        trainer: A `trl.GRPOTrainer` or `trl.RLOOTrainer`, a subclass, or a generated copy such as Unsloth's.
         target_kl: Steer beta to hold KL here, and stop a sustained blow-up. The trainer's beta must be above 0.
         reports_dir: Holds `latest.md`, and a folder for each run.
         dry_run: Record what the guard would do, and do none of it. Non-finite updates go through too.
@@ -105,9 +105,10 @@ def guard(
     Returns:
         A handle with the status, verdict and findings of the trainer's latest run.
     """
-    if not is_grpo_trainer(trainer):
-        raise TypeError(f"guard() takes a trl.GRPOTrainer, or a subclass or copy of it, not {type(trainer).__name__}.")
-    if getattr(trainer, "_grpo_guard", None):
+    trainer = require_grpo_trainer(trainer, "guard()")
+    earlier = getattr(trainer, "_grpo_guard", None)
+    launched = getattr(trainer, "_grpo_guard_launched", None)  # that of `grpo-guard run` gives way to a script's own
+    if earlier and not (launched and launched.handle is earlier):
         raise ValueError("This trainer is already guarded. Call guard() once, with all the settings.")
     adapter = TrlAdapter(trainer)
     if group_by is None and adapter.sees_rollouts and DEFAULT_GROUP_BY in (adapter.dataset.columns() or ()):

@@ -1,0 +1,223 @@
+"""Turns the plain values of a plan into `guard()`'s keywords, by loading the functions and objects that they name."""
+
+import inspect
+import os
+import re
+import symtable
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import grpo_guard
+from grpo_guard._core.errors import InputError
+from grpo_guard._core.masking import mask_users_text
+from grpo_guard.behaviors.custom import compiled
+from grpo_guard.detect.registry import KINDS
+from grpo_guard.launch.config_file import CALLBACKS, FILE_REFERENCE, FUNCTION_LISTS, NAMES, expanded, require_known
+from grpo_guard.launch.plan import Plan
+from grpo_guard.rewards.calling import prints_to_stderr
+from grpo_guard.rewards.loading import load_object
+from grpo_guard.run.settings import prepare_settings
+from grpo_guard.store.files import prepare_folder
+
+Load = Callable[[str], Any]
+
+# By their public names, as importing them loads torch.
+_CALLBACK_CLASSES = {
+    "evaluate": "EvalDuringTraining",
+    "keep_best": "BestCheckpointKeeper",
+    "early_stopping": "EarlyStopping",
+}
+_TRAINS_ON_IMPORT = re.compile(rb"^\w[^#\n]*\.train\(", re.MULTILINE)
+
+
+class _OnlyInTheScript(Exception):
+    """A setting names something of the training script, which can be had only once that runs."""
+
+
+def guard_keywords(plan: Plan) -> dict[str, Any]:
+    """The keywords for one trainer. Each call makes new callbacks."""
+    keywords = {"reports_dir": str(Path(plan.folder, "reports"))}
+    with _searching(plan.folder):
+        for name, value in plan.settings.items():
+            if value is not None:
+                keywords[name] = _keyword(name, value, load_object)
+    return keywords
+
+
+def validate(plan: Plan, command: Sequence[str]) -> None:
+    """Raise InputError for all that can be known to be wrong without the trainer. This imports the user's files."""
+    os.environ.update(plan.secrets)
+    scripts = {os.path.realpath(word) for word in command if word.lower().endswith(".py")}
+
+    def load(reference: str) -> Any:
+        _refuse_to_run_a_script(reference, scripts)
+        return load_object(reference)
+
+    keywords: dict[str, Any] = {"reports_dir": Path(plan.folder, "reports")}
+    try:
+        with prints_to_stderr(), _searching(plan.folder):
+            for name, value in plan.settings.items():
+                try:
+                    if value is not None:
+                        keywords[name] = _keyword(name, value, load)
+                except _OnlyInTheScript:
+                    if name == "detectors":  # stop_on may name them
+                        keywords[name] = {kind: repr if isinstance(rule, str) else rule for kind, rule in value.items()}
+        settings = prepare_settings(**{name: value for name, value in keywords.items() if name not in CALLBACKS})
+    except (ValueError, TypeError, ImportError) as error:
+        raise InputError(mask_users_text(str(error))) from None
+    # Not the folder itself, which a command that trains nothing should not leave behind.
+    prepare_folder(next(folder for folder in (settings.reports_dir, *settings.reports_dir.parents) if folder.exists()))
+
+
+def _refuse_to_run_a_script(reference: str, scripts: set[str]) -> None:
+    """Importing the training script could train. So here its source only has to define the name."""
+    match = FILE_REFERENCE.fullmatch(reference)
+    if match is None or not Path(match["file"]).is_file():
+        return
+    source = Path(match["file"]).read_bytes()
+    if os.path.realpath(match["file"]) not in scripts and not _TRAINS_ON_IMPORT.search(source):
+        return
+    try:
+        names = symtable.symtable(source, match["file"], "exec").get_identifiers()  # type: ignore[arg-type]
+    except SyntaxError as error:
+        raise InputError(f"Cannot import {match['file']}: {error}.") from None
+    if b"import *" not in source:
+        require_known([match["name"].partition(".")[0]], list(names), f"name in {Path(match['file']).name} such as")
+    raise _OnlyInTheScript
+
+
+@contextmanager
+def _searching(folder: str) -> Iterator[None]:
+    """Modules are found in this folder. Afterwards what was added to `sys.path` comes last, and hides nothing."""
+    before = list(sys.path)
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path[:] = before + [entry for entry in dict.fromkeys(sys.path) if entry not in before]
+
+
+def _keyword(name: str, value: Any, load: Load) -> Any:
+    if name in FUNCTION_LISTS:
+        return _objects(name, value, load)
+    if name in CALLBACKS:
+        return _callback(name, value, load)
+    if name == "behaviors":
+        return _behaviors(value, load)
+    if name == "detectors" and isinstance(value, dict):
+        return _detectors(value, load)
+    if name == "stop_on" and isinstance(value, str):
+        return [value]
+    if name == "alerts" and isinstance(value, list):
+        return [_secret(name, url) for url in value]
+    if name in ("alerts", "stream_url"):
+        return _secret(name, value)
+    if name == "reports_dir" and not isinstance(value, str):
+        raise InputError(f"reports_dir must be the name of a folder, not {value!r}.")
+    return value
+
+
+def _secret(name: str, value: object) -> object:
+    return expanded(value, name) if isinstance(value, str) else value
+
+
+def _named(setting: str, reference: object, load: Load) -> Any:
+    if not isinstance(reference, str):
+        raise InputError(f'{setting} is given as "FILE.py:NAME", not as {reference!r:.80}.')
+    try:
+        return load(reference)
+    except InputError as error:
+        raise InputError(f"{setting}: {error}") from None
+
+
+def _objects(setting: str, references: object, load: Load) -> list[object]:
+    """A reference may name one, or a list or a dict of them."""
+    objects: list[object] = []
+    is_in_the_script = False
+    for reference in references if isinstance(references, list) else [references]:
+        try:
+            found = _named(setting, reference, load)
+        except _OnlyInTheScript:  # the others are still checked
+            is_in_the_script = True
+            continue
+        if isinstance(found, Mapping):
+            objects += found.values()
+        elif isinstance(found, list | tuple):
+            objects += found
+        elif setting == "sinks" and inspect.isclass(found):
+            objects.append(found())
+        else:
+            objects.append(found)
+    if is_in_the_script and not objects:
+        raise _OnlyInTheScript
+    return objects
+
+
+def _detectors(table: dict[str, object], load: Load) -> dict[str, object]:
+    detectors = {}
+    for kind, rule in table.items():
+        if isinstance(rule, str):
+            detectors[kind] = _named(f"detectors.{kind}", rule, load)
+        else:
+            require_known([kind], KINDS, "detector")
+            detectors[kind] = rule
+    return detectors
+
+
+def _behaviors(given: object, load: Load) -> object:
+    if isinstance(given, dict):
+        for name, rule in given.items():
+            if name in NAMES and not isinstance(rule, dict):  # it has slipped under the table's heading
+                require_known([name], (), "behavior")
+        return {name: _behavior(f"behaviors.{name}", rule, load) for name, rule in given.items()}
+    if isinstance(given, list):
+        return [_behavior("behaviors", rule, load) for rule in given]
+    return _behavior("behaviors", given, load)
+
+
+def _behavior(setting: str, rule: object, load: Load) -> object:
+    """Text is a regular expression, unless it has the form FILE.py:NAME. A table says what it is."""
+    if isinstance(rule, str) and FILE_REFERENCE.fullmatch(rule):
+        return _named(setting, rule, load)
+    if not isinstance(rule, dict):
+        return rule
+    if list(rule) == ["function"]:
+        return _named(setting, rule["function"], load)
+    if list(rule) == ["pattern"] and isinstance(rule["pattern"], str):
+        return compiled(setting, rule["pattern"])
+    if "question" not in rule:
+        raise InputError(f"The table {setting} must hold a pattern, or a function, or a question and its judge.")
+    arguments = {"text" if name == "question" else name: value for name, value in rule.items()}
+    return _made(setting, grpo_guard.Question, arguments)
+
+
+def _callback(setting: str, given: object, load: Load) -> object:
+    kind = getattr(grpo_guard, _CALLBACK_CLASSES[setting])
+    if not isinstance(given, dict):
+        raise InputError(f"{setting} is a table of the arguments of {kind.__name__}. Give each as {setting}.NAME.")
+    arguments = dict(given)
+    if "eval_fn" in arguments:
+        arguments["eval_fn"] = _named(f"{setting}.eval_fn", arguments["eval_fn"], load)
+    if isinstance(arguments.get("generator"), dict):
+        arguments["generator"] = _made(f"{setting}.generator", grpo_guard.TextGenerator, arguments["generator"])
+    elif "generator" in arguments:
+        arguments["generator"] = _named(f"{setting}.generator", arguments["generator"], load)
+    return _made(setting, kind, arguments)
+
+
+def _made(setting: str, kind: Callable[..., object], arguments: dict[str, object]) -> object:
+    parameters = inspect.signature(kind).parameters
+    require_known(arguments, parameters, f"{setting} setting")
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in arguments:
+            raise InputError(f"{setting} needs {setting}.{name}.")
+    if "api_key" in arguments:
+        arguments = arguments | {"api_key": _secret("api_key", arguments["api_key"])}
+    try:
+        return kind(**arguments)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{setting}: {error}") from None
