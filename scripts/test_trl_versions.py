@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Runs the adapter's tests on other versions of TRL, and on DeepSpeed. Use a Python that has grpo-guard[train,dev].
+"""Runs the adapter's tests on other versions of TRL, and on DeepSpeed, Unsloth and ms-swift.
 
-Each stack gets an environment that holds only what differs, and finds the rest, torch included, in this one.
-Arguments that are not listed here go to pytest.
+Use a Python that has grpo-guard[train,dev]. Each stack gets an environment that holds only what differs, and finds
+the rest, torch included, in this one. Arguments that are not listed here go to pytest.
 """
 
 import argparse
@@ -32,6 +32,25 @@ STACKS = {
     ),
     "installed": (),
     "deepspeed": ("deepspeed==0.20.3",),
+    "deepspeed-0.19": ("deepspeed==0.19.6",),
+    "unsloth": (
+        *("trl==1.15.0", "transformers==5.17.0", "datasets<5", "huggingface_hub<2", "triton", "bitsandbytes"),
+        *("sentencepiece", "tyro", "wheel", "einops", "json5", "structlog", "nest-asyncio", "hf_transfer"),
+    ),
+    "ms-swift": ("ms-swift==4.6.0", "trl==0.29.1"),
+}
+# Installed without what they ask for, which would bring a CUDA build of torch. The stack has what they import.
+WITHOUT_DEPENDENCIES = {"unsloth": ("unsloth==2026.10.9", "unsloth_zoo==2026.10.9")}
+OWN_TESTS = {
+    "deepspeed": ("tests/adapters/trl/test_sharded.py", "-k", "deepspeed"),
+    "deepspeed-0.19": ("tests/adapters/trl/test_sharded.py", "-k", "deepspeed"),
+    "unsloth": (
+        "-p",
+        "tests.adapters.trl.stacks",
+        "tests/adapters/test_contract.py",
+        "tests/adapters/trl/test_unsloth.py",
+    ),
+    "ms-swift": ("tests/adapters/test_contract.py", "tests/adapters/trl/test_swift.py"),
 }
 FULL = (
     "test_contract.py",
@@ -41,6 +60,7 @@ FULL = (
     "trl/test_other_trainers.py",
     "trl/test_ranks.py",
     "trl/test_resume.py",
+    "trl/test_rloo.py",
     "trl/test_rollout_kinds.py",
     "trl/test_stored_text.py",
 )
@@ -59,12 +79,13 @@ QUICK = (
     "trl/test_interventions.py::test_a_rollback_restores_the_good_state_at_half_the_learning_rate[buffered rollouts]",
     "trl/test_other_trainers.py::test_a_generated_copy_of_the_trainer_is_guarded_like_the_original",
     "trl/test_other_trainers.py::test_between_logs_what_only_the_log_gives_is_unknown",
+    "trl/test_rloo.py::test_the_rewards_leave_out_the_kl_term_and_the_advantages_are_the_trainers",
     "trl/test_rollout_kinds.py",
     "trl/test_stored_text.py::test_stored_text_is_masked_and_is_what_the_reward_step_saw",
 )
 
 
-def layered_python(folder: Path, requirements: tuple[str, ...]) -> Path:
+def layered_python(folder: Path, requirements: tuple[str, ...], bare: tuple[str, ...] = ()) -> Path:
     """pip leaves packages outside an environment alone, and counts those that fit as installed."""
     venv.create(folder, symlinks=os.name != "nt")
     paths = sysconfig.get_paths(vars={"base": folder, "platbase": folder})
@@ -74,23 +95,27 @@ def layered_python(folder: Path, requirements: tuple[str, ...]) -> Path:
     # Compiling only what gets imported saves most of the install's time.
     options = ("--quiet", "--no-compile", "--no-warn-conflicts", "--disable-pip-version-check")
     subprocess.run([python, "-m", "pip", "install", *options, *requirements], check=True)
+    if bare:
+        subprocess.run([python, "-m", "pip", "install", *options, "--no-deps", *bare], check=True)
     return python
 
 
 def tests_for(stack: str, *, quick: bool) -> list[str]:
-    if stack == "deepspeed":
-        return ["tests/adapters/trl/test_sharded.py", "-k", "deepspeed"]
+    if stack in OWN_TESTS:
+        return list(OWN_TESTS[stack])
     names = QUICK if quick else FULL
     return [f"tests/adapters/{name}" for name in names]
 
 
 def passes(stack: str, environments: Path, pytest_arguments: list[str]) -> bool:
     requirements = STACKS[stack]
-    python = (
-        layered_python(environments.absolute() / f"trl-{stack}", requirements) if requirements else Path(sys.executable)
-    )
+    python = Path(sys.executable)
+    if requirements:
+        folder = environments.absolute() / f"trl-{stack}"
+        python = layered_python(folder, requirements, WITHOUT_DEPENDENCIES.get(stack, ()))
     variables = os.environ | {
         "EXPECTED_TRL": stack if f"trl=={stack}" in requirements else "",
+        "TESTED_STACK": stack,
         "PATH": os.pathsep.join((str(python.parent), os.environ.get("PATH", ""))),
         # A plugin that a newer library declares may not exist in the older one that now hides it.
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",

@@ -67,19 +67,21 @@ class Proportional(_Bounded):
 CLIMB_PATIENCE = 20
 # So far under the target the penalty is too small to be what holds KL down.
 NEGLIGIBLE = 0.01
+# A spike passes through the proportional term, and stays in the integral. So there it counts as a doubling at most.
+MAX_INTEGRATED_ERROR = math.log(2)
 
 
 @dataclass(frozen=True)
 class LogPI(_Bounded):
     """A proportional-integral rule from log KL to log beta.
 
-    The error is clipped before it is smoothed, so a millionfold spike weighs no more than a threefold one.
+    The error is clipped, so a millionfold spike weighs no more than a threefold one.
     The only integrator is beta itself, which is clipped, so nothing winds up at a bound.
     """
 
-    kp: float = 1.5
-    ki: float = 0.05
-    smoothing: float = 0.7  # the weight of the newest error
+    kp: float = 2.0
+    ki: float = 0.08
+    smoothing: float = 1.0  # the weight of the newest error; less adds a lag, which costs more than noise does
     error: float | None = None  # None until steering starts
     climb_mark: float = 0.0
     climb_wait: int = 0
@@ -92,7 +94,11 @@ class LogPI(_Bounded):
         error = self.error + (1 - (1 - self.smoothing) ** elapsed) * (measured - self.error)
         # A beta that is held for longer has longer to act, so it takes a smaller push.
         push = self.kp / math.sqrt(elapsed) * (error - self.error)
-        return replace(self, error=error, beta=self._scaled(math.exp(push + self.ki * elapsed * error)))
+        integral = self.ki * elapsed * _clip(error, -MAX_INTEGRATED_ERROR, MAX_INTEGRATED_ERROR)
+        return replace(self, error=error)._moved(math.exp(push + integral), elapsed)
+
+    def _moved(self, factor: float, elapsed: int) -> "LogPI":
+        return replace(self, beta=self._scaled(factor))
 
     def _climb(self, kl: float, elapsed: int, measured: float) -> "LogPI":
         if kl > self.target / 2 or self.climb_wait >= CLIMB_PATIENCE:
@@ -102,3 +108,40 @@ class LogPI(_Bounded):
         if kl > 2 * self.climb_mark:
             return replace(self, climb_mark=kl, climb_wait=0)
         return replace(self, climb_wait=self.climb_wait + elapsed)
+
+
+# Unsloth compiles its loss anew for each value of beta, which takes seconds. So beta keeps to powers of this.
+GRID_FACTOR = 3.0
+# A value that is new to the run is taken only once rounding to the known ones has lost this many places on the grid.
+GRID_HYSTERESIS = 1.5
+
+
+@dataclass(frozen=True)
+class GridPI(LogPI):
+    """The same rule, with beta rounded to a few values: the first beta times a power of GRID_FACTOR, or a bound.
+
+    What one step's rounding loses goes into the next, so over a few steps beta is on average what the rule wants.
+    The optimizer's momentum smooths out the rest. A beta that is held for several steps is not rounded.
+    """
+
+    origin: float | None = None  # the beta at place 0 of the grid; None until steering starts
+    wanted: float | None = None  # beta before rounding
+    owed: float = 0.0  # what rounding has lost so far, in places
+    lowest: int = 0  # the places in use
+    highest: int = 0
+
+    def _moved(self, factor: float, elapsed: int) -> "GridPI":
+        origin = self.origin or self.beta
+        wanted = _clip((self.wanted or self.beta) * factor, self.min_beta, self.max_beta)
+        state = replace(self, origin=origin, wanted=wanted)
+        if elapsed > 1 or wanted in (self.min_beta, self.max_beta):
+            return replace(state, beta=wanted, owed=0.0)
+
+        exact = math.log(wanted / origin, GRID_FACTOR) + self.owed
+        place = min(max(round(exact), self.lowest), self.highest)
+        owed = exact - place
+        if abs(owed) > GRID_HYSTERESIS:
+            place += 1 if owed > 0 else -1
+            owed = 0.0
+        beta = _clip(origin * GRID_FACTOR**place, self.min_beta, self.max_beta)
+        return replace(state, beta=beta, owed=owed, lowest=min(self.lowest, place), highest=max(self.highest, place))

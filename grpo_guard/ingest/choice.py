@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from grpo_guard._core.text import one_line
+from grpo_guard.ingest import kl_in_reward
 from grpo_guard.ingest.aliases import HINTS, SCORES, meaning, plain_name
 from grpo_guard.ingest.counters import FEWEST_STEPS, Numbering, number_steps
-from grpo_guard.ingest.frameworks import Framework, framework_of
+from grpo_guard.ingest.frameworks import MS_SWIFT, TRL, Framework, framework_of
 from grpo_guard.ingest.meanings import LAST_RESORT, LIKELY, MAPPED, PLAIN, Meaning, is_of_preferences, names_a_reward
 from grpo_guard.ingest.metadata import LogError, LogMetadata
 from grpo_guard.ingest.row_store import Rows
@@ -35,12 +36,14 @@ class Choice:
     Attributes:
         sources: The meaning of each name that is read.
         notes: What was guessed or left out.
+        has_kl_in_reward: Whether the trainer is seen to take its KL term off the reward.
     """
 
     framework: Framework
     sources: dict[str, Meaning] = field(default_factory=dict)
     numbering: Numbering = field(default_factory=Numbering)
     notes: list[str] = field(default_factory=list)
+    has_kl_in_reward: bool = False
 
     def name_of(self, key: str) -> str | None:
         """The name that a field or hint is read from."""
@@ -73,6 +76,8 @@ def choose(rows: Rows, metadata: LogMetadata) -> Choice:
     if not metadata.names.is_off("held_out"):
         _choose_held_out(rows, left, choice, rewarded)
     _add_other_spellings(senses, choice)
+    if choice.framework in (TRL, MS_SWIFT):
+        _allow_for_kl_in_reward(rows, metadata, choice)
     _refuse_bad_values(metadata, senses, chosen=choice.sources)
     if choice.numbering.note:
         choice.notes.append(choice.numbering.note)
@@ -156,6 +161,13 @@ def _choose_lesser(rows: Rows, senses: Mapping[str, Meaning], choice: Choice) ->
             choice.notes.append(f"Left out: {label}, as several names may be it. Choose: {flags_for(key, rivals)}.")
         else:
             choice.sources[best] = sense
+
+
+def _allow_for_kl_in_reward(rows: Rows, metadata: LogMetadata, choice: Choice) -> None:
+    choice.has_kl_in_reward = kl_in_reward.has_kl_in_reward(rows, choice.sources, metadata.settings)
+    if choice.has_kl_in_reward:
+        for name in kl_in_reward.misleading_names(choice.sources, choice.framework.name):
+            choice.notes.append(kl_in_reward.NOTES[choice.sources.pop(name).field])
 
 
 def _is_zero(rows: Rows, name: str) -> bool:

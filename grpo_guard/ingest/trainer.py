@@ -34,6 +34,11 @@ def setup_of(store: RowStore, run: Run, choice: Choice, metadata: LogMetadata) -
             implied["predates_dapo"] = True
     elif framework in ("trl", "ms-swift"):
         implied = _trl_settings(store, names, metadata)
+    if choice.has_kl_in_reward:
+        implied.pop("beta", None)  # its KL may have been left out
+        implied["kl_in_reward"] = True
+        if framework == "trl":
+            implied["trainer"] = "RLOOTrainer"
     if store.has("clip_ratio"):
         clip_ratios = store.table(run.indices[:_SAMPLE_ROWS]).values("clip_ratio")
         implied["clips_updates"] = bool((clip_ratios > 0).any())

@@ -14,6 +14,7 @@ from grpo_guard.adapters.trl.adapter import TrlAdapter
 from grpo_guard.demo.faults import LearningRateBurst
 from grpo_guard.demo.tasks import LISTS, on_topic
 from grpo_guard.demo.tiny import build_trainer
+from tests.adapters.trl.stacks import STACK, build_rloo, build_swift, build_unsloth
 from tests.adapters.trl.support import At, generated_copy, poison_gradient
 
 GROUPS, GROUP_SIZE = 4, 8
@@ -64,9 +65,11 @@ class Harness:
 
     Attributes:
         missing: For each capability that the adapter can lack: a set-up that does, and words of its refusal.
+        step_metrics: Those that its trainer gives at every step.
     """
 
     missing: Mapping[str, tuple[Mapping, str]]
+    step_metrics = ("kl", "entropy", "loss", "grad_norm")
 
     def __init__(self, request):
         pass
@@ -100,13 +103,20 @@ def training_state(parameters, optimizer):
 class TrlHarness(Harness):
     """`guard()` on a GRPOTrainer with a two-layer Llama."""
 
+    build = staticmethod(build_trainer)
+
     def __init__(self, request):
         self._model = request.getfixturevalue("tiny_model")
         self.missing = {
-            "rollouts": ({"trainer_class": generated_copy("_calculate_rewards")}, "has no _calculate_rewards"),
-            "step_metrics": ({"trainer_class": generated_copy("_metrics"), "logging_steps": 9}, "Set logging_steps=1"),
             "steering": ({"beta": 0.0}, "beta=0.\nSet beta above 0"),
             "checkpoint_rollback": ({}, "rollback needs checkpoints"),
+            **self._missing_for_its_class(),
+        }
+
+    def _missing_for_its_class(self):
+        return {
+            "rollouts": ({"trainer_class": generated_copy("_calculate_rewards")}, "has no _calculate_rewards"),
+            "step_metrics": ({"trainer_class": generated_copy("_metrics"), "logging_steps": 9}, "Set logging_steps=1"),
             "snapshot_rollback": ({"sync_ref_model": True}, "sync_ref_model"),
         }
 
@@ -138,7 +148,7 @@ class TrlHarness(Harness):
             run.handle = guard(trainer, reports_dir=run.reports, **plan.settings)
         trainer.train(resume_from_checkpoint=plan.resume_from and str(run.checkpoint(plan.resume_from)))
 
-    def _trainer(self, plan, run):
+    def _reward(self, plan, run):
         def reward(prompts, completions, task_id, trainer_state, **_):
             scores = on_topic(completions, task_id)
             if plan.rewrite:
@@ -146,14 +156,58 @@ class TrlHarness(Harness):
             run.rollouts[trainer_state.global_step + 1] = list(zip(prompts, completions, scores, strict=True))
             return scores
 
+        return reward
+
+    def _trainer(self, plan, run):
         rows = [row | {"prompt": row["prompt"] + plan.prompt_suffix, "note": plan.prompt_suffix} for row in LISTS.rows]
         config = {"max_steps": plan.steps, "logging_steps": 1, "beta": BETA}
         if plan.save_every:
             config |= {"save_strategy": "steps", "save_steps": plan.save_every, "save_total_limit": 2}
         arguments = {"train_dataset": Dataset.from_list(rows)}
-        return build_trainer(
-            self._model, run.folder / "out", rewards=[reward], trainer_arguments=arguments, **config | plan.setup
+        rewards = [self._reward(plan, run)]
+        return self.build(
+            self._model, run.folder / "out", rewards=rewards, trainer_arguments=arguments, **config | plan.setup
         )
+
+
+class RlooHarness(TrlHarness):
+    """`guard()` on an RLOOTrainer."""
+
+    build = staticmethod(build_rloo)
+
+    def _missing_for_its_class(self):
+        return {"snapshot_rollback": ({"sync_ref_model": True}, "sync_ref_model")}
+
+
+class UnslothHarness(TrlHarness):
+    """`guard()` on the trainer that Unsloth generates, with a LoRA adapter."""
+
+    build = staticmethod(build_unsloth)
+    step_metrics = ("kl", "loss", "grad_norm")
+
+    def _missing_for_its_class(self):
+        return {}
+
+
+class SwiftHarness(TrlHarness):
+    """`guard()` on ms-swift's GRPOTrainer, whose prompts are always chats."""
+
+    build = staticmethod(build_swift)
+
+    def _missing_for_its_class(self):
+        return {"snapshot_rollback": ({"sync_ref_model": True}, "sync_ref_model")}
+
+    def _reward(self, plan, run):
+        def reward(completions, messages, task_id, trainer_state, **_):
+            scores = on_topic(completions, task_id)
+            if plan.rewrite:  # it takes a list for token ids, so the completion stays text
+                for chat in messages:
+                    chat[-1]["content"] = str(plan.rewrite(chat[-1]["content"]))
+            rollouts = [(chat[:-1], chat[-1]["content"], score) for chat, score in zip(messages, scores, strict=True)]
+            run.rollouts[trainer_state.global_step + 1] = rollouts
+            return scores
+
+        return reward
 
 
 class CountingLoop:
@@ -264,4 +318,9 @@ class LoopHarness(Harness):
             run.handle.end_step(metrics | plan.logged)
 
 
-HARNESSES = {"trl": TrlHarness, "loop": LoopHarness}
+HARNESSES = {"trl": TrlHarness, "rloo": RlooHarness, "loop": LoopHarness}
+# Each of these libraries changes TRL for the whole process.
+if STACK == "unsloth":
+    HARNESSES = {"unsloth": UnslothHarness}
+elif STACK == "ms-swift":
+    HARNESSES = {"ms-swift": SwiftHarness}

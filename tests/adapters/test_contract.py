@@ -24,6 +24,7 @@ STEPS = 6
 NEEDED_BY = {
     "veto": None,
     "checkpoints": None,
+    "commands": None,
     "rollouts": {"keep_text": True},
     "step_metrics": {"target_kl": 0.1},
     "steering": {"target_kl": 0.1},
@@ -55,7 +56,10 @@ LEAK = " ".join(SECRETS)
 
 @pytest.fixture(scope="module", params=HARNESSES)
 def harness(request):
-    return HARNESSES[request.param](request)
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param not in ("trl", "loop"):  # the analysis process is the same for all, and a thread is cheaper
+            patch.setattr("grpo_guard.run.analysis.link._FAILED_STARTS", 0)
+        yield HARNESSES[request.param](request)
 
 
 @pytest.fixture(scope="module")
@@ -104,14 +108,14 @@ def test_a_healthy_run_finishes_with_nothing_to_tell(healthy):
     assert f"step {STEPS} of {STEPS}" in latest(healthy.reports)
 
 
-def test_every_step_is_recorded_in_order_with_the_trainers_numbers(healthy):
+def test_every_step_is_recorded_in_order_with_the_trainers_numbers(harness, healthy):
     steps = stored(healthy, "steps")
     assert [row["step"] for row in steps] == list(range(1, STEPS + 1))
     for row in steps:
         rewards = [reward for _, _, reward in healthy.rollouts[row["step"]]]
         assert row["reward"] == pytest.approx(sum(rewards) / len(rewards))
         assert (row["beta"], row["learning_rate"]) == (BETA, healthy.learning_rates[row["step"]])
-        assert all(math.isfinite(row[name]) for name in ("kl", "entropy", "loss", "grad_norm"))
+        assert all(math.isfinite(row[name]) for name in harness.step_metrics)
     assert steps[0]["kl"] == pytest.approx(0, abs=1e-5)
     assert steps[-1]["kl"] > 1e-4
 
@@ -325,7 +329,7 @@ def test_no_secret_reaches_the_reports_folder(leaky):
     assert leaks(leaky.reports) == []
     assert CANARY not in str(load_rollouts(leaky.reports).to_pylist()).lower()  # which is stored compressed
     for group, rollout in with_groups(stored(leaky, "rounds")[0]):
-        assert group["prompt"].count(MASK) == len(SECRETS)
+        assert str(group["prompt"]).count(MASK) == len(SECRETS)
         assert MASK in str(rollout["completion"])
     assert MASK in latest(leaky.reports)
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import compress
@@ -116,7 +116,7 @@ class StepReader:
             metrics = replace(metrics, kl=None)
         if metrics.kl and metrics.length and is_swift(self._trainer) and has_kl_in_reward(self._trainer):
             metrics = replace(metrics, kl=metrics.kl / metrics.length)  # it logs the sum over a completion's tokens
-        if not has_rewards(self._trainer):  # SDPO then logs a reward of 0
+        if not has_rewards(self._trainer):  # ms-swift then logs a reward of 0
             metrics = replace(metrics, reward=None, reward_std=None, reward_low=None, reward_high=None, tied_share=None)
         if metrics.reward is not None:
             metrics = replace(metrics, weights=self._weights)
@@ -159,7 +159,7 @@ class StepReader:
             kept["kl"] = [kl for kl, share in zip(new.get("kl", ()), cut_off or (), strict=False) if share < 1]
         elif new.get("kl"):
             signs.append(new["kl"])
-        has_tokens = [any(batch) for batch in zip(*signs, strict=False)]
+        has_tokens = [not _is_of_no_tokens(batch) for batch in zip(*signs, strict=False)]
         for name, values in kept.items():
             if name.startswith(_MEANS_OVER_TOKENS) and len(values) == len(has_tokens):
                 kept[name] = list(compress(values, has_tokens))
@@ -173,3 +173,8 @@ class StepReader:
         self._seconds.clear()
         self._last_step_ended = now
         return {phase: round(max(seconds, 0.0), 6) for phase, seconds in phases.items()}
+
+
+def _is_of_no_tokens(means: Sequence[float]) -> bool:
+    """A mean over no tokens is logged as 0, and ms-swift's entropy as NaN. If all are NaN, the batch is broken."""
+    return 0 in means and all(mean == 0 or math.isnan(mean) for mean in means)

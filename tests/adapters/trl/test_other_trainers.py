@@ -1,13 +1,18 @@
 """Subclasses, copies, and a TRL whose private names have changed."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import trl
+from transformers import Trainer
 from trl import GRPOTrainer
 
-from grpo_guard import guard
+from grpo_guard import guard, load_rollouts
+from grpo_guard.adapters.trl.capabilities import unseen_trainer_note
 from grpo_guard.demo.faults import LearningRateBurst
 from grpo_guard.demo.tasks import on_topic
+from tests.adapters.trl.stacks import build_sdpo
 from tests.adapters.trl.support import At, actions, faults, generated_copy, poison_gradient, training_logs
 from tests.support import latest, rows
 
@@ -31,11 +36,37 @@ def test_a_generated_copy_of_the_trainer_is_guarded_like_the_original(make_train
     assert trainer.beta > 0.05
 
 
-def test_another_online_trainer_is_refused(tiny_model, make_trainer):
-    config = trl.RLOOConfig("out", use_cpu=True, bf16=False, report_to="none")
-    dataset = make_trainer().train_dataset
-    with pytest.raises(TypeError, match="not RLOOTrainer"):
-        guard(trl.RLOOTrainer(model=str(tiny_model), reward_funcs=[on_topic], args=config, train_dataset=dataset))
+def unbuilt(trainer_class, **attributes):
+    """A trainer of a real class that could be built only with a vLLM server or a reward model."""
+    trainer = object.__new__(trainer_class)
+    vars(trainer).update(args=SimpleNamespace(output_dir="my run"), **attributes)
+    return trainer
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("AsyncGRPOTrainer", "in another process"), ("OnlineDPOTrainer", "pairs"), ("PPOTrainer", "loop of its own")],
+)
+def test_a_trainer_that_cannot_be_seen_into_says_why_and_points_to_watch(name, reason):
+    real = getattr(trl, name, None) or type(name, (Trainer,), {})  # no TRL has all three
+    for trainer_class in (real, type("Mine", (real,), {})):
+        with pytest.raises(TypeError, match=f"(?s)cannot see into .*{reason}.*grpo-guard watch 'my run'"):
+            guard(unbuilt(trainer_class))
+
+
+def test_only_a_trainer_with_rewards_is_one_that_cannot_be_seen_into():
+    assert unseen_trainer_note(unbuilt(trl.SFTTrainer)) is None
+    assert "grpo-guard watch" in unseen_trainer_note(unbuilt(Trainer, reward_funcs=[on_topic]))
+
+
+def test_sdpos_rewards_and_rollouts_are_recorded(tiny_model, tmp_path):
+    pytest.importorskip("trl.experimental.sdpo")
+    trainer = build_sdpo(tiny_model, tmp_path / "out", max_steps=2, logging_steps=1)
+    handle = guard(trainer, reports_dir=tmp_path / "reports")
+    trainer.train()
+    logged = [log["self_distillation/reward_mean"] for log in training_logs(trainer)]
+    assert [row["reward"] for row in rows(handle.run_dir / "steps.jsonl")] == pytest.approx(logged)
+    assert (load_rollouts(handle.run_dir).num_rows, faults(handle.run_dir)) == (64, [])
 
 
 @pytest.mark.parametrize("name", ["_calculate_rewards", "_generate_and_score_completions"])

@@ -3,6 +3,7 @@
 In server mode it answers HTTP on loopback, and the weights come through a pipe where TRL would use NCCL.
 """
 
+import copy
 import json
 import os
 import socket
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 
 import torch
 from packaging.version import Version
+from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
@@ -95,6 +97,35 @@ class Engine:
         reason = "stop" if ids[-1] == self.sampler.tokenizer.eos_token_id else "length"
         text = self.sampler.tokenizer.decode(ids, skip_special_tokens=True)
         return SimpleNamespace(token_ids=ids, logprobs=logprobs, text=text, finish_reason=reason)
+
+
+class SharedEngine(Engine):
+    """Unsloth's under `fast_inference`: it keeps the base weights, and takes the adapter with each call."""
+
+    shared_weights = True
+
+    def __init__(self, sampler):
+        super().__init__(sampler)
+        self._base = sampler.model
+        self.calls = 0
+
+    def generate(self, prompts, sampling_params, use_tqdm, lora_request=None):
+        self.calls += 1
+        self.sampler.model = lora_request or self._base
+        return super().generate(prompts, sampling_params, use_tqdm)
+
+
+def adapter_loader(model):
+    """Stands in for Unsloth's `model.load_lora`. Its request is a merged copy of the model."""
+
+    def load_lora(save_directory, load_tensors=False):
+        assert load_tensors
+        merged = AutoModelForCausalLM.from_pretrained(model.config._name_or_path)
+        adapted = get_peft_model(merged, copy.deepcopy(model.peft_config["default"]))
+        set_peft_model_state_dict(adapted, get_peft_model_state_dict(model))
+        return adapted.merge_and_unload().eval()
+
+    return load_lora
 
 
 def free_port():
