@@ -15,6 +15,8 @@ CommandAction = Literal["set", "save", "stop", "rollback", "drop-prompts"]
 Judgement = Literal["fine", "hack", "unsure"]
 GroupKey = tuple[int | None, int | None]  # a training round's index, and a group's position in it
 
+WEIGHT_PREFIX = "weight."  # before a reward function's name, in the values of a command
+
 # Rewards this close give advantages of zero.
 TIE_TOLERANCE = 1e-9
 # Normalised advantages are about 1 apart. Rounding in float32 can leave those of equal rewards a few hundredths apart.
@@ -82,9 +84,15 @@ class Group:
         if len(scored) < 2 or not all(map(math.isfinite, scored)) or max(scored) - min(scored) > TIE_TOLERANCE:
             return False
         advantages = []
+        by_scores: dict[tuple[float | None, ...], float] = {}
         for rollout in self.rollouts:
-            if rollout.advantage is not None and rollout.reward is not None:
-                advantages.append(rollout.advantage)
+            if rollout.advantage is None or rollout.reward is None:
+                continue
+            advantages.append(rollout.advantage)
+            scores = getattr(rollout, "rewards", {})  # a round that is read only for its totals has none
+            of_equal_scores = by_scores.setdefault(tuple(scores.values()), rollout.advantage)
+            if scores and abs(rollout.advantage - of_equal_scores) > TIE_TOLERANCE:
+                return True  # the scores are not what tells them apart, but a KL term in the reward, as in RLOO
         are_told_apart = bool(advantages) and max(advantages) - min(advantages) > _ADVANTAGE_TOLERANCE
         return not are_told_apart
 
@@ -170,7 +178,8 @@ class Setup:
         for section in sections.values():
             settings.update(section)
         if "reward_functions" in sections.get("run", {}):
-            return cls("trl", versions.get("trl"), settings)
+            framework = str(sections["run"].get("framework", "trl"))
+            return cls(framework, versions.get(framework), settings)
         return cls("loop", None, settings)
 
 
@@ -260,6 +269,8 @@ class CommandReply:
     prompts: tuple[PromptKeys, ...] = ()
     rolled_back_to: int | None = None
     checkpoint: str | None = None  # that it had saved
+    configured: Mapping[str, float | None] = field(default_factory=dict)  # what the run's settings gave those names
+    is_withdrawal: bool = False  # whether a resume has ended what the command had changed
 
     @property
     def label(self) -> str:

@@ -10,6 +10,7 @@ from grpo_guard._core.errors import InputError
 from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.text import number, one_line
 from grpo_guard.cli.importing import require_apart
+from grpo_guard.detect.cures import with_folder
 from grpo_guard.ingest.foreign import ForeignRun
 from grpo_guard.ingest.growing_run import GrowingRun
 from grpo_guard.ingest.log import Log, read_log, with_plan
@@ -205,17 +206,18 @@ def changed_lines(before: Replay | None, now: Replay) -> Iterator[str]:
             if finding.cleared_step is None:
                 open_before[finding.key] = finding.severity
 
+    folder = None if now.log.finished else now.log.path
     findings = FindingSummary.of(now.diagnosis.findings)
     for finding in findings.problems:
         if open_before.get(finding.key) != finding.severity:
             cause = f" This is a result of {finding.explained_by}." if finding.explained_by else ""
-            yield one_line(format_finding(finding) + cause, 2000)
+            yield one_line(with_folder(format_finding(finding), folder) + cause, 2000)
     notes = list(findings.reward_notes)
     if findings.verdict == "unclear" and findings.doubt and findings.doubt.advice:  # it says what would tell
         notes.append(findings.doubt)
     for note in notes:
         if note.key not in open_before:
-            yield one_line(note_text(note), 2000)
+            yield one_line(with_folder(note_text(note), folder), 2000)
     for finding in findings.cleared:
         if finding.key in open_before:
             yield one_line(f"Cleared at step {finding.cleared_step:,}: {finding.kind}")

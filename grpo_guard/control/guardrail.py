@@ -73,6 +73,8 @@ class Guardrail:
 
     def step(self, row: StepMetrics) -> "Guardrail":
         """The state after one more step or log."""
+        if row.kl is None and row.reward is None:  # it reuses a round, and RLOO has a KL only for each round
+            return self
         controller = self.controller
         if self.steering.adaptive and row.kl is not None and not math.isnan(row.kl):
             elapsed = 1 if self.last_step is None else max(row.step - self.last_step, 1)

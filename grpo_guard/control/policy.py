@@ -5,14 +5,16 @@ from dataclasses import dataclass, field, replace
 
 from grpo_guard.config import GuardSettings
 from grpo_guard.control.guardrail import Guardrail, GuardrailRecord, SavedGuardrail, Steering
-from grpo_guard.control.restore_points import known_good_until, last_before, worth_keeping
+from grpo_guard.control.restore_points import ONSET_MARGIN, known_good_until, last_before, worth_keeping
 from grpo_guard.detect.assessment import Assessment, Suspicion
-from grpo_guard.records import Action, ActionKind, Finding, PostMortem, StepMetrics
+from grpo_guard.records import Action, ActionKind, Finding, PostMortem, PromptKeys, StepMetrics
 
 ROLLBACK_LEARNING_RATE_FACTOR = 0.5
 # Beta moves at every step. The list of actions looks at it now and then, and notes a large move.
 BETA_NOTE_STEPS = 25
 NOTABLE_BETA_FACTOR = 2.0
+# A person can roll back to any of so many of the newest checkpoints.
+MAX_SAVED_STEPS = 200
 
 RestorePoints = dict[int, SavedGuardrail | None]  # the controller at each step that a rollback may return to
 
@@ -27,6 +29,10 @@ class Orders:
     restore_path: str | None = None  # None for a snapshot in memory
     learning_rate_factor: float = 1.0
     snapshots: frozenset[int] | None = None  # take one, and keep those of these steps
+    # Only commands give these.
+    values: Mapping[str, float] = field(default_factory=dict)  # under the names that `set` takes
+    dropped_prompts: tuple[PromptKeys, ...] = ()  # all of them so far
+    save: bool = False
 
 
 @dataclass
@@ -48,6 +54,7 @@ class PolicyState:
     rollbacks: int
     noted_beta: float
     dry_run: bool
+    saved_steps: tuple[int, ...] = ()  # of all the checkpoints that led here, unless a rollback has undone them
 
 
 class InterventionPolicy:
@@ -62,22 +69,43 @@ class InterventionPolicy:
     def __init__(self, settings: GuardSettings, beta: float, locate: Callable[[int], str | None]) -> None:
         self._settings = settings
         self._locate = locate
+        self._configured_beta = self._noted_beta = beta
         self._guardrail: Guardrail | None = None
         if settings.target_kl is not None:
-            steering = Steering(float(settings.target_kl), *settings.beta_bounds(beta), settings.controller)
-            self._guardrail = Guardrail.start(steering, beta)
-        self._noted_beta = beta
+            self.steer_to(settings.target_kl, beta)
+        self._saved_steps: tuple[int, ...] = ()
         self._checkpoints: RestorePoints = {}
         self._snapshots: RestorePoints = {}
         self._stopped_on_finding = False  # a dry run goes on
         self.rollbacks = 0
 
+    @property
+    def target_kl(self) -> float | None:
+        """None unless beta is being steered."""
+        return self._guardrail.steering.target_kl if self._guardrail else None
+
+    @property
+    def is_dry_run(self) -> bool:
+        return self._settings.dry_run
+
+    def steer_to(self, target_kl: float, beta: float) -> None:
+        """From now on, steer from `beta` towards this target."""
+        low, high = self._settings.beta_bounds(self._configured_beta)
+        self._noted_beta = min(max(beta, low), high)
+        steering = Steering(float(target_kl), low, high, self._settings.controller)
+        self._guardrail = Guardrail.start(steering, self._noted_beta)
+
+    def stop_steering(self) -> None:
+        """Leave beta as a person has set it."""
+        self._guardrail = None
+
     def begin(self, step: int, suspicion: Suspicion, saved: PolicyState | None, *, new_beta: bool = False) -> Orders:
         """The orders before the first step. `new_beta` says that the user has configured another since `saved`."""
         if saved is not None:
             self._resume(saved, new_beta=new_beta)
+            self._saved_steps = saved.saved_steps or tuple(saved.checkpoints)
         if step:
-            self._checkpoints[step] = self._saved_guardrail()
+            self._note_saved(step)
         return self._routine_orders(step, suspicion)
 
     def decide(self, row: StepMetrics, assessment: Assessment) -> Decision:
@@ -115,14 +143,60 @@ class InterventionPolicy:
     def note_checkpoint(self, step: int, suspicion: Suspicion) -> PolicyState:
         """Note that the trainer is writing a checkpoint, and return what travels in it."""
         self._checkpoints = _pruned(self._checkpoints, suspicion)
-        self._checkpoints[step] = self._saved_guardrail()
+        self._note_saved(step)
         return PolicyState(
-            self._saved_guardrail(), dict(self._checkpoints), self.rollbacks, self._noted_beta, self._settings.dry_run
+            guardrail=self._saved_guardrail(),
+            checkpoints=dict(self._checkpoints),
+            rollbacks=self.rollbacks,
+            noted_beta=self._noted_beta,
+            dry_run=self._settings.dry_run,
+            saved_steps=self._saved_steps,
         )
+
+    def restore_point(
+        self, step: int, at_most: int | None, trouble_since: int | None, *, can_load: bool
+    ) -> tuple[int, str | None] | None:
+        """Where a person's rollback at `step` goes: a step, with its checkpoint or None for a snapshot.
+
+        That is the newest state up to `at_most`. Without one, it is the newest from before the trouble if there is
+        any such, and otherwise the newest.
+        """
+        limits = [step - 1 if at_most is None else min(at_most, step - 1)]
+        if at_most is None and trouble_since is not None:
+            limits.insert(0, min(trouble_since - ONSET_MARGIN, step - 1))
+        snapshots = () if self._settings.dry_run else self._snapshots  # a dry run only pretends to take them
+        candidates = sorted({*snapshots, *(self._saved_steps if can_load else ())}, reverse=True)
+        for limit in limits:
+            for candidate in candidates:
+                if candidate > limit:
+                    continue
+                if candidate in snapshots:
+                    return candidate, None
+                path = self._locate(candidate)
+                if path:
+                    return candidate, path
+        return None
+
+    def note_commanded_rollback(self, target: int) -> None:
+        """A person has had the weights put back. It counts against no limit."""
+        self._go_back_to(target, self._snapshots.get(target) or self._checkpoints.get(target))
+
+    def note_failed_rollback(self) -> None:
+        self.rollbacks -= 1
 
     def needed_checkpoints(self, suspicion: Suspicion) -> set[int]:
         """The steps whose checkpoints a rollback, or a resume after a stop, may still need."""
         return worth_keeping(self._checkpoints, suspicion)
+
+    def _note_saved(self, step: int) -> None:
+        self._checkpoints[step] = self._saved_guardrail()
+        self._saved_steps = tuple(sorted({*self._saved_steps, step}))[-MAX_SAVED_STEPS:]
+
+    def _go_back_to(self, target: int, guardrail: SavedGuardrail | None) -> None:
+        self._restore_guardrail(guardrail)
+        self._checkpoints = _up_to(self._checkpoints, target)
+        self._snapshots = _up_to(self._snapshots, target)
+        self._saved_steps = tuple(step for step in self._saved_steps if step <= target)
 
     def _resume(self, saved: PolicyState, *, new_beta: bool) -> None:
         # A dry run's controller never felt its own effect, so its beta has run off to a bound.
@@ -186,9 +260,7 @@ class InterventionPolicy:
         if self._settings.dry_run:
             return
         points = self._checkpoints if path else self._snapshots
-        self._restore_guardrail(points[target])
-        self._checkpoints = _up_to(self._checkpoints, target)
-        self._snapshots = _up_to(self._snapshots, target)
+        self._go_back_to(target, points[target])
         decision.orders = Orders(
             beta=self._beta(),
             restore_step=target,

@@ -107,6 +107,10 @@ class RolloutDetector(Kind):
         """Another detector's finding of the same kind, with what the rollouts add to it."""
         return finding
 
+    def reweighted(self: R) -> R:
+        """The state once a person has changed a reward function's weight, which puts the totals on another scale."""
+        return self
+
     def rolled_back(self: R, restored_step: int) -> R:
         """The state once the rounds after `restored_step` have been undone."""
         return self

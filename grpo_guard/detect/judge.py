@@ -1,6 +1,6 @@
 """The one judge of a run: it takes every record, runs every detector, and holds the findings."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from grpo_guard.config import GuardSettings
 from grpo_guard.detect import alarms
 from grpo_guard.detect.assessment import Assessment, Suspicion
 from grpo_guard.detect.causes import settled
+from grpo_guard.detect.curves.stages import begin_without_prompts
 from grpo_guard.detect.hacking.paid_behavior import is_from_a_behavior
 from grpo_guard.detect.kinds import DOUBTFUL_GAIN, HACKING
 from grpo_guard.detect.ledger import Ledger
@@ -20,7 +21,7 @@ from grpo_guard.detect.run_stats import MOVED, RunContext
 from grpo_guard.detect.runner import ROWS_TO_CLEAR, DetectorRunner, RunnerState
 from grpo_guard.detect.settings import muted_kinds
 from grpo_guard.detect.verdict import open_findings
-from grpo_guard.records import Evaluation, Finding, Group, Round, Setup, StepMetrics
+from grpo_guard.records import WEIGHT_PREFIX, CommandReply, Evaluation, Finding, Group, Round, Setup, StepMetrics
 from grpo_guard.stats.columns import Columns
 from grpo_guard.stats.descriptive import finite, finite_mean, with_rollouts
 from grpo_guard.stats.metrics import lower_is_better
@@ -36,6 +37,7 @@ class JudgeState:
     held_out: tuple[float, ...] = ()  # scores since the last step
     followed_score: str | None = None  # once there is one, it replaces the reward on evaluation rounds
     last_rollback: int = 0  # the step at which the weights last went back
+    target_kl: float | None = None  # as a person has set it, in place of the settings' own
 
 
 def is_built_in(kind: str) -> bool:
@@ -67,10 +69,9 @@ class Judge:
         self._state = state or JudgeState()
         self._faults = faults
         self._setup = setup or Setup()
-        self._acted_on = alarms.acted_on(settings)
-        self._judges_every_step = settings.target_kl is not None or bool(settings.rollback)
-        context = _context(settings, planned_steps, self._setup)
-        self._curves = DetectorRunner(settings.detectors, context, faults, self._state.curves, self._acted_on)
+        self._settings = settings
+        self._planned_steps = planned_steps
+        self._configure()
         detectors = starting_detectors(muted_kinds(settings.detectors), self._state.rollouts, faults)
         self.rollouts = rollout_judge(detectors, self._setup, faults)
         # The finding that is acted on. It is in no checkpoint, so that a run that it stopped can be resumed.
@@ -145,6 +146,26 @@ class Judge:
         """The update of the step in progress was refused."""
         self._vetoed = True
 
+    def on_command(self, reply: CommandReply) -> list[Finding]:
+        """Take note of what a person has changed, between two steps. Returns the findings that change with it."""
+        if reply.rolled_back_to is not None:
+            return self.roll_back(reply.step, reply.rolled_back_to)
+        if reply.is_withdrawal:
+            self._forget_commands(reply.values)
+        if not reply.applied or not (reply.values or reply.prompts):
+            return []
+        self._curves.flush()  # the steps so far are judged by what held for them
+        self.curves.commanded |= dict.fromkeys(reply.values or [reply.action or ""], reply.step)
+        if "beta" in reply.values and "target_kl" not in reply.values:
+            self.curves.commanded.pop("target_kl", None)
+        self._state.target_kl = reply.values.get("target_kl", self._state.target_kl)
+        if any(name.startswith(WEIGHT_PREFIX) for name in reply.values):
+            self.rollouts.change_detectors(lambda detector: detector.reweighted())
+        self._configure()
+        if reply.prompts:
+            begin_without_prompts(self._curves.stats, reply.step)
+        return []
+
     def on_resume(self) -> None:
         """The run goes on from a checkpoint here. A new judge calls this itself, and a replay at each resume."""
         self._alarm = None
@@ -176,11 +197,22 @@ class Judge:
 
     def conclude(self, step: int, restored_step: int | None) -> list[Finding]:
         """End a step, in which the weights may have gone back to `restored_step`. Returns the changed findings."""
-        changes = []
+        changes = self._ledger.update(step, self._open_findings(step))
         if restored_step is not None:
-            changes = self._ledger.update(step, self._open_findings(step))
-            with self._faults.shield("running the detectors"):
-                changes += self._roll_back(step, restored_step)
+            changes += self.roll_back(step, restored_step)
+        return changes
+
+    def roll_back(self, step: int, restored_step: int) -> list[Finding]:
+        """After `step` was concluded, the weights have gone back to `restored_step`. Returns the changed findings."""
+        changes = []
+        with self._faults.shield("running the detectors"):
+            self._alarm = None
+            self._state.last_rollback = step
+            self._curves.roll_back(restored_step)
+            if self.curves.commanded.get("drop-prompts", -1) >= restored_step:  # they stay dropped
+                begin_without_prompts(self._curves.stats, step)
+            self.rollouts.change_detectors(lambda detector: detector.rolled_back(restored_step))
+            changes = self._ledger.roll_back(step, restored_step)
         return changes + self._ledger.update(step, self._open_findings(step))
 
     def add_batch(self, batch: Columns) -> None:
@@ -224,12 +256,24 @@ class Judge:
         alarm = replace(alarm, onset_step=alarms.first_sign(alarm, timeline, step, self._state.last_rollback))
         return replace(assessment, alarm=alarm, is_new=True, departures=timeline)
 
-    def _roll_back(self, step: int, restored_step: int) -> list[Finding]:
-        self._alarm = None
-        self._state.last_rollback = step
-        self._curves.roll_back(restored_step)
-        self.rollouts.roll_back(restored_step)
-        return self._ledger.roll_back(step, restored_step)
+    def _forget_commands(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.curves.commanded.pop(name, None)
+            if name == "target_kl":
+                self._state.target_kl = None
+        self._configure()
+
+    def _configure(self) -> None:
+        """Set the detectors up by the run's settings, as far as a person has not changed them."""
+        settings = self._settings
+        if self._state.target_kl is not None:
+            settings = replace(settings, target_kl=self._state.target_kl)
+        if any(name.startswith(WEIGHT_PREFIX) for name in self.curves.commanded):
+            settings = replace(settings, reward_range=None)  # it was that of another total
+        self._acted_on = alarms.acted_on(settings)
+        self._judges_every_step = settings.target_kl is not None or bool(settings.rollback)
+        context = _context(settings, self._planned_steps, self._setup)
+        self._curves = DetectorRunner(settings.detectors, context, self._faults, self._state.curves, self._acted_on)
 
     def _open_findings(self, step: int) -> list[Finding]:
         findings = self._curves.findings

@@ -1,6 +1,6 @@
 """The part of the judge that reads rollouts. It is the costly part, so a live run has it done in another process."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -67,10 +67,10 @@ class RolloutJudge:
     def detectors(self) -> Detectors:
         return dict(self._detectors)
 
-    def roll_back(self, restored_step: int) -> None:
-        """Forget the rounds after this step."""
+    def change_detectors(self, change: Callable[[RolloutDetector], RolloutDetector]) -> None:
+        """Replace each detector's state, as after a rollback."""
         self._reading = None
-        self._detectors = {name: detector.rolled_back(restored_step) for name, detector in self._detectors.items()}
+        self._detectors = {name: change(detector) for name, detector in self._detectors.items()}
 
     def _metrics(self) -> dict[str, Any]:
         blank = row = StepMetrics(0)

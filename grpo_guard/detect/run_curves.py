@@ -18,6 +18,8 @@ HEAVY_TAILED = frozenset(name for name, metric in METRICS.items() if metric.heav
 _WATCHED_FOR_NAN = ("reward", "kl", "entropy", "loss", "grad_norm")
 _LARGEST = 1e100  # so that sums of squares cannot overflow
 _SMALLEST = 1e-12  # so that 0 has a logarithm
+# RLOO's estimate of KL can be negative by chance, which says nothing of its size. Rounding stays above this.
+_BELOW_ROUNDING = -1e-4
 
 # The values of the series "broken".
 FINITE = 0.0
@@ -62,6 +64,7 @@ class RunCurves:
     vetoes: Vetoes = field(default_factory=Vetoes)
     rate_jump: RateJump | None = None  # the latest
     resumed_at: int = -1  # the step of the last checkpoint that the run went on from
+    commanded: dict[str, int] = field(default_factory=dict)  # by name, the last step after which a person set it
 
     @property
     def judged_reward(self) -> Series | None:
@@ -74,6 +77,11 @@ class RunCurves:
     def tied_is_logged(self) -> bool:
         """Whether the series "tied" holds shares of groups, and not an estimate for whole steps."""
         return "tied_share" in self.inputs
+
+    @property
+    def beta_is_held(self) -> bool:
+        """Whether a person has set beta, and not since given it back to steering."""
+        return self.commanded.get("beta", -1) > self.commanded.get("target_kl", -1)
 
     def extend(self, columns: Columns) -> None:
         """Add the next steps."""
@@ -120,7 +128,8 @@ class RunCurves:
             return
         for step, rate in zip(steps, rates, strict=True):
             if rate is not None and RATE_JUMP * series.high <= rate < _LARGEST:
-                if step != self.resumed_at + 1:  # then the user has set it
+                is_the_users = step - 1 in (self.resumed_at, self.commanded.get("learning_rate"))
+                if not is_the_users:
                     self.rate_jump = RateJump(step, series.high, rate)
                 return
 
@@ -188,7 +197,7 @@ def _logarithms(column: Column, *, keep_zeros: bool) -> Sequence[float | None]:
         return list(map(math.log, values))
     logarithms: Column = []
     for value in column:
-        if value is None or (value == 0 and not keep_zeros):
+        if value is None or value < _BELOW_ROUNDING or (value == 0 and not keep_zeros):
             logarithms.append(None)
         else:
             logarithms.append(math.log(min(max(value, _SMALLEST), _LARGEST)))

@@ -178,7 +178,11 @@ class RunStats:
         """The clearest rise in reward from the start to now, however faint or negative."""
         if not self.reward:
             return None
-        return change.since_start(self.reward, self.reward_noise)
+        gain = change.since_start(self.reward, self.reward_noise)
+        stage = self.curves.task.stage
+        if stage and stage.earlier_gain and not gain.is_clear:
+            return stage.earlier_gain
+        return gain
 
     @cached_property
     def may_have_gained(self) -> bool:
@@ -222,10 +226,11 @@ class RunStats:
 
     @cached_property
     def fall(self) -> Fall | None:
-        """That fall, unless it is the price of steering."""
+        """That fall, unless it is the price of steering, or of a beta that a person has raised."""
         fall = self.decline
         log_kl, log_beta = self.series("kl"), self.series("beta")
-        if not self.reward or not fall or not log_kl or not log_beta or self.context.target_kl is None:
+        beta_is_moved = self.context.target_kl is not None or "beta" in self.curves.commanded
+        if not self.reward or not fall or not log_kl or not log_beta or not beta_is_moved:
             return fall
         # A higher beta pulls the policy back towards its reference. That may have begun at the best reward, long
         # before the fall was clear, but only a firm pull takes reward all the way back to its start.

@@ -11,6 +11,7 @@ from itertools import chain
 
 from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.masking import mask_users_text
+from grpo_guard.detect.cures import with_cure
 from grpo_guard.detect.curves.stages import begins_a_stage, put_on_trial
 from grpo_guard.detect.curves.symptom import Symptom
 from grpo_guard.detect.extension import detector_extensions
@@ -149,7 +150,7 @@ class DetectorRunner:
         self.stats = stats
         self.fresh = []
         for detector in self._detectors:
-            self.fresh.extend(detector.findings(stats))
+            self.fresh.extend(with_cure(finding, stats) for finding in detector.findings(stats))
         self._update_findings([finding for finding in self.fresh if finding.kind not in self._muted])
         # A run that has fallen or come into doubt is not called healthy for a few rows more.
         kinds = {finding.kind for finding in self.fresh}
@@ -174,7 +175,7 @@ class DetectorRunner:
     @property
     def trusts_kl(self) -> bool:
         """False while KL is known to be measured against the wrong model. Only TRL's adapter can know that."""
-        if self._context.setup.framework != "trl":
+        if self._context.setup.framework not in ("trl", "ms-swift"):
             return True
         return not any(finding.kind == WRONG_REFERENCE and finding.subject for finding in self.findings)
 

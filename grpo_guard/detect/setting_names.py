@@ -117,7 +117,11 @@ TRL: dict[str, Name] = {
     "vllm_importance_sampling_correction": {(0, 23): "vllm_importance_sampling_correction"},
     "vllm_importance_sampling_mode": {(0, 26): "vllm_importance_sampling_mode"},
 }
-OTHER_TRL_TRAINERS = {"AsyncGRPOTrainer": (*_IN_EVERY_TRL_TRAINER, "max_staleness"), "SDPOTrainer": _IN_SDPO}
+OTHER_TRL_TRAINERS = {
+    "AsyncGRPOTrainer": (*_IN_EVERY_TRL_TRAINER, "max_staleness"),
+    "SDPOTrainer": _IN_SDPO,
+    "RLOOTrainer": tuple(name for name in _IN_SDPO if name != "loss_type"),
+}
 
 MS_SWIFT = {
     **{name: name for name in _IN_SYNCHRONOUS_TRAINERS},

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from grpo_guard.stats.change import MIN_VALUES
+from grpo_guard.stats.change import MIN_VALUES, Change
 from grpo_guard.stats.columns import Column, Columns
 from grpo_guard.stats.descriptive import finite
 from grpo_guard.stats.series import LARGEST, Series
@@ -25,6 +25,8 @@ class Stage:
     is_reweighted: bool = False  # whether a new weight began it, so that its rewards are on another scale
     is_blamed: bool = False  # whether the policy moved with the fall, even if it has since moved back
     may_be_a_dip: bool = False  # whether it would be rolled back if the reward leapt back, as a broken grader's does
+    is_commanded: bool = False  # whether a person began it, by dropping prompts. Then there was no fall.
+    earlier_gain: Change | None = None  # of such a stage: what the run had clearly gained before it
 
 
 @dataclass

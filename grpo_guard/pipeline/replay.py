@@ -1,7 +1,7 @@
 """Feeds a stored run or a foreign log through the same pipeline as a live run."""
 
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -13,6 +13,7 @@ from grpo_guard._core.errors import InputError
 from grpo_guard._core.faults import FaultLog
 from grpo_guard.behaviors.running import RunningStudy
 from grpo_guard.config import GuardSettings
+from grpo_guard.control.commands import is_lasting
 from grpo_guard.control.policy import Decision, Orders
 from grpo_guard.detect.assessment import Assessment
 from grpo_guard.detect.hacking.paid_behavior import behavior_finding, is_from_a_behavior
@@ -27,7 +28,7 @@ from grpo_guard.monitor.batch_monitor import BatchMonitor
 from grpo_guard.pipeline.analysis import RolloutAnalysis
 from grpo_guard.pipeline.reviews import LabelFollower, reviewed, undoubted
 from grpo_guard.pipeline.steps import Pipeline
-from grpo_guard.records import AuditPack, Finding, Round, Setup, StepMetrics, is_finite
+from grpo_guard.records import AuditPack, CommandReply, Finding, Round, Setup, StepMetrics, is_finite
 from grpo_guard.stats.columns import Columns, in_batches
 from grpo_guard.store import streams
 from grpo_guard.store.reader import RunReader, Timed
@@ -65,6 +66,7 @@ class _Past:
     resumes: Mapping[int, Resume] = field(default_factory=dict)  # by the step of the checkpoint
     has_rounds: bool = False  # whether its rollouts can be judged as the live run judged them
     keeps_infinities: bool = False
+    commands: tuple[CommandReply, ...] = ()  # those that bear on the findings
 
 
 class _RecordedPolicy:
@@ -131,6 +133,7 @@ class Replayer:
         self._judge.curves.steps_are_updates = self._log.steps_are_updates
         self._policy = _RecordedPolicy(self._past.rollbacks)
         self._pipeline = Pipeline(self._judge, self._policy, self.faults)
+        self._commands = deque(self._past.commands)
         self._judge.begin()
         self._behaviors = RunningStudy(self._log.setup.reward_weights, recent_size=0)
         # A run that has studied its own behaviors has stored what they showed.
@@ -171,7 +174,7 @@ class Replayer:
                     raise
                 self._begin(with_rounds=False)  # a damaged round must not cost the run its verdict
                 self.notes = (f"Only the curves were judged again. {error}",)
-        if self._past.rollbacks or user_detectors(self.settings.detectors):
+        if self._past.rollbacks or self._past.commands or user_detectors(self.settings.detectors):
             foreign_rows = (row for batch in self._new_batches() for row in batch.rows())
             for row in self._reader.read_new(streams.STEPS) if log.info else foreign_rows:
                 self._add(row)
@@ -244,7 +247,9 @@ class Replayer:
         had_text = row.degenerate_share is not None  # only rollouts give it
         if had_text and self._last_round_step != row.step:
             self._saw_everything = False
+        changes = self._add_commands(until=row.step - 1)  # of a run's start, or of a step that was not stored
         outcome = self._pipeline.step(row, is_complete=self._log.rollouts is not None)
+        changes += outcome.changes + self._add_commands(until=row.step)
         self.rewarded.add([row.step], [outcome.row.reward])
         self.checked_steps.update(name for name, score in outcome.row.checks.items() if is_finite(score))
         self._last_step = row.step
@@ -252,10 +257,16 @@ class Replayer:
         if row.step in self._past.resumes:
             self._judge.on_resume()
         if self._audits:
-            self._audits.on_step(row.step, outcome.changes)
+            self._audits.on_step(row.step, changes)
         self._listener(outcome.row)
-        for finding in outcome.changes:
+        for finding in changes:
             self._listener(finding)
+
+    def _add_commands(self, until: int) -> list[Finding]:
+        changes = []
+        while self._commands and self._commands[0].step <= until:
+            changes += self._judge.on_command(self._commands.popleft())
+        return changes
 
     def _new_batches(self) -> Iterator[Columns]:
         if self._log.info is not None:
@@ -397,7 +408,12 @@ def _read_past(reader: RunReader, info: RunInfo) -> _Past:
     for resume in info.resumes:  # one that goes back behind an earlier one undoes it
         resumes = {step: earlier for step, earlier in resumes.items() if step < resume.step}
         resumes[resume.step] = resume
-    return _Past(info.started_at, rollbacks, resumes, _has_rounds(reader, info), info.keeps_infinities)
+    commands = []
+    for reply in reader.read(streams.COMMANDS):
+        if is_lasting(reply) or reply.is_withdrawal or reply.rolled_back_to is not None:
+            commands.append(reply)
+    has_rounds = _has_rounds(reader, info)
+    return _Past(info.started_at, rollbacks, resumes, has_rounds, info.keeps_infinities, tuple(commands))
 
 
 def _has_rounds(reader: RunReader, info: RunInfo) -> bool:

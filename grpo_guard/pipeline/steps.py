@@ -46,12 +46,13 @@ class Pipeline:
             case Action(kind="veto"):
                 self._judge.on_veto()
 
-    def step(self, row: StepMetrics, *, is_complete: bool = False) -> StepOutcome:
+    def step(self, row: StepMetrics, *, is_complete: bool = False, may_fail_to_restore: bool = False) -> StepOutcome:
         """Take an optimizer step: judge it, choose the actions, and settle the findings in their light.
 
         Args:
             row: Its metrics.
             is_complete: Whether it has its own word on the rollouts, of which the rounds may be only a sample.
+            may_fail_to_restore: Whether the caller will tell the judge of a rollback, once that has worked.
         """
         completed = self._judge.complete(row)
         if is_complete:
@@ -61,6 +62,6 @@ class Pipeline:
         decision = Decision()
         with self._faults.shield("judging a step"):
             decision = self._policy.decide(row, assessment)
-        changes = self._judge.conclude(row.step, decision.orders.restore_step)
+        changes = self._judge.conclude(row.step, None if may_fail_to_restore else decision.orders.restore_step)
         self._policy.apply_stop_on(row.step, changes, decision)
         return StepOutcome(row, changes, decision)

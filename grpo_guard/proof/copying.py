@@ -73,7 +73,8 @@ def _names(folder: Path) -> Iterator[PurePosixPath]:
         parts = name.split("/")
         hidden = any(part.startswith(".") for part in parts)
         is_bulk_text = parts[-1] == streams.RECENT_ROUNDS.file or streams.ROLLOUT_FOLDER in parts[-2:-1]
-        if not hidden and not is_bulk_text and name not in _FIRST and parts[-1] not in _RENDERED:
+        is_in_transit = name.endswith(streams.COMMAND_SUFFIX)
+        if not hidden and not is_in_transit and not is_bulk_text and name not in _FIRST and parts[-1] not in _RENDERED:
             yield PurePosixPath(name)
 
 

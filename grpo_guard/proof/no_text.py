@@ -34,7 +34,7 @@ StreamRules = dict[Stream[object], Rule]
 
 _NAMED_SETTINGS = (
     "trainer", "model", "reward_functions", "reward_weights", "checks", "controller", "rollback", "beta_range",
-    "stop_on", "loss_type", "optim", "lr_scheduler_type", "scale_rewards", "importance_sampling_level",
+    "stop_on", "commands", "loss_type", "optim", "lr_scheduler_type", "scale_rewards", "importance_sampling_level",
     "multi_objective_aggregation", "vllm_mode",
 )  # fmt: skip
 
@@ -88,6 +88,7 @@ class AllowList:
             streams.EVAL_ROUNDS: round_,
             streams.EVALS: record(scores=by_name(record())),
             streams.ACTIONS: self._action,
+            streams.COMMANDS: self._command,
             streams.FINDINGS: self._finding,
             streams.POSTMORTEMS: record(reason=self._reason, checkpoint=name, departures=each(record(metric=name))),
             streams.BATCH_METRICS: record(monitoring_mode=name),
@@ -152,6 +153,22 @@ class AllowList:
     def _action(self, row: object) -> object:
         reason = self._reason if _field(row, "kind") == "stop" else unquoted
         return record(kind=name, reason=reason)(row)
+
+    def _command(self, row: object) -> object:
+        """A refusal may quote a file or an error, and a prompt's hash would let anyone confirm a guess."""
+        is_applied = _field(row, "applied") is True
+        numbers = by_name(number) if is_applied else empty
+        message = unquoted if is_applied else text
+        rule = record(
+            id=self._aliases.of("command"),
+            action=name,
+            message=message,
+            values=numbers,
+            configured=numbers,
+            checkpoint=name,
+            prompts=each(lambda _: {"fields": [], "hashes": []}),
+        )
+        return rule(row)
 
     def _reason(self, value: object) -> object:
         """A stop repeats the words of a finding, which may be a user's."""

@@ -260,6 +260,9 @@ def summarize_replay(replay: Replay, step_curves: StepCurveBuilder | None = None
     builder = SummaryBuilder(step_curves=step_curves)
     for batch in replay.log.batches():
         builder.add(batch)
+    if replay.log.info:
+        for reply in RunReader(replay.log.path).read(streams.COMMANDS):
+            builder.add(reply)
     return builder.replay_summary(replay)
 
 

@@ -1,12 +1,13 @@
 """Renders a run's summary, and an audit, as Markdown. Every value from a user passes through a filter of `text`."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from grpo_guard._core import text
 from grpo_guard._core.json_values import as_text
+from grpo_guard.detect.cures import with_folder
 from grpo_guard.records import AuditPack, Group
 from grpo_guard.report import wording
 from grpo_guard.report.extension import Section, Table
@@ -35,6 +36,7 @@ def render_report(summary: RunSummary, links: ReportLinks) -> str:
         "report.md.j2",
         summary=summary,
         links=links,
+        with_folder=partial(with_folder, folder=links.run_folder if overview.status == "running" else None),
         overview=overview,
         look_at=_look_at(summary, overview.health),
         learning=learning_section(summary),

@@ -3,8 +3,10 @@
 import shutil
 import textwrap
 from collections.abc import Iterable
+from pathlib import Path
 
 from grpo_guard._core.text import one_line
+from grpo_guard.detect.cures import with_folder
 from grpo_guard.report import wording
 from grpo_guard.report.summary import FindingSummary, RunSummary
 
@@ -29,7 +31,8 @@ def diagnosis_text(summary: RunSummary) -> str:
     paragraphs = [
         head,
         wrapped(wording.forecast_sentence(summary)),
-        _problem_lines(findings, already_said=answer),
+        _problem_lines(findings, already_said=answer, folder=wording.folder_to_control(summary)),
+        bullets("Commands", map(wording.command_line, summary.commands[-wording.MAX_LISTED_COMMANDS :])),
         _trend_lines(summary),
         reward_notes,
         bullets("Cleared", cleared),
@@ -41,10 +44,10 @@ def diagnosis_text(summary: RunSummary) -> str:
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
 
-def _problem_lines(findings: FindingSummary, already_said: str) -> list[str]:
+def _problem_lines(findings: FindingSummary, already_said: str, folder: Path | None) -> list[str]:
     lines = []
     for problem in findings.nested:
-        lines += wrapped(wording.format_finding(problem.finding, already_said), "  - ")
+        lines += wrapped(with_folder(wording.format_finding(problem.finding, already_said), folder), "  - ")
         for symptom in problem.symptoms:
             lines += wrapped(f"{wording.SYMPTOM} {wording.format_finding(symptom)}", "      - ")
     if not lines:

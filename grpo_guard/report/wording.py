@@ -4,12 +4,14 @@ import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from grpo_guard._core.faults import OTHER_RECORDS, ROLLOUTS, STEPS, TEXTS, UNRANKED
 from grpo_guard._core.text import bar, count_of, duration, number, one_line, percent, sparkline
 from grpo_guard.audit.prompt_ledger import WASTEFUL
+from grpo_guard.control.commands import STOPPED_ON_COMMAND
 from grpo_guard.detect.verdict import BAD_VERDICTS
-from grpo_guard.records import Action, ActionKind, Finding, Score
+from grpo_guard.records import Action, ActionKind, CommandReply, Finding, Score
 from grpo_guard.report.summary import CRASHED, FindingSummary, PromptSummary, RunSummary
 from grpo_guard.report.trends import Trend
 from grpo_guard.stats.descriptive import finite_mean
@@ -19,6 +21,7 @@ from grpo_guard.store.run_info import RunInfo
 
 MAX_COLUMN_VALUE_ROWS = 12
 MAX_HEADLINE_CLAUSE = 140
+MAX_LISTED_COMMANDS = 30
 SCORE_SPARKLINE_WIDTH = 18
 COLUMN_VALUE_HEADER = ("value", "groups", "reward at first", "reward lately", "tied lately")
 SCORE_HEADER = ("score", "first (95% interval)", "latest", "trend")
@@ -176,7 +179,9 @@ def overview(summary: RunSummary) -> Overview:
     status = run_status(info)
     title = headline(summary.findings)
     health = verdict_answer(summary.findings)
-    if status in EARLY_ENDINGS:
+    if status == "stopped" and info.reason == STOPPED_ON_COMMAND:
+        title = f"{verdict_title(summary.findings)}. Stopped on command at step {info.step:,}"
+    elif status in EARLY_ENDINGS:
         title = f"Verdict: {summary.findings.verdict}. {EARLY_ENDINGS[status]} step {info.step:,}"
         health = _health_after_an_early_end(summary.findings, info)
     if any(info.lost.get(kind) for kind in (STEPS, ROLLOUTS, OTHER_RECORDS)):
@@ -211,6 +216,18 @@ def run_status(info: RunInfo) -> str:
 def action_verb(action: Action) -> str:
     """What the guard did, or would have done, in a few words."""
     return _VERBS[action.kind, action.applied]
+
+
+def command_line(reply: CommandReply) -> str:
+    """A command, and what came of it."""
+    return f"Step {reply.step:,}, {reply.label}{'' if reply.applied else ' was refused'}: {reply.message}"
+
+
+def folder_to_control(summary: RunSummary) -> Path | None:
+    """The folder that a diagnosis has read, if its run still takes commands."""
+    if summary.source and summary.info and run_status(summary.info) == "running":
+        return summary.source.path
+    return None
 
 
 def forecast_sentence(summary: RunSummary) -> str:
@@ -270,14 +287,32 @@ def _actions_taken(summary: RunSummary, info: RunInfo) -> str:
         if kind == "set_beta" or not count:
             continue
         clauses.append(verb if count == 1 else f"{verb} {count:,} times")
-    if settings.target_kl and summary.steps:
-        clauses.append(_steering(summary, settings.target_kl, settings.dry_run))
+    target_kl = _target_in_force(summary, settings.target_kl)
+    if target_kl and summary.steps:
+        clauses.append(_steering(summary, target_kl, settings.dry_run))
+    elif settings.target_kl and summary.steps and not settings.dry_run:
+        clauses.append(f"steered beta for a KL of {settings.target_kl:g} until a command set beta")
+    for applied, verb in ((True, "carried out"), (False, "refused")):
+        count = len({reply.id for reply in summary.commands if reply.applied == applied})
+        if count:
+            clauses.append(f"{verb} {count_of(count, 'command')}")
     text = "It watched, and changed nothing."
     if clauses:
         text = f"It {'; '.join(clauses)}."
     if settings.dry_run:
         return f"Dry run. {text}"
     return text
+
+
+def _target_in_force(summary: RunSummary, configured: float | None) -> float | None:
+    """None where beta is not steered now."""
+    target_kl = configured
+    for reply in summary.commands:
+        if reply.applied and ("target_kl" in reply.values or "beta" in reply.values):
+            target_kl = reply.values.get("target_kl")
+        elif reply.is_withdrawal and ("target_kl" in reply.values or "beta" in reply.values):
+            target_kl = configured
+    return target_kl
 
 
 def _steering(summary: RunSummary, target_kl: float, dry_run: bool) -> str:

@@ -4,7 +4,7 @@ Each capability is either offered or declared `Missing`. From that one declarati
 capability is refused before training, and the report lists what the guard cannot see or do.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -12,6 +12,8 @@ from typing import Protocol, TypeVar
 from grpo_guard._core.functions import ScoreFunction
 from grpo_guard.behaviors.custom import require_trackable
 from grpo_guard.config import GuardSettings
+from grpo_guard.control.commands import weights_among
+from grpo_guard.records import WEIGHT_PREFIX, PromptKeys
 from grpo_guard.rewards.functions import SCORER_KEYWORDS, require_signature
 
 T = TypeVar("T")
@@ -32,6 +34,15 @@ class Missing:
     def error(self, setting: str) -> ValueError:
         """What is raised for a setting that needs this capability."""
         return ValueError(self.refusal.replace("{setting}", setting))
+
+    def reason(self, command: str) -> str:
+        """Why a command that needs it is refused. The cure is left out, as it is for a run that has yet to start."""
+        first_line = self.refusal.partition("\n")[0] or self.blind_spot
+        return first_line.replace("{setting}", command).partition(" Drop ")[0]
+
+
+class NothingRestored(Exception):
+    """A rollback has failed before it changed anything."""
 
 
 @dataclass(frozen=True)
@@ -65,10 +76,16 @@ class BetaSteering(Protocol):
 
 
 class LearningRateScaling(Protocol):
-    """Changes the learning rate, after a rollback or where a run resumes with a new one."""
+    """Changes the learning rate: on command, after a rollback, or where a run resumes with a new one."""
 
     def scale_learning_rate(self, factor: float) -> None:
         """For the rest of the run, and across a resume."""
+
+    def highest_learning_rate(self) -> float:
+        """Of the steps to come: that of the next, unless a schedule is yet to raise it."""
+
+    def set_learning_rate(self, rate: float) -> None:
+        """Make that the highest. If it cannot be done, this raises ValueError and changes nothing."""
 
 
 class Checkpoints(Protocol):
@@ -78,14 +95,21 @@ class Checkpoints(Protocol):
         """The checkpoints that the next save will rotate away."""
 
 
-class CheckpointRollback(Protocol):
+class Rollback(Protocol):
+    """What either kind of rollback needs where some ranks cannot restore, as on nodes with no shared disk."""
+
+    def copy_main_rank(self) -> None:
+        """Give every rank the main rank's weights and optimizer state. All ranks must call this together."""
+
+
+class CheckpointRollback(Rollback, Protocol):
     """Goes back to a checkpoint in the middle of a run."""
 
     def restore_checkpoint(self, checkpoint: Path) -> None:
         """Load its weights and optimizer state, and drop stale rollouts. The step and the learning rate stay."""
 
 
-class SnapshotRollback(Protocol):
+class SnapshotRollback(Rollback, Protocol):
     """Goes back to a copy of the training state in memory."""
 
     def take_snapshot(self, step: int, keep: Collection[int]) -> None:
@@ -111,6 +135,54 @@ class DatasetRows(Protocol):
         """Raise for a check that cannot be called, or that is not independent of the training."""
 
 
+class Saving(Protocol):
+    """Writes a checkpoint out of turn. The adapter calls `on_checkpoint` once it is whole."""
+
+    @property
+    def saves_regularly(self) -> bool:
+        """Whether the trainer writes checkpoints by itself too."""
+
+    def save_after_this_step(self) -> None: ...
+
+
+class RewardWeighting(Protocol):
+    """The weights of the reward functions, where a new one reaches the next round's advantages."""
+
+    def reward_weights(self) -> dict[str, float]: ...
+
+    def set_reward_weights(self, weights: Mapping[str, float]) -> None:
+        """Those of some functions."""
+
+
+@dataclass(frozen=True)
+class RowCount:
+    """What dropping some prompts does to a dataset, as far as there was time to read it."""
+
+    rows: int
+    read: int
+    matches: int  # of those read: the rows with one of these prompts
+    kept: int  # and the rows that would be left
+
+
+class PromptDropping(Protocol):
+    """Keeps some of the dataset's prompts out of the rounds to come."""
+
+    def count_rows(self, earlier: Sequence[PromptKeys], new: Sequence[PromptKeys]) -> RowCount: ...
+
+    def set_dropped(self, prompts: Sequence[PromptKeys]) -> None:
+        """All that are dropped from now on."""
+
+
+@dataclass(frozen=True)
+class CommandCapabilities:
+    """What only a person's commands need. No setting does."""
+
+    saving: Saving | Missing
+    loading: CheckpointRollback | Missing  # of any checkpoint that the run has, even if it saves none by itself
+    weighting: RewardWeighting | Missing
+    dropping: PromptDropping | Missing
+
+
 @dataclass(frozen=True)
 class Capabilities:
     """All that an adapter can and cannot do with its trainer. Every rank declares the same."""
@@ -124,6 +196,7 @@ class Capabilities:
     checkpoint_rollback: CheckpointRollback | Missing
     snapshot_rollback: SnapshotRollback | Missing
     dataset: DatasetRows | Missing
+    commands: CommandCapabilities
 
     def blind_spots(self) -> tuple[str, ...]:
         """The lines for the report's list of what is not checked."""
@@ -147,6 +220,9 @@ class Adapter(Protocol):
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, the main rank's first. All ranks must call this at the same points."""
+
+    def gather_on_main(self, value: T) -> list[T]:
+        """The same, but the other ranks get an empty list."""
 
     def stop(self) -> None:
         """End training after this step."""
@@ -176,6 +252,38 @@ def require(capability: T | Missing, setting: str) -> T:
     if isinstance(capability, Missing):
         raise capability.error(setting)
     return capability
+
+
+def require_for_command(capability: T | Missing, command: str) -> T:
+    """The same for a command."""
+    if isinstance(capability, Missing):
+        raise ValueError(capability.reason(command))
+    return capability
+
+
+def read_values(capabilities: Capabilities, names: Iterable[str]) -> dict[str, float]:
+    """The trainer's present values, under the names that a command sets them by."""
+    values = {}
+    for name in names:
+        if name == "learning_rate":
+            values[name] = require(capabilities.learning_rate, name).highest_learning_rate()
+        elif name == "beta":
+            values[name] = float(require(capabilities.steering, name).beta)
+        else:
+            weights = require(capabilities.commands.weighting, name).reward_weights()
+            values[name] = weights[name.removeprefix(WEIGHT_PREFIX)]
+    return values
+
+
+def write_values(capabilities: Capabilities, values: Mapping[str, float]) -> None:
+    """The reverse."""
+    if "learning_rate" in values:
+        require(capabilities.learning_rate, "learning_rate").set_learning_rate(values["learning_rate"])
+    if "beta" in values:
+        require(capabilities.steering, "beta").set_beta(values["beta"])
+    weights = weights_among(values)
+    if weights:
+        require(capabilities.commands.weighting, "weight").set_reward_weights(weights)
 
 
 def _require_fitting_dataset(settings: GuardSettings, dataset: DatasetRows | Missing) -> None:

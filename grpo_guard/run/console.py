@@ -1,13 +1,16 @@
 """Tells the person who started a run what they must not miss."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from grpo_guard._core.faults import logger
+from grpo_guard._core.masking import mask_users_text
 from grpo_guard._core.text import one_line
 from grpo_guard.detect.causes import is_evidence_against
+from grpo_guard.detect.cures import with_folder
 from grpo_guard.detect.registry import kind_of
 from grpo_guard.detect.verdict import open_findings
-from grpo_guard.records import Finding
+from grpo_guard.records import CommandReply, Finding
 
 # They name a cause that the user can remove, whether or not a symptom has come yet.
 _PLAIN_CAUSES = ("truncation", "dead_reward")
@@ -17,10 +20,12 @@ class Console:
     """Logs each cause and each critical finding once, as it opens. A symptom of a known cause is left to the report.
 
     Args:
+        run_dir: The run's folder, for the commands in advice.
         evidence_is_shown: Whether `terminal=True` prints each finding's evidence already, so that only advice is new.
     """
 
-    def __init__(self, *, evidence_is_shown: bool = False) -> None:
+    def __init__(self, run_dir: Path | None = None, *, evidence_is_shown: bool = False) -> None:
+        self._run_dir = run_dir
         self._evidence_is_shown = evidence_is_shown
         self._told: set[str] = set()
 
@@ -30,11 +35,17 @@ class Console:
             if finding.key in self._told or not _is_urgent(finding):
                 continue
             self._told.add(finding.key)
-            parts = [finding.advice] if self._evidence_is_shown else [finding.evidence, finding.advice]
+            advice = with_folder(finding.advice, self._run_dir)
+            parts = [advice] if self._evidence_is_shown else [finding.evidence, advice]
             text = " ".join(one_line(part) for part in parts if part)
             if text:
                 when = f"at step {finding.raised_step:,}" if finding.raised_step else "before the first step"
                 logger.warning("grpo-guard found %s (%s) %s. %s", finding.kind, finding.severity, when, text)
+
+    def tell_of_command(self, reply: CommandReply) -> None:
+        verb = "took" if reply.applied else "refused"
+        words = mask_users_text(f"{reply.label} after step {reply.step:,}. {reply.message}")
+        logger.warning("grpo-guard %s %s", verb, one_line(words))
 
 
 def _is_urgent(finding: Finding) -> bool:

@@ -1,11 +1,15 @@
 """What a user holds of a guarded run, and what the run's callbacks can ask of it."""
 
-from collections.abc import Callable, Collection
+import os
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import NoneType
 
+from grpo_guard._core.faults import logger
+from grpo_guard.audit.dropped_prompts import read_prompt_file
+from grpo_guard.control.commands import new_command
 from grpo_guard.detect.verdict import verdict_of
-from grpo_guard.records import Evaluation, Finding, Status, Verdict
+from grpo_guard.records import Command, CommandReply, Evaluation, Finding, Status, Verdict
 from grpo_guard.run.supervisor import Supervisor
 from grpo_guard.standalone.training_monitor import TrainingMonitor
 
@@ -13,7 +17,11 @@ LatestRun = Callable[[], Supervisor | None]
 
 
 class GuardHandle:
-    """A view of the trainer's latest run. Before `train()` it is empty."""
+    """A view of the trainer's latest run, and a way to command it. Before `train()` it is empty.
+
+    A command may be given on any thread and any rank, and returns at once. It is carried out at the end of the step,
+    on all ranks, and `commands` then has the reply. The same command on several ranks counts once.
+    """
 
     def __init__(self, latest: LatestRun) -> None:
         self._latest = latest
@@ -24,7 +32,7 @@ class GuardHandle:
 
     @property
     def status(self) -> Status | None:
-        """One of "running", "finished", "stopped" (by the guard), "crashed" or "interrupted"."""
+        """One of "running", "finished", "stopped" (by the guard or a command), "crashed" or "interrupted"."""
         run = self._latest()
         return run.status if run else None
 
@@ -77,6 +85,67 @@ class GuardHandle:
         if run is None or run.main_rank is None:
             return None
         return run.main_rank.recorder.monitor
+
+    @property
+    def commands(self) -> tuple[CommandReply, ...]:
+        """The replies to the latest commands, those of `grpo-guard control` too. Only the main rank knows."""
+        run = self._latest()
+        if run is None or run.main_rank is None:
+            return ()
+        return tuple(run.main_rank.commands.replies)
+
+    def set(
+        self, name: str | Mapping[str, float] | None = None, value: float | None = None, /, **values: float
+    ) -> None:
+        """Change some values together, as in `set(learning_rate=5e-7, beta=0.1)` or `set("weight.length", 0.5)`.
+
+        Args:
+            name: "learning_rate", "beta", "target_kl" or "weight.FUNCTION"; or a dict of values by such names.
+            value: The new value of that name.
+            **values: The same, as keywords.
+
+        Raises:
+            ValueError: A name is none of these, or its value is no usable number.
+        """
+        given: dict[str, object] = dict(values)
+        if isinstance(name, Mapping):
+            given |= name
+        elif name is not None:
+            given[name] = value
+        self._submit(new_command("set", given))
+
+    def save(self) -> None:
+        """Have the trainer write a checkpoint, and go on."""
+        self._submit(new_command("save"))
+
+    def stop(self) -> None:
+        """Have the trainer write a checkpoint, and end the run."""
+        self._submit(new_command("stop"))
+
+    def rollback(self, step: int | None = None) -> None:
+        """Put the weights and the optimizer back to a checkpoint or a snapshot, and go on.
+
+        Args:
+            step: The latest step to go back to. By default it is the newest state from before any critical finding.
+        """
+        self._submit(new_command("rollback", to_step=step))
+
+    def drop_prompts(self, file: str | os.PathLike[str]) -> None:
+        """Train on these prompts no more.
+
+        Args:
+            file: From `grpo-guard prompts --out`, or with a prompt or its id on each line.
+        """
+        self._submit(new_command("drop-prompts", prompts=read_prompt_file(Path(file))))
+
+    def _submit(self, command: Command) -> None:
+        run = self._latest()
+        if run is None:
+            raise RuntimeError(f"There is no run to take {command.action} yet. Call it once train() is under way.")
+        if run.status == "running":
+            run.submit(command)
+        else:
+            logger.warning("grpo-guard ignored %s, as the run has ended.", command.action)
 
 
 class Link:

@@ -25,9 +25,14 @@ def settle_learning_rate(settings: GuardSettings, start: RunStart, saved: GuardS
     """On a resume the trainer ignores a new rate for the checkpoint's, though a lower one is the usual cure."""
     wanted = start.learning_rate
     restored = start.restored_learning_rate if saved is None else saved.learning_rate
-    if restored is None or math.isclose(restored, wanted):
+    was_commanded = False
+    for command in saved.commands if saved else ():
+        if "learning_rate" in command.values and command.configured.get("learning_rate") != wanted:
+            was_commanded = True
+            restored = start.restored_learning_rate  # the schedule no longer stands for the configured one
+    if restored is None or math.isclose(restored, wanted) or not start.schedule_is_restored:
         return LearningRate(wanted)
-    if settings.intervenes and restored > 0:
+    if (settings.intervenes or was_commanded) and restored > 0:
         return LearningRate(wanted, factor=wanted / restored)
     note = f"learning_rate={wanted:g} has no effect: the trainer goes on with the checkpoint's {restored:g}."
     return LearningRate(restored, notes=(note,))

@@ -6,30 +6,42 @@ from pathlib import Path
 from grpo_guard._core.faults import FaultLog
 from grpo_guard.records import PostMortem, Status
 from grpo_guard.run.state import RunStart
-from grpo_guard.store.checkpoints import CheckpointStore
+from grpo_guard.store.checkpoints import CheckpointStore, step_of
 
 
 class CheckpointProtection:
-    """Pins checkpoints for one run. A guard that does not intervene only looks them up, and leaves the disk alone."""
+    """Pins checkpoints for one run. A guard that does not intervene pins only the one that its stop names.
+
+    Attributes:
+        intervenes: Whether the guard may stop a blow-up or roll back. A command can make it so.
+    """
 
     def __init__(self, start: RunStart, run_id: str, faults: FaultLog, *, intervenes: bool) -> None:
         self._store = CheckpointStore.for_run(start.output_dir, run_id)
         self._faults = faults
-        self._intervenes = intervenes
+        self.intervenes = intervenes
         if start.checkpoint:
             self._store.note_resumed(start.step, start.checkpoint)
 
     def locate(self, step: int) -> str | None:
         """The path of a step's checkpoint if it still exists, which it then goes on doing."""
         path = self._store.find(step)
-        if path and self._intervenes:
+        if path and self.intervenes:
             with self._faults.shield("protecting a checkpoint"):
                 path = self._store.pin(step)
         return str(path) if path else None
 
+    def kept(self, checkpoint: str) -> str:
+        """The path under which a checkpoint that `locate` has given will outlive the rotation."""
+        step = step_of(Path(checkpoint))
+        if step is not None:
+            with self._faults.shield("protecting a checkpoint"):
+                return str(self._store.pin(step) or checkpoint)
+        return checkpoint
+
     def before_rotation(self, needed_steps: Collection[int], due_for_deletion: Collection[Path]) -> None:
         """Pin the needed checkpoints that the trainer is about to delete, and let the others go."""
-        if not self._intervenes:
+        if not self.intervenes:
             return
         self._store.unpin_all_but(needed_steps)
         for step in needed_steps:
@@ -40,5 +52,5 @@ class CheckpointProtection:
         """A finished run needs no pin. The checkpoint that a stop names must outlive a later run in the same folder."""
         if status == "finished":
             self._store.unpin_all_but(())
-        elif status == "stopped" and self._intervenes and postmortem and postmortem.checkpoint:
+        elif status == "stopped" and postmortem and postmortem.checkpoint:
             self._store.make_independent(Path(postmortem.checkpoint))

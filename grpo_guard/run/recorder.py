@@ -14,7 +14,7 @@ from grpo_guard.behaviors.tracking import errand_functions
 from grpo_guard.config import GuardSettings
 from grpo_guard.control.guardrail import GuardrailRecord, stability_metrics
 from grpo_guard.pipeline.reviews import LabelFollower
-from grpo_guard.records import Action, Evaluation, Event, Finding, PostMortem, Setup, Status, StepMetrics
+from grpo_guard.records import Action, CommandReply, Evaluation, Event, Finding, PostMortem, Setup, Status, StepMetrics
 from grpo_guard.report.live import LiveReport, rewrite_report
 from grpo_guard.run.analysis.link import AnalysisLink
 from grpo_guard.run.analysis.messages import Explain, Finish, Flush, LastMarks, LastReport, Opening, StepTaken, size_of
@@ -22,9 +22,10 @@ from grpo_guard.run.analysis.remote_monitor import RemoteMonitor
 from grpo_guard.run.background import BackgroundWriter
 from grpo_guard.run.behavior_shares import BehaviorShares
 from grpo_guard.run.heartbeat import DroppedEvents, Heartbeat
+from grpo_guard.run.inbox_watch import InboxWatch
 from grpo_guard.sinks.metric_files import MetricFiles
 from grpo_guard.standalone.training_monitor import TrainingMonitor, monitor_over
-from grpo_guard.store import streams
+from grpo_guard.store import inbox, streams
 from grpo_guard.store.catalog import RunCatalog, is_run_folder
 from grpo_guard.store.claim import Claim
 from grpo_guard.store.reader import RunReader
@@ -32,7 +33,7 @@ from grpo_guard.store.resume import Bookmark, bookmark
 from grpo_guard.store.streams import Stream
 from grpo_guard.store.writer import RunWriter
 
-Record = Evaluation | Action | Finding | PostMortem
+Record = Evaluation | Action | CommandReply | Finding | PostMortem
 
 # The labels are read every few seconds anyway, so the end of a run waits no longer than this for a last look.
 LAST_LABELS_SECONDS = 1.0
@@ -63,6 +64,10 @@ class Recorder:
 
     def end_step(self) -> None:
         """All of a step's records have been added."""
+
+    def new_commands(self, *, is_last: bool = False) -> list[inbox.Delivery]:
+        """Those that have been put into the folder since the last call."""
+        return []
 
     def count_dropped_events(self, dropped: DroppedEvents) -> None:
         """From now on, report what the sinks have lost."""
@@ -112,6 +117,7 @@ class FolderRecorder(Recorder):
         users_code = by_name(settings.audit_scorers) | errand_functions(settings.behaviors)
         self.link = AnalysisLink(opening, users_code, self._shares, faults)
         self._has_opened = True
+        self._inbox = InboxWatch(inbox.Inbox(claim.folder, claim.info), faults)
         self._remote_monitor = RemoteMonitor(self._writer, self.link, faults)
         self.monitor = monitor_over(self._remote_monitor)
 
@@ -121,6 +127,12 @@ class FolderRecorder(Recorder):
                 self._submit(streams.EVALS, record)
             case Action():
                 self._submit(streams.ACTIONS, record)
+            case CommandReply():
+                self._submit(streams.COMMANDS, record)
+                self._background.submit(
+                    "removing a command", partial(inbox.remove, self._claim.folder, record.id), 0, {}
+                )
+                self._background.wake()
             case Finding():
                 self._submit(streams.FINDINGS, record)
                 self.link.add(record)
@@ -141,6 +153,9 @@ class FolderRecorder(Recorder):
     def end_step(self) -> None:
         self._background.wake()
         self.link.send_gathered()
+
+    def new_commands(self, *, is_last: bool = False) -> list[inbox.Delivery]:
+        return self._inbox.take(is_last=is_last)
 
     def count_dropped_events(self, dropped: DroppedEvents) -> None:
         self._heartbeat.dropped_events = dropped

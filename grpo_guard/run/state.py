@@ -10,7 +10,7 @@ from typing import Any
 from grpo_guard._core.faults import FaultLog
 from grpo_guard.control.policy import PolicyState
 from grpo_guard.detect.judge import JudgeState
-from grpo_guard.records import Sink
+from grpo_guard.records import CommandReply, Sink
 from grpo_guard.run.migration import state_from_format_1
 from grpo_guard.store.checkpoints import GUARD_STATE
 from grpo_guard.store.files import parse, read_json, require_known_format, write_json
@@ -38,6 +38,7 @@ class RunStart:
     notes: tuple[str, ...] = ()  # what the guard cannot see or do in this set-up
     sinks: tuple[Sink, ...] = ()  # those of the trainer's own callbacks
     restored_learning_rate: float | None = None  # the peak of the schedule that the checkpoint has brought, if known
+    schedule_is_restored: bool = True  # False where a resume builds it anew, from `learning_rate`
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class GuardState:
     format_version: int = STATE_FORMAT
     output_dir: Path | None = None  # where the run kept its checkpoints
     stamp: Stamp | None = None  # None in format 1, and if the trainer was killed as it saved
+    commands: tuple[CommandReply, ...] = ()  # whose changes hold
+    highest_learning_rate: float | None = None  # of the steps to come, if a command has set it
 
 
 def read_state(checkpoint: Path, faults: FaultLog) -> GuardState | None:

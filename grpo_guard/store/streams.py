@@ -61,6 +61,7 @@ SUMMARY = _stream("latest_summary.json", Row, OnResume.SET_ASIDE)
 VERSIONS = _stream("training_stack_versions.json", Row, OnResume.KEEP)
 TWIN_METRICS = _stream("twin_replay_metrics.jsonl", Row)
 TWIN_SCENARIOS = _stream("twin_scenarios.jsonl", Row)
+WORKER_TRUST = _stream("worker_trust.jsonl", Row)
 HELD_OUT_SCENARIOS = _stream("held_out_scenarios.jsonl", Row, OnResume.SET_ASIDE)
 REPUTATION = _stream("worker_reputation.json", Row, OnResume.SET_ASIDE)  # a bookmark holds a copy, which is put back
 REPORT = _stream("report.md", bytes, OnResume.KEEP)
@@ -68,6 +69,7 @@ PLOT = _stream("trends.png", bytes, OnResume.KEEP)
 
 ROUNDS: dict[Split, Stream[Round]] = {"train": TRAIN_ROUNDS, "eval": EVAL_ROUNDS}
 
+COMMAND_SUFFIX = ".command"  # see inbox.py
 ROLLOUT_FOLDER = "rollouts"  # see rollout_files.py
 AUDIT_FOLDER = "audit"  # see audits.py
 SET_ASIDE_FOLDER = "set_aside"  # holds attempt-1, attempt-2, ..., each laid out like a run folder

@@ -25,6 +25,7 @@ class ReportLinks:
 
     plot: str | None  # None until there is one
     audit_folder: str
+    run_folder: Path | None = None  # for the commands in advice
 
 
 class RunWriter:
@@ -85,7 +86,8 @@ class RunWriter:
             paths.append(catalog.latest_report)
         plot = self.folder / streams.PLOT.file
         for path in paths:
-            links = ReportLinks(_link(plot, path) if plot.exists() else None, _link(self._audit_folder, path))
+            plot_link = _link(plot, path) if plot.exists() else None
+            links = ReportLinks(plot_link, _link(self._audit_folder, path), self.folder.absolute())
             write_atomic(path, self._masker.mask(render(links)))
 
     def _masked(self, encode: Callable[[object], bytes], record: object) -> bytes:

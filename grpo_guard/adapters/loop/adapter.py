@@ -4,16 +4,19 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from grpo_guard.run.adapter import BetaSteering, Capabilities, CheckpointRollback, Missing, Offered
+from grpo_guard.run.adapter import BetaSteering, Capabilities, CheckpointRollback, CommandCapabilities, Missing, Offered
 from grpo_guard.store.checkpoints import CheckpointStore
 
 T = TypeVar("T")
 
 KEPT_CHECKPOINTS = 2
 
-_NO_BETA = Missing("target_kl steers beta by factors, so the trainer's beta must be above 0.")
+_NO_BETA = Missing("{setting} needs a loss with a KL term, so the trainer's beta must be above 0.")
 _NO_ROLLBACK = Missing("A loop of your own rolls back from checkpoints. Pass rollback=True and a save_every.")
 _NO_DATASET = Missing("checks and group_by need a dataset's rows, so they work with guard() only.")
+_NO_SAVING = Missing("{setting} needs the trainer's save(folder) and load(folder), and this loop lacks them.")
+_NO_WEIGHTS = Missing("A loop of your own computes its own advantages, so the guard cannot change {setting}.")
+_NO_DROPPING = Missing("A loop of your own chooses its own prompts, so the guard cannot drop any.")
 
 
 class LoopTrainer(Protocol):
@@ -58,6 +61,8 @@ class LoopAdapter:
         self.checkpoints = LoopCheckpoints(trainer, output_dir, save_every)
         steering: BetaSteering | Missing = _NO_BETA if trainer.beta <= 0 else self
         rollback: CheckpointRollback | Missing = self.checkpoints if 0 < save_every < max_steps else _NO_ROLLBACK
+        can_save = all(callable(getattr(trainer, name, None)) for name in ("save", "load"))
+        on_command = self.checkpoints if can_save else _NO_SAVING
         self.capabilities = Capabilities(
             veto=self.veto,
             rollouts=Offered(),
@@ -68,10 +73,13 @@ class LoopAdapter:
             checkpoint_rollback=rollback,
             snapshot_rollback=_NO_ROLLBACK,
             dataset=_NO_DATASET,
+            commands=CommandCapabilities(on_command, on_command, weighting=_NO_WEIGHTS, dropping=_NO_DROPPING),
         )
 
     def gather(self, value: T) -> list[T]:
         return [value]
+
+    gather_on_main = gather
 
     def stop(self) -> None:
         self._trainer.stop()
@@ -85,6 +93,12 @@ class LoopAdapter:
 
     def scale_learning_rate(self, factor: float) -> None:
         self._trainer.learning_rate *= factor
+
+    def highest_learning_rate(self) -> float:
+        return self._trainer.learning_rate
+
+    def set_learning_rate(self, rate: float) -> None:
+        self._trainer.learning_rate = rate
 
 
 class LoopVeto:
@@ -108,25 +122,29 @@ class LoopCheckpoints:
         self._trainer = trainer
         self._store = CheckpointStore(output_dir)
         self._save_every = save_every
-        self._just_restored = False
+        self._is_asked_for = False
+
+    @property
+    def saves_regularly(self) -> bool:
+        return bool(self._save_every)
+
+    def save_after_this_step(self) -> None:
+        self._is_asked_for = True
 
     def is_due(self) -> bool:
-        """Also straight after a rollback, or a resume from the newest checkpoint would load the rejected weights."""
-        if not self._save_every:
-            return False
-        return self._just_restored or self._trainer.step % self._save_every == 0
+        return self._is_asked_for or (self.saves_regularly and self._trainer.step % self._save_every == 0)
 
-    def save(self, before_save: Callable[[int, Path], None], after_save: Callable[[Path], None]) -> None:
+    def save(self, before_save: Callable[[int, Path], None], after_save: Callable[[Path], None]) -> Path:
         """A checkpoint gets its name only when it is whole. Only those of this run are ever deleted."""
         step = self._trainer.step
-        self._just_restored = False
+        self._is_asked_for = False
 
         def write(folder: Path) -> None:
             before_save(step, folder)
             self._trainer.save(folder)
             after_save(folder)
 
-        self._store.save(step, write, limit=KEPT_CHECKPOINTS)
+        return self._store.save(step, write, limit=KEPT_CHECKPOINTS)
 
     def due_for_deletion(self) -> Collection[Path]:
         return self._store.due_at_next_save(KEPT_CHECKPOINTS)
@@ -136,4 +154,6 @@ class LoopCheckpoints:
         step, learning_rate, beta = trainer.step, trainer.learning_rate, trainer.beta
         trainer.load(checkpoint)
         trainer.step, trainer.learning_rate, trainer.beta = step, learning_rate, beta
-        self._just_restored = True
+
+    def copy_main_rank(self) -> None:
+        """A loop has no other rank."""

@@ -126,7 +126,8 @@ class LoopRun(GuardHandle):
         supervisor.on_log(trainer.step, _rollout_means(row) | logged | supervisor.own_metrics(trainer.beta) | shares)
         if self._adapter.checkpoints.is_due():
             with supervisor.faults.shield("saving a checkpoint"):
-                self._adapter.checkpoints.save(supervisor.before_save, supervisor.after_save)
+                checkpoint = self._adapter.checkpoints.save(supervisor.before_save, supervisor.after_save)
+                supervisor.on_checkpoint(checkpoint)
 
 
 @contextmanager

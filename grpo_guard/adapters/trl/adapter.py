@@ -1,23 +1,30 @@
 """The adapter for TRL's GRPOTrainer: its ranks, and what the guard can do with this particular trainer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 from accelerate.utils import gather_object
 
 from grpo_guard._core.functions import ScoreFunction
 from grpo_guard.adapters.trl import capabilities
 from grpo_guard.adapters.trl.beta import write_beta
+from grpo_guard.adapters.trl.capture import reward_weights
 from grpo_guard.adapters.trl.checking import require_independent
+from grpo_guard.adapters.trl.dropping import PromptDropper, missing_dropping
 from grpo_guard.adapters.trl.protocols import GRPOTrainer, Trainer
 from grpo_guard.adapters.trl.rollback import TrainerRollback
+from grpo_guard.adapters.trl.schedule import Schedule
 from grpo_guard.adapters.trl.step_reader import StepReader
 from grpo_guard.adapters.trl.veto import GradientVeto
-from grpo_guard.run.adapter import Capabilities, Missing
+from grpo_guard.run.adapter import Capabilities, CommandCapabilities, Missing
 from grpo_guard.store.checkpoints import CheckpointStore
 
 T = TypeVar("T")
+
+_NO_WEIGHTS = Missing("{setting} needs the trainer's reward_weights, one for each reward function, and it has none.")
+_NO_OPTIMIZER_STATE = Missing("{setting} needs the optimizer's state, which save_only_model=True leaves out.")
 
 
 class TrlAdapter:
@@ -36,17 +43,31 @@ class TrlAdapter:
         self.sees_rollouts = not isinstance(rollouts, Missing)
         self.reader = StepReader(trainer, sees_phases=self.sees_rollouts)
         self.dataset = TrainingDataset(trainer)
+        self.schedule = Schedule(trainer)
+        self.dropper = PromptDropper(trainer)
+        self._weights_before_commands: torch.Tensor | None = None
+        self._commanded_weights: torch.Tensor | None = None
         rollback = TrainerRollback(trainer)
+        missing_checkpoints = capabilities.missing_checkpoints(trainer)
+        missing_loading = capabilities.missing_snapshot_rollback(trainer) or missing_checkpoints
+        if trainer.args.save_only_model:
+            missing_loading = missing_loading or _NO_OPTIMIZER_STATE
         self.capabilities = Capabilities(
             veto=capabilities.missing_veto(trainer) or GradientVeto(trainer, self.reader),
             rollouts=rollouts,
             step_metrics=capabilities.declare_step_metrics(trainer),
-            checkpoints=capabilities.missing_checkpoints(trainer) or self,
+            checkpoints=missing_checkpoints or self,
             steering=capabilities.missing_steering(trainer) or self,
-            learning_rate=self,
+            learning_rate=self.schedule,
             checkpoint_rollback=capabilities.missing_checkpoint_rollback(trainer) or rollback,
             snapshot_rollback=capabilities.missing_snapshot_rollback(trainer) or rollback,
             dataset=self.dataset,
+            commands=CommandCapabilities(
+                saving=missing_checkpoints or self,
+                loading=missing_loading or rollback,
+                weighting=self if reward_weights(trainer) else _NO_WEIGHTS,
+                dropping=missing_dropping(trainer) or self.dropper,
+            ),
         )
 
     @property
@@ -55,6 +76,14 @@ class TrlAdapter:
 
     def gather(self, value: T) -> list[T]:
         return list(gather_object([value]))
+
+    def gather_on_main(self, value: T) -> list[T]:
+        processes = self._trainer.accelerator.num_processes
+        if processes == 1:
+            return [value]
+        gathered = [value] * processes if self.is_main else None
+        torch.distributed.gather_object(value, gathered, dst=0)
+        return gathered or []
 
     def stop(self) -> None:
         self._trainer.control.should_training_stop = True
@@ -67,14 +96,31 @@ class TrlAdapter:
         write_beta(self._trainer, beta)
         self.last_beta = beta
 
-    def scale_learning_rate(self, factor: float) -> None:
-        for group in self._trainer.optimizer.param_groups:
-            group["lr"] *= factor
-        # The schedule sets the rate afresh after each step, and checkpoints hold its state.
-        scheduler = getattr(self._trainer.lr_scheduler, "scheduler", self._trainer.lr_scheduler)
-        for name in ("base_lrs", "_last_lr"):
-            if hasattr(scheduler, name):
-                setattr(scheduler, name, [rate * factor for rate in getattr(scheduler, name)])
+    @property
+    def saves_regularly(self) -> bool:
+        return self._trainer.args.save_strategy in ("steps", "epoch")
+
+    def save_after_this_step(self) -> None:
+        self._trainer.control.should_save = True
+
+    def reward_weights(self) -> dict[str, float]:
+        return reward_weights(self._trainer)
+
+    def set_reward_weights(self, weights: Mapping[str, float]) -> None:
+        present = self._trainer.reward_weights
+        if present is not self._commanded_weights:
+            self._weights_before_commands = present
+        changed = torch.as_tensor(present).to(torch.float32, copy=True)
+        for position, name in enumerate(self.reward_weights()):
+            if name in weights:
+                changed[position] = weights[name]
+        self._trainer.reward_weights = self._commanded_weights = changed
+
+    def forget_commands(self) -> None:
+        """Commands were for one run, and another begins. What the user has changed since is left as it is."""
+        self.dropper.set_dropped(())
+        if self._weights_before_commands is not None and self._trainer.reward_weights is self._commanded_weights:
+            self._trainer.reward_weights = self._weights_before_commands
 
     def due_for_deletion(self) -> list[Path]:
         limit = self._trainer.args.save_total_limit

@@ -19,6 +19,7 @@ from grpo_guard.adapters.trl import setup
 from grpo_guard.adapters.trl.adapter import TrlAdapter
 from grpo_guard.adapters.trl.binding import bind_callbacks, open_callback_sinks
 from grpo_guard.adapters.trl.capabilities import has_step_metrics
+from grpo_guard.adapters.trl.dialects import round_methods
 from grpo_guard.adapters.trl.protocols import GRPOTrainer, TrainerControl, TrainerState, TrainingArguments
 from grpo_guard.adapters.trl.rounds import Method, RoundCapture, Wrapper
 from grpo_guard.config import GuardSettings
@@ -51,7 +52,11 @@ class GuardCallback(TrainerCallback):
         self._active: Supervisor | None = None  # while training runs
         self.supervisor: Supervisor | None = None
 
-        wrappers: dict[str, Wrapper] = {"training_step": self._training_step, "log": self._log}
+        wrappers: dict[str, Wrapper] = {
+            "training_step": self._training_step,
+            "log": self._log,
+            "_mixed_mesh_grad_norm": self._clip_grad_norm,  # which goes round accelerate
+        }
         self._rounds: RoundCapture | None = None
         if adapter.sees_rollouts:
             self._rounds = RoundCapture(trainer, settings, self._reader)
@@ -60,7 +65,11 @@ class GuardCallback(TrainerCallback):
             wrappers["_save_checkpoint"] = self._save_checkpoint
         for name, wrapper in wrappers.items():
             _wrap(trainer, name, partial(self._while_training, wrapper))
-        _wrap(trainer.accelerator, "clip_grad_norm_", partial(self._while_training, self._clip_grad_norm))
+        _wrap(trainer, round_methods(trainer).whole, partial(self._while_training, self._without_dropped_prompts))
+        accelerator = trainer.accelerator
+        # Looked up at each call, since ms-swift replaces the class's method for as long as it trains.
+        vars(accelerator).setdefault("clip_grad_norm_", partial(_call_as_in_class, accelerator, "clip_grad_norm_"))
+        _wrap(accelerator, "clip_grad_norm_", partial(self._while_training, self._clip_grad_norm))
         _wrap(trainer, "train", self._train)
 
     def __reduce__(self) -> tuple[type[TrainerCallback], tuple[()]]:
@@ -73,8 +82,12 @@ class GuardCallback(TrainerCallback):
         if self._active:
             self._active.end("interrupted", "The trainer started again with a smaller batch.")
         run = self._new_supervisor()
+        self._adapter.forget_commands()
+        if self._trainer.beta != self._users_beta:  # the last run's steering or commands have left it so
+            self._adapter.set_beta(self._users_beta)
         start = setup.describe(self._trainer, self._users_beta, self._resume_from, run.faults)
-        run.begin(replace(start, sinks=self._callbacks_sinks(start.step)))
+        is_restored = self._adapter.schedule.is_in_checkpoints
+        run.begin(replace(start, sinks=self._callbacks_sinks(start.step), schedule_is_restored=is_restored))
         self._reader.reset()
         self._unjudged = None
 
@@ -183,12 +196,18 @@ class GuardCallback(TrainerCallback):
         """The sinks of the trainer's own callbacks. `step` is None for a run that failed before it began."""
         if not self._adapter.is_main:
             return ()
-        return open_callback_sinks(self._trainer, step)
+        return open_callback_sinks(self._trainer, step, self._settings)
 
     def _while_training(self, wrapper: Wrapper, method: Method, /, *args: object, **kwargs: object) -> object:
         if self._active is None:
             return method(*args, **kwargs)
         return wrapper(self._active, method, *args, **kwargs)
+
+    def _without_dropped_prompts(self, run: Supervisor, method: Method, /, *args: object, **kwargs: object) -> object:
+        if args and self._trainer.model.training:
+            with run.faults.shield("dropping prompts"):
+                args = (self._adapter.dropper.swapped(args[0]), *args[1:])
+        return method(*args, **kwargs)
 
     def _training_step(self, run: Supervisor, method: Method, /, *args: object, **kwargs: object) -> object:
         loss = method(*args, **kwargs)
@@ -221,6 +240,7 @@ class GuardCallback(TrainerCallback):
         result = method(*args, **kwargs)
         if checkpoint is not None:
             run.after_save(checkpoint)
+            run.on_checkpoint(checkpoint)
         return result
 
 
@@ -247,6 +267,10 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
     method = getattr(owner, name, None)
     if method is not None:
         setattr(owner, name, _Wrapped(method, wrapper))
+
+
+def _call_as_in_class(owner: object, name: str, /, *args: object, **kwargs: object) -> object:
+    return getattr(type(owner), name)(owner, *args, **kwargs)
 
 
 def _argument(args: Sequence[object], kwargs: Mapping[str, object], position: int, name: str) -> object:

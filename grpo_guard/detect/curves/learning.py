@@ -109,7 +109,8 @@ def _reason_to_doubt(stats: RunStats, reward: Series, gain: Change) -> tuple[str
         doubt = "Since then nearly all rollouts get the same score. That may be a solved task, or only its format."
         return doubt, _GIVE_THE_RANGE
     stage = stats.curves.task.stage
-    if stage and not stage.is_reweighted and stats.reward_now < (stage.before + stage.after) / 2:
+    began_with_a_fall = stage is not None and not (stage.is_reweighted or stage.is_commanded)
+    if stage and began_with_a_fall and stats.reward_now < (stage.before + stage.after) / 2:
         doubt = "That is still far under what it was before it fell, which only a harder task excuses."
         return doubt, "If the task has not changed, check the reward functions and read some rollouts."
     return _sign_of_breaking(stats, reward, gain)

@@ -10,7 +10,7 @@ from grpo_guard.detect.curves.stages import DIP_ROUNDS, has_leapt_back, is_recov
 from grpo_guard.detect.detector import Detector, Input
 from grpo_guard.detect.run_stats import DEEP_FALL, SUSTAINED, Fall, RunStats
 from grpo_guard.detect.task import Stage
-from grpo_guard.records import Finding, Severity, finite_numbers
+from grpo_guard.records import WEIGHT_PREFIX, Finding, Severity, finite_numbers
 from grpo_guard.stats import change
 from grpo_guard.stats.change import MIN_VALUES, Change
 from grpo_guard.stats.series import Series
@@ -114,6 +114,9 @@ class RewardTradeoff(Detector):
             decline = None if name in stats.curves.task.bonuses else self._decline(function, gain)
             if not decline:
                 continue
+            onset = function.since(decline.before + decline.size / 2, above=False)
+            if _was_asked_for(stats, name, onset):
+                continue
             evidence = (
                 f"Total reward rose from {gain.before:.3g} to {gain.after:.3g} while {name} fell from "
                 f"{decline.before:.3g} to {decline.after:.3g}. The policy gives it up for the others."
@@ -125,7 +128,6 @@ class RewardTradeoff(Detector):
                 function_reward_before=decline.before,
                 function_reward_now=decline.after,
             )
-            onset = function.since(decline.before + decline.size / 2, above=False)
             yield self.finding(stats, "warning", onset, evidence, advice.strip(), numbers, subject=name)
 
     def _decline(self, function: Series, gain: Change) -> Change | None:
@@ -140,6 +142,18 @@ class RewardTradeoff(Detector):
         if decline.is_clear and -decline.size > self.lost_share * max(function.high - function.low, gain.size) / 2:
             return decline
         return None
+
+
+def _was_asked_for(stats: RunStats, function: str, onset: int) -> bool:
+    """Whether a function's decline follows a person's change of a weight, or came at once as they dropped prompts."""
+    commanded = stats.curves.commanded
+    if function not in stats.teaching_functions and WEIGHT_PREFIX + function in commanded:
+        return True
+    if 0 <= onset - commanded.get("drop-prompts", onset + 1) <= MIN_VALUES:
+        return True
+    weight = stats.curves.task.functions[function].weight if function in stats.curves.task.functions else 1.0
+    was_lowered = weight < stats.setup.reward_weights.get(function, 1.0)
+    return was_lowered and onset > commanded.get(WEIGHT_PREFIX + function, onset)
 
 
 @dataclass(frozen=True)

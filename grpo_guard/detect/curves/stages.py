@@ -35,6 +35,21 @@ def begins_a_stage(stats: RunStats) -> bool:
     return True
 
 
+def begin_without_prompts(stats: RunStats, step: int) -> None:
+    """A person has dropped prompts after `step`, so later rewards cannot be compared with earlier ones.
+
+    What the run has gained stays to its credit. A fall that it is in stays on its account too.
+    """
+    if stats.fall:
+        return
+    task = stats.curves.task
+    gain = stats.gain if stats.has_gained else None
+    if stats.reward is None and task.stage is not None:
+        gain = task.stage.earlier_gain
+    task.stage = Stage(step + 1, stats.reward_now, stats.reward_now, is_commanded=True, earlier_gain=gain)
+    task.candidate = None
+
+
 def put_on_trial(stats: RunStats) -> None:
     """Call before a rollback. If reward had fallen, what the restored weights score will tell whose fault that was."""
     fall = stats.fall
@@ -168,6 +183,9 @@ class RewardShift(Detector):
             yield self.finding(stats, "info", bonus.changed_at or stats.step, evidence, "", numbers)
 
     def _of_stage(self, stats: RunStats, stage: Stage) -> Finding:
+        if stage.is_commanded:
+            evidence = f"Prompts were dropped on command, so the reward is judged anew from step {stage.since:,} on."
+            return self.finding(stats, "info", stage.since, evidence, "", finite_numbers(reward_before=stage.before))
         evidence = (
             f"Reward fell from {stage.before:.3g} to {stage.after:.3g}, and the reward or the prompts seem to have "
             f"changed. {stage.reason} The run is judged from there on."

@@ -24,7 +24,7 @@ class KlAboveTarget(Detector):
     def findings(self, stats: RunStats) -> Iterator[Finding]:
         target = stats.context.target_kl
         log_kl = stats.series("kl")
-        if not target or not log_kl:
+        if not target or not log_kl or not _has_been_steering(stats):
             return
         band = math.log(target * MOVED)
         if sum(value > band for value in log_kl.values[-_STEADY_STEPS:]) < _STEADY_SHARE * _STEADY_STEPS:
@@ -40,6 +40,12 @@ class KlAboveTarget(Detector):
         advice = f"If the run is going well, raise target_kl. {remedies}"
         numbers = finite_numbers(kl_now=kl, target_kl=target, beta=beta)
         yield self.finding(stats, "warning", log_kl.since(band, above=True), evidence, advice, numbers)
+
+
+def _has_been_steering(stats: RunStats) -> bool:
+    """False while a person holds beta, and until steering has had its time with a target that they have set."""
+    set_at = stats.curves.commanded.get("target_kl")
+    return not stats.curves.beta_is_held and (set_at is None or stats.step - set_at >= 2 * _STEADY_STEPS)
 
 
 def _has_levelled_off(stats: RunStats, reward: Series) -> bool:
@@ -69,6 +75,8 @@ class KlLimitsReward(Detector):
         log_kl = stats.series("kl", _STEADY_STEPS)
         log_beta = stats.series("beta", _STEADY_STEPS)
         if not target or not log_kl or not log_beta or not stats.reward or stats.fall or stats.may_be_solved:
+            return
+        if not _has_been_steering(stats):
             return
         kl = math.exp(log_kl.typical(_STEADY_STEPS))
         first_beta = math.exp(log_beta.head[0])

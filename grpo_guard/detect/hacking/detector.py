@@ -105,6 +105,14 @@ class HackDetector(RolloutDetector):
         scored = _score(round_, _first_rollouts(round_), _stand_in_scores)
         return HackDetector(stand_ins=_track(self.stand_ins, scored, round_.step, stand_ins=True))
 
+    def reweighted(self) -> "HackDetector":
+        """Earlier totals are no fair reference. What has been found stands until the rollouts disprove it."""
+
+        def with_findings(trackers: Mapping[str, CheckTracker]) -> dict[str, CheckTracker]:
+            return {name: tracker for name, tracker in trackers.items() if tracker.alarm or tracker.best_paid.found}
+
+        return HackDetector(with_findings(self.checks), with_findings(self.stand_ins))
+
     def rolled_back(self, restored_step: int) -> "HackDetector":
         if all(finding.onset_step > restored_step for finding in self.findings(restored_step, Setup())):
             return HackDetector()  # its evidence rests on undone rounds

@@ -10,6 +10,7 @@ from grpo_guard.proof.format1.evidence import RUN, Evidence
 from grpo_guard.proof.format1.reading import document
 from grpo_guard.proof.format1.schema import Assessment, BadNews, Count, Terms
 from grpo_guard.proof.format1.wording import counted, line
+from grpo_guard.proof.format2 import commands
 
 _TEXT_HELD = (
     "- **Text:** only that of the audited groups, the post-mortems and the held-out comparisons. Of the other\n"
@@ -45,9 +46,15 @@ class RunHistory(Struct):
 
 
 def assess(evidence: Evidence, terms: Terms) -> Assessment:
+    replies = commands.read_replies(evidence)
+    evidence = commands.in_their_light(evidence, replies)
+    if all(row.kl in (None, 0) and "kl" not in row.non_finite for row in evidence.steps):
+        # Some trainers log 0 for a KL that they did not compute.
+        evidence.steps = [msgspec.structs.replace(row, kl=None) for row in evidence.steps]
     assessment = format1.assess(evidence, terms)
-    more_news = _history_news(document(evidence.contents, RUN, RunHistory))
-    return msgspec.structs.replace(assessment, bad_news=(*assessment.bad_news, *more_news))
+    more_news = (*commands.news(replies), *_history_news(document(evidence.contents, RUN, RunHistory)))
+    claims = tuple(commands.qualified(claim, replies) for claim in assessment.claims)
+    return msgspec.structs.replace(assessment, bad_news=(*assessment.bad_news, *more_news), claims=claims)
 
 
 def summary_file(assessment: Assessment, evidence: Evidence, terms: Terms) -> bytes:

@@ -6,8 +6,10 @@ on the same state. So a run is stopped at the same step however busy the machine
 
 import pickle
 import time
+from collections.abc import Callable
 
 from grpo_guard._core.faults import FaultLog
+from grpo_guard.detect.detector import RolloutDetector
 from grpo_guard.detect.rollout_judge import Detectors, RolloutJudge, RolloutReading
 from grpo_guard.records import Round, Setup
 from grpo_guard.run.analysis.link import AnalysisLink
@@ -66,10 +68,10 @@ class RemoteRolloutJudge(RolloutJudge):
         self._load()
         return super().detectors()
 
-    def roll_back(self, restored_step: int) -> None:
+    def change_detectors(self, change: Callable[[RolloutDetector], RolloutDetector]) -> None:
         self._catch_up()
         self._load()
-        super().roll_back(restored_step)
+        super().change_detectors(change)
 
     def _request(self, parcel: Parcel) -> ReadRequest | None:
         patience, self._patience_at_start = self._patience_at_start, 0.0

@@ -46,7 +46,7 @@ WIDENING_SECONDS = 10.0
 # After a restart, so long on the rounds that no audit has seen.
 AUDITING_AGAIN_SECONDS = 20.0
 
-_FROM_THE_TRAINER = (streams.STEPS, streams.EVALS, streams.ACTIONS, streams.FINDINGS)
+_FROM_THE_TRAINER = (streams.STEPS, streams.EVALS, streams.ACTIONS, streams.COMMANDS, streams.FINDINGS)
 _OWN_LINES = (
     *streams.ROUNDS.values(),
     streams.POSTMORTEMS,
@@ -55,6 +55,7 @@ _OWN_LINES = (
     streams.STABILITY,
     streams.TWIN_METRICS,
     streams.TWIN_SCENARIOS,
+    streams.WORKER_TRUST,
 )
 
 
@@ -141,10 +142,7 @@ class TextRecorder:
                     self._publish(self._analysis.on_finding(task))
             case PostMortem():
                 with self._faults.shield("recording a post-mortem", {OTHER_RECORDS: 1}):
-                    self._spared.add_finding(task)
-                    postmortem = self._recent.with_examples(task)
-                    self._report.add(postmortem)
-                    self._writer.append(streams.POSTMORTEMS, postmortem)
+                    self._add_postmortem(task)
             case Explain():
                 self._publish(self._analysis.explain())
             case MonitorCall():
@@ -278,6 +276,15 @@ class TextRecorder:
         if self._store:
             with self._faults.shield("storing the text"):
                 self._store.tidy()
+
+    def _add_postmortem(self, postmortem: PostMortem) -> None:
+        for last in deque(self._reader.read(streams.POSTMORTEMS), maxlen=1):
+            if (last.step, bool(last.checkpoint)) == (postmortem.step, bool(postmortem.checkpoint)):
+                return  # the process before this one was killed before it could say that it had stored it
+        self._spared.add_finding(postmortem)
+        postmortem = self._recent.with_examples(postmortem)
+        self._report.add(postmortem)
+        self._writer.append(streams.POSTMORTEMS, postmortem)
 
     def _analyse(self, round_: Round, rollouts: int, *, with_text: bool, hurry: bool) -> None:
         self._spared.add_round(round_)
