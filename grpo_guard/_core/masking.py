@@ -104,7 +104,7 @@ class Masker:
     """
 
     def __init__(
-        self, environment: Mapping[str, str] = os.environ, *, users_text: bool = False, any_field_value: bool = False
+        self, environment: Mapping[str, str] | None = None, *, users_text: bool = False, any_field_value: bool = False
     ) -> None:
         self.count = 0
         self._any_field_value = any_field_value
@@ -181,8 +181,10 @@ class Masker:
         return masked
 
 
-def secret_variables(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
+def secret_variables(environment: Mapping[str, str] | None = None) -> dict[str, str]:
     """The variables whose names say that they hold a secret. A masker in another process needs no others."""
+    if environment is None:
+        environment = os.environ  # looked up now, since `datasets` replaces that object
     names = filter(_names_a_secret, environment)
     return {name: environment.get(name, "") for name in names}  # another thread may have removed one
 

@@ -118,3 +118,8 @@ def test_the_quick_check_never_passes_what_would_be_masked():
 
 def test_the_quick_check_passes_a_row_of_metrics():
     assert not Masker({}).may_apply(json.dumps({"num_tokens": 9, "rewards/format/mean": 0.5}).encode())
+
+
+def test_a_secret_is_known_after_a_library_has_replaced_the_environment(monkeypatch):
+    monkeypatch.setattr("os.environ", {"JUDGE_API_KEY": "zq7canary-Of-The-Judge"})
+    assert mask_users_text("It printed zq7canary-Of-The-Judge.") == f"It printed {MASK}."
