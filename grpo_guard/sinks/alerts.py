@@ -1,6 +1,7 @@
 """Tells a person, through Apprise: Slack, Discord, e-mail, a webhook and many more."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from grpo_guard._core.text import one_line
 from grpo_guard.records import Event
@@ -9,6 +10,15 @@ from grpo_guard.sinks.sink import SinkError, hushed
 # A finding may quote a completion, which must neither call a whole channel nor become markup or a link.
 _DEFUSED = str.maketrans({"@": "@\u200b", "<": "\u2039", ">": "\u203a", "[": "(", "]": ")", "`": "'", "*": "\u2217"})
 _BAD_ENDS = ("stopped", "failed", "interrupted")
+
+
+@dataclass(frozen=True)
+class Alert:
+    """A message for a person. Its text is safe in any chat."""
+
+    title: str
+    body: str
+    level: str  # "warning" or "failure"
 
 
 class AlertSink:
@@ -31,29 +41,39 @@ class AlertSink:
                 raise ValueError(f"Apprise cannot use {self.name}. A plain webhook is written jsons://host/path.")
 
     def wants(self, event: Event) -> bool:
-        if event["kind"] == "finding":
-            is_crash = event["finding"] == "crashed" and event.get("subject")  # the status that follows tells of it
-            return bool(event["new"] and event["severity"] != "info" and not is_crash)
-        return event["kind"] == "status" and event["status"] in _BAD_ENDS
+        return alert_for(event) is not None
 
     def send(self, event: Event) -> None:
-        if not self.wants(event):
+        alert = alert_for(event)
+        if alert is None:
             return
-        if event["kind"] == "finding":
-            title = f"{event['severity']}, {event['finding']}"
-            if event["onset_step"]:
-                title += f" since step {event['onset_step']}"
-            if event.get("explained_by"):
-                title += f", as a result of {event['explained_by']}"
-            body = f"{event['evidence']} {event['advice']}".strip()
-            level = "failure" if event["severity"] == "critical" else "warning"
-        else:
-            title = f"{event['status']} at step {event['step']}"
-            body = event["reason"] or title
-            level = "failure"
-        title = f"{event['run_id']}: {title}"
-        if not self._service.notify(_defused(body), _defused(title), level, body_format="text"):
+        title = f"{_defused(event['run_id'])}: {alert.title}"
+        if not self._service.notify(alert.body, title, alert.level, body_format="text"):
             raise SinkError("the service did not take an alert")
+
+
+def alert_for(event: Event) -> Alert | None:
+    """What to tell a person of a new warning or a bad end. None for any other event."""
+    if event["kind"] == "status" and event["status"] in _BAD_ENDS:
+        title = f"{event['status']} at step {event['step']}"
+        return Alert(title, _defused(event["reason"] or title), "failure")
+    if event["kind"] != "finding" or not event["new"] or event["severity"] == "info":
+        return None
+    if event["finding"] == "crashed" and event.get("subject"):  # the status that follows tells of it
+        return None
+    body = f"{event['evidence']} {event['advice']}".strip()
+    level = "failure" if event["severity"] == "critical" else "warning"
+    return Alert(_defused(finding_title(event)), _defused(body), level)
+
+
+def finding_title(event: Event) -> str:
+    """Such as "warning, truncation since step 12"."""
+    title = f"{event['severity']}, {event['finding']}"
+    if event["onset_step"]:
+        title += f" since step {event['onset_step']}"
+    if event.get("explained_by"):
+        title += f", as a result of {event['explained_by']}"
+    return title
 
 
 def alert_sinks(urls: Sequence[str] | str) -> list[AlertSink]:

@@ -12,6 +12,8 @@ from grpo_guard.records import Event, Sink
 MAX_WAITING_EVENTS = 1_000
 # At the end of a run the backlog gets this long, and then the last event, which says how the run ended, as long again.
 CLOSING_SECONDS = 3.0
+# How long training waits for an awaited sink. One that has once taken longer is not waited for again.
+AWAITED_SECONDS = 3.0
 # These log the URLs that they call, and a URL may hold a token.
 _TALKATIVE = ("apprise", "urllib3.connectionpool", "urllib3.connection", "urllib3.response", "urllib3.util.retry")
 
@@ -44,6 +46,8 @@ hushed = _Hush()
 class SinkThread:
     """Feeds one sink from a bounded queue. What does not fit, or fails, is counted as dropped.
 
+    A sink with `is_awaited` gets few events, and needs each before the trainer goes on.
+
     Attributes:
         name: The sink's, for messages.
         first_error: Why the first event was dropped.
@@ -54,6 +58,8 @@ class SinkThread:
         self.first_error: str | None = None
         self._sink = sink
         self._events: queue.SimpleQueue[tuple[Event, bool]] = queue.SimpleQueue()  # safe in a signal handler
+        self._is_awaited = bool(getattr(sink, "is_awaited", False))
+        self._handled: queue.SimpleQueue[None] = queue.SimpleQueue()  # an item for each awaited event
         # Each count is changed by one thread only.
         self._offered = 0
         self._refused = 0
@@ -72,7 +78,7 @@ class SinkThread:
         return self._failed + self._refused
 
     def offer(self, event: Event, *, last: bool = False) -> None:
-        """Queue an event without waiting. The `last` one is never refused, and ends the thread."""
+        """Queue an event. The `last` one is never refused, and ends the thread."""
         wants = getattr(self._sink, "wants", None)
         if wants is not None and not wants(event) and not last:
             return
@@ -83,6 +89,8 @@ class SinkThread:
         room = MAX_WAITING_EVENTS if event["kind"] == "step" else 2 * MAX_WAITING_EVENTS
         if last or self._events.qsize() < room:
             self._events.put((event, last))
+            if self._is_awaited and not last:
+                self._await()
         else:
             self._refused += 1
             self._warn("it cannot keep up")
@@ -95,6 +103,12 @@ class SinkThread:
             self._abandoned = True
             self._warn("it did not answer before the run ended")
 
+    def _await(self) -> None:
+        try:
+            self._handled.get(timeout=AWAITED_SECONDS)
+        except queue.Empty:
+            self._is_awaited = False
+
     def _work(self) -> None:
         last = False
         while not last:
@@ -104,6 +118,8 @@ class SinkThread:
                 self._warn("it cannot keep up")
             else:
                 self._send(event)
+            if self._is_awaited:
+                self._handled.put(None)
 
     def _send(self, event: Event) -> None:
         try:

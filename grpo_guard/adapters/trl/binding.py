@@ -4,6 +4,7 @@ Under `guard()`, `bind_callbacks` hands over both before each `train()`. A callb
 trainer up with `trainer_of`, among those that `track_trainers` has seen.
 """
 
+import sys
 from collections.abc import Callable, Collection
 from functools import wraps
 from pathlib import Path
@@ -12,8 +13,11 @@ from weakref import WeakValueDictionary
 
 import transformers
 
+from grpo_guard._core.masking import Masker
 from grpo_guard.adapters.trl.protocols import Trainer, TrainerState
+from grpo_guard.config import GuardSettings
 from grpo_guard.records import Evaluation, Sink, Verdict
+from grpo_guard.sinks.trackers import TensorBoard, Tracker, TrackerSink, Trackio, Wandb
 
 # A trainer's constructor adds a callback too, so even one whose subclass has a `train` of its own is seen.
 _TRACKED_METHODS = ("add_callback", "train")
@@ -67,13 +71,34 @@ def bind_callbacks(trainer: Trainer, link: GuardLink) -> None:
         callback.bind_guard(link)
 
 
-def open_callback_sinks(trainer: Trainer, step: int | None) -> tuple[Sink, ...]:
-    """The sinks of all the trainer's callbacks that have some."""
+def open_callback_sinks(trainer: Trainer, step: int | None, settings: GuardSettings) -> tuple[Sink, ...]:
+    """The sinks of all the trainer's callbacks that have some, and one for each tracker that it reports to."""
     sinks: list[Sink] = []
+    shown = Masker(any_field_value=True).mask(settings.stored())
     for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, SinkOwner):
             sinks += callback.open_sinks(step)
+        tracker = _open_tracker(callback)
+        if tracker is not None:
+            sinks.append(TrackerSink(tracker, shown))
     return tuple(sinks)
+
+
+def _open_tracker(callback: object) -> Tracker | None:
+    """The tracker that one of transformers' callbacks has begun a run in, if it has."""
+    kinds = {kind.__name__ for kind in type(callback).__mro__}
+    if "TensorBoardCallback" in kinds:
+        writer = getattr(callback, "tb_writer", None)
+        return None if writer is None else TensorBoard(writer)
+    if "WandbCallback" in kinds:
+        run = getattr(sys.modules.get("wandb"), "run", None)
+        return None if run is None else Wandb(run)
+    if "TrackioCallback" in kinds:
+        current = getattr(sys.modules.get("trackio.context_vars"), "current_run", None)
+        run = None if current is None else current.get()
+        levels = getattr(sys.modules.get("trackio"), "AlertLevel", None)  # old versions have no alerts
+        return None if run is None or levels is None else Trackio(run, levels)
+    return None
 
 
 def track_trainers() -> None:
