@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from grpo_guard._core.masking import MASK, Masker, mask_secret
+from grpo_guard._core.masking import MASK, Masker, mask_secret, mask_users_text
 from tests._core.support import SECRETS, TAIL
 
 
