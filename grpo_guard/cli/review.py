@@ -83,6 +83,10 @@ def summary_lines(samples: Sequence[SampleRef], labels: Mapping[str, Label], sin
     counts = Counter(labels[sample.id].label for sample in samples if sample.id in labels)
     said = ", ".join(f"{counts[judgement]:,} {judgement}" for judgement in _JUDGEMENTS.values())
     lines = [f"Labelled {counts.total():,} of {count_of(len(samples), 'sample')}: {said}."]
+    others = Counter(labels[rollout_id].label for rollout_id in labels.keys() - {sample.id for sample in samples})
+    if others and not since_step:
+        said = ", ".join(f"{others[judgement]:,} {judgement}" for judgement in _JUDGEMENTS.values())
+        lines.append(f"Also labelled, and in no audit, so in no rate: {count_of(others.total(), 'rollout')}: {said}.")
 
     rate = hack_rate(samples, labels)
     if rate is None or rate.estimate is None:

@@ -60,7 +60,8 @@ class OversightAnalysis:
                 records += self._store(self._replays.run(batch, round_.index, partial(_examine_all, bundles)))
             else:
                 records += self._store([(batch, None)])
-            if self._log.log_conduct(conduct_in(bundles)):
+            if profiles := self._log.log_conduct(conduct_in(bundles)):
+                self._log.log_trust(profiles, batch_index)
                 records.append(self._log.reputations())
         return records
 

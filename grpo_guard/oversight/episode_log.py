@@ -50,6 +50,12 @@ class EpisodeLog:
             self._monitor.on_write_error(error)
             return {}
 
+    def log_trust(self, profiles: Profiles, batch_index: int) -> None:
+        """Store the trust that these workers have after a batch, as a reputation remembers only its newest."""
+        trust = {worker: profile["current_trust_score"] for worker, profile in profiles.items()}
+        with self._monitor.lock:
+            self._monitor.append(streams.WORKER_TRUST, {"batch_index": batch_index, "trust": trust})
+
     def reputations(self) -> Book:
         """Those of all workers, as they stand."""
         if self._book_path is None:

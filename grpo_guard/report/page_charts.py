@@ -1,95 +1,256 @@
-"""The data of the HTML page's charts, as `templates/page_charts.js` takes it."""
+"""The data of a run's charts, as `templates/page/chart.js` takes it. Nothing is left out without a word."""
 
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
-from grpo_guard._core.text import one_line
+import numpy as np
+
+from grpo_guard._core.text import count_of, one_line
 from grpo_guard.report import wording
 from grpo_guard.report.summary import RunSummary
-from grpo_guard.report.trends import StepCurveBuilder, StepCurves
-from grpo_guard.stats.columns import Column
+from grpo_guard.report.trends import Floats, StepCurveBuilder, StepCurves, Trend
 from grpo_guard.stats.metrics import METRICS, Metric
 
 MAX_POINTS = 200_000
-MAX_FUNCTIONS = 8  # one for each colour
+MAX_FUNCTIONS = 48
+LINES_IN_A_CHART = 6
 MAX_MARKS = 500
+MAX_BROKEN_TICKS = 2_000
 
-# The metrics of each chart. The checks and the reward functions have charts of their own, after the first.
+# The metrics of each chart, after those of the reward, the held-out scores, the checks and the reward functions.
 _CHARTS = (
-    ("reward", "held_out"),
     ("kl",),
-    ("beta",),
+    ("learning_rate",),
+    ("grad_norm",),
     ("entropy",),
     ("length",),
     ("tied_share", "truncated_share", "degenerate_share"),
-    ("grad_norm",),
+    ("beta",),
+    ("reward_std",),
     ("sampler_gap",),
 )
+# These are set, and not measured, so a moving mean would only blur them.
+_SCHEDULES = ("learning_rate", "beta")
+_REWARD = METRICS["reward"]
 
-Json = dict[str, object]
+Json = dict[str, Any]
+Steps = tuple[int | None, int | None]  # the first and the last; None leaves that end open
+
+
+@dataclass(frozen=True)
+class Line:
+    """One curve. NaN stands for a step without a value, and infinity for a value that was not finite."""
+
+    key: str  # the same in every run, so that runs can be overlaid
+    title: str  # of a chart of it alone
+    label: str  # in a legend
+    steps: Floats
+    values: Floats
+    is_occasional: bool = False  # whether it is measured only now and then
 
 
 def page_curves() -> StepCurveBuilder:
     """What a SummaryBuilder needs if its summary is to become a page."""
-    names = dict.fromkeys(chain(*_CHARTS, *wording.ILLUSTRATIONS.values()))
-    return StepCurveBuilder(tuple(names), MAX_FUNCTIONS, MAX_POINTS)
+    names = dict.fromkeys(chain(("reward", "held_out"), *_CHARTS, *wording.ILLUSTRATIONS.values()))
+    return StepCurveBuilder(tuple(names), MAX_FUNCTIONS)
 
 
-def chart_data(summary: RunSummary) -> Json:
-    """The steps, each chart that has a value to draw, and the lines across them."""
-    curves = summary.step_curves
-    if curves is None:
-        raise ValueError("A page needs a summary that was built with page_curves().")
-    charts = [_metric_chart(curves, names) for names in _CHARTS]
-    always_shown = tuple(chain(*_CHARTS))
-    for name in wording.with_illustrations(summary, always_shown)[len(always_shown) :]:
-        charts.append(_metric_chart(curves, (name,)))
-    if len(curves.functions) > 1:
-        lines = [(wording.function_label(summary, name, 40), column) for name, column in curves.functions.items()]
-        charts.insert(1, _chart("Reward by function", METRICS["reward"], lines))
-    lines = [(one_line(name, 40), column) for name, column in curves.checks.items()]
-    charts.insert(1, _chart("Independent checks", METRICS["reward"], lines))
-    drawable = [chart for chart in charts if chart["series"]]
-    data: Json = {"steps": curves.steps, "stride": curves.stride, "charts": drawable, "marks": marks(summary)}
-    if summary.info:
-        data["targetKl"] = summary.info.guard.target_kl
-    return data
+def chart_data(summary: RunSummary, steps: Steps = (None, None), points: int | None = None) -> Json:
+    """Each chart that has a value to draw.
+
+    Args:
+        summary: One that was built with `page_curves()`.
+        steps: Those to show.
+        points: A longer line is condensed to so many, each with the lowest and highest value that it stands for.
+    """
+    charts = []
+    stride = 1
+    for key, title, metric, lines in _charts(summary):
+        measured = [line for line in lines if not np.isnan(line.values).all()]
+        if not measured:
+            continue
+        series, broken = [], set()
+        for line in measured:
+            shown, broken_steps, line_stride = line_data(line, steps, points or MAX_POINTS, metric.heavy_tailed)
+            series.append(shown)
+            broken.update(broken_steps)
+            stride = max(stride, line_stride)
+        chart: Json = {"key": key, "title": title, "series": series, "note": _note(measured, metric)}
+        chart["scale"] = "log" if metric.heavy_tailed else "share" if metric.is_share else "linear"
+        chart["smooth"] = not metric.heavy_tailed and metric.name not in _SCHEDULES
+        chart["namesLines"] = len(lines) > 1 or key.startswith(("checks", "rewards"))
+        chart["broken"] = sorted(broken)[:: math.ceil(len(broken) / MAX_BROKEN_TICKS) or 1]
+        if key == "kl" and (targets := kl_targets(summary)):
+            chart["target"] = targets
+            chart["title"] = f"KL (target {targets[-1][1]:g})" if targets[-1][1] else title
+        charts.append(chart)
+    notes = []
+    if stride > 1:
+        notes.append(f"A point stands for up to {stride:,} steps, and its band reaches their lowest and highest value.")
+    if len(summary.functions) > MAX_FUNCTIONS or len(summary.checks) > MAX_FUNCTIONS:
+        notes.append(f"Only the first {MAX_FUNCTIONS} reward functions and checks are drawn.")
+    return {"charts": charts, "note": " ".join(notes)}
+
+
+def line_data(line: Line, steps: Steps, points: int, is_heavy_tailed: bool = False) -> tuple[Json, list[int], int]:
+    """A line within some steps, the steps on which it was not finite, and how many steps a point stands for."""
+    is_known = ~np.isnan(line.values)
+    known_steps, values = line.steps[is_known], line.values[is_known]
+    first, last = steps
+    # With one more on each side, so that the line reaches the chart's edges.
+    start = 0 if first is None else max(int(np.searchsorted(known_steps, first)) - 1, 0)
+    end = None if last is None else int(np.searchsorted(known_steps, last, side="right")) + 1
+    known_steps, values = known_steps[start:end], values[start:end]
+    broken = known_steps[np.isinf(values)].astype(int).tolist()
+
+    shown: Json = {"key": line.key, "title": line.title, "label": line.label, "dots": line.is_occasional}
+    stride = max(math.ceil(len(values) / points), 1)
+    if stride > 1:
+        values, lows, highs = _condensed(values, stride, is_heavy_tailed)
+        shown |= {"lows": _shortened(lows), "highs": _shortened(highs)}
+        middles = np.minimum(np.arange(len(values)) * stride + stride // 2, len(known_steps) - 1)
+        known_steps = known_steps[middles]
+    return shown | {"steps": _axis(known_steps), "values": _shortened(values)}, broken, stride
 
 
 def marks(summary: RunSummary) -> list[Json]:
-    """The onset of each problem, and the guard's actions. Vetoes are the first to go when there are too many."""
+    """The onset of each problem, commands, and the guard's actions. Of too many, vetoes go first."""
     found: list[Json] = []
-    for finding in (*summary.findings.problems, *summary.findings.cleared):
+    for finding in (*summary.findings.problems, *summary.findings.cleared, *summary.findings.reward_notes):
         found.append({"step": finding.onset_step, "kind": finding.severity, "label": one_line(finding.kind, 30)})
-    for finding in summary.findings.reward_notes:
-        found.append({"step": finding.onset_step, "kind": finding.severity, "label": finding.kind})
+    for reply in summary.commands:
+        if reply.applied:
+            found.append({"step": reply.step, "kind": "command", "label": one_line(reply.label, 40)})
     for action in (*summary.actions.interventions, *summary.actions.vetoes):
-        found.append({"step": action.step, "kind": "action", "label": action.kind, "verb": wording.action_verb(action)})
+        label = wording.action_verb(action)
+        found.append({"step": action.step, "kind": "action", "label": label, "isVeto": action.kind == "veto"})
     return found[:MAX_MARKS]
 
 
-def _metric_chart(curves: StepCurves, names: tuple[str, ...]) -> Json:
-    first = METRICS[names[0]]
-    title = "Share of groups or completions" if first.is_share and len(names) > 1 else first.title
-    lines = [(METRICS[name].legend, curves.metrics[name]) for name in names if name in curves.metrics]
-    return _chart(title, first, lines)
+def kl_targets(summary: RunSummary) -> list[tuple[int, float | None]]:
+    """Each target that the run has had, with the step from which it held. A command that sets beta ends the last."""
+    first = summary.info.guard.target_kl if summary.info else None
+    targets: list[tuple[int, float | None]] = [(0, first)] if first else []
+    for reply in summary.commands:
+        bears_on_it = "target_kl" in reply.values or ("beta" in reply.values and targets)
+        if bears_on_it and (reply.applied or reply.is_withdrawal):
+            targets.append((reply.step, first if reply.is_withdrawal else reply.values.get("target_kl")))
+    return targets
 
 
-def _chart(title: str, scale_of: Metric, lines: list[tuple[str, Column]]) -> Json:
-    series = []
-    for label, column in lines:
-        if column.count(None) < len(column):
-            series.append({"label": label, "values": list(map(_shortened, column))})
-    return {
-        "title": title,
-        "metric": scale_of.name,
-        "log": scale_of.heavy_tailed,
-        "share": scale_of.is_share,
-        "series": series,
-    }
+def extent(summary: RunSummary) -> tuple[int, int]:
+    """The first and the last step that any chart has a value for. An evaluation may come before the first update."""
+    steps = [int(step) for step in _curves(summary).steps[[0, -1]]] if summary.steps else []
+    for line in _evaluations(summary):
+        steps += [math.floor(line.steps[0]), math.ceil(line.steps[-1])]
+    return min(steps, default=0), max(steps, default=0)
 
 
-def _shortened(value: float | None) -> float | None:
-    """Four digits are more than a chart shows, and make the page a third of the size."""
-    if value is None:
-        return None
-    return float(f"{value:.4g}")
+def _charts(summary: RunSummary) -> Iterator[tuple[str, str, Metric, Sequence[Line]]]:
+    """The key and title of each, the metric whose scale it has, and its lines."""
+    curves = _curves(summary)
+    evaluations = _evaluations(summary)
+    rewards = [line for line in evaluations if line.key == "eval_reward"]
+    yield "reward", _REWARD.title, _REWARD, [*_metric_lines(curves, ("reward",)), *rewards]
+    for line in evaluations[len(rewards) :]:
+        yield line.key, line.title, _REWARD, [line]
+    if not evaluations:  # a step holds the score of the evaluation before it, so this is only for a run with no others
+        yield "held_out", METRICS["held_out"].title, _REWARD, _metric_lines(curves, ("held_out",))
+
+    checks = {one_line(name, 40): values for name, values in curves.checks.items()}
+    yield from _named_charts("checks", "Independent checks", "Check", curves, checks)
+    if len(curves.functions) > 1:
+        functions = {wording.function_label(summary, name, 60): values for name, values in curves.functions.items()}
+        yield from _named_charts("rewards", "Reward by function", "Function", curves, functions)
+
+    always_shown = tuple(chain(*_CHARTS))
+    illustrations = wording.with_illustrations(summary, always_shown)[len(always_shown) :]
+    for names in (*_CHARTS, *((name,) for name in illustrations)):
+        first = METRICS[names[0]]
+        is_unused = first.name == "beta" and not summary.metrics["beta"].count
+        if not is_unused and not (first.name == "kl" and summary.kl_is_placeholder):
+            title = "Share of groups or completions" if len(names) > 1 else first.title
+            yield first.name, title, first, _metric_lines(curves, names)
+
+
+def _curves(summary: RunSummary) -> StepCurves:
+    if summary.step_curves is None:
+        raise ValueError("A page needs a summary that was built with page_curves().")
+    return summary.step_curves
+
+
+def _metric_lines(curves: StepCurves, names: Sequence[str]) -> list[Line]:
+    lines = []
+    for name in names:
+        if name in curves.metrics:
+            metric = METRICS[name]
+            lines.append(
+                Line(name, metric.title, metric.legend, curves.steps, curves.metrics[name], name == "held_out")
+            )
+    return lines
+
+
+def _named_charts(
+    family: str, title: str, noun: str, curves: StepCurves, columns: Mapping[str, Floats]
+) -> Iterator[tuple[str, str, Metric, Sequence[Line]]]:
+    lines = [Line(f"{family}/{name}", f"{noun} {name}", name, curves.steps, values) for name, values in columns.items()]
+    for start in range(0, len(lines), LINES_IN_A_CHART):
+        continued = f"{title}, continued" if start else title
+        yield f"{family} {start}", continued, _REWARD, lines[start : start + LINES_IN_A_CHART]
+
+
+def _evaluations(summary: RunSummary) -> list[Line]:
+    """Each at the step at which it was made: first the reward of their rollouts, and then the named scores."""
+    trends: list[tuple[str, str, str, Trend]] = []
+    if summary.eval_reward:
+        trends.append(("eval_reward", "Reward in evaluations", "evaluation", summary.eval_reward.trend))
+    for name, score in summary.scores.items():
+        trends.append((f"scores/{name}", f"Held-out {one_line(name, 40)}", one_line(name, 40), score.trend))
+    lines = []
+    for key, title, label, trend in trends:
+        if trend.points:
+            steps, values = np.array(trend.points, dtype=float).T
+            lines.append(Line(one_line(key), title, label, steps, np.where(np.isnan(values), np.inf, values), True))
+    return lines
+
+
+def _note(lines: Sequence[Line], metric: Metric) -> str:
+    """What a reader could overlook in the picture."""
+    notes = []
+    values = lines[0].values
+    zeros = int((values == 0).sum())
+    if metric.heavy_tailed and zeros > 1:  # the first step's KL always is
+        notes.append(f"0 on {zeros:,} of {count_of(int((~np.isnan(values)).sum()), 'step')}.")
+    broken = len(np.unique(np.concatenate([line.steps[np.isinf(line.values)] for line in lines])))
+    if broken:
+        notes.append(f"Not finite on {count_of(broken, 'step')}, ticked in red.")
+    return " ".join(notes)
+
+
+def _condensed(values: Floats, stride: int, is_heavy_tailed: bool) -> tuple[Floats, Floats, Floats]:
+    """Of each `stride` values: the mean, or the median of a heavy-tailed metric, the lowest and the highest."""
+    padded = np.concatenate([values, np.full(-len(values) % stride, np.inf)])
+    rows = np.sort(padded.reshape(-1, stride), axis=1)  # what is not finite comes last
+    counts = np.isfinite(rows).sum(axis=1)
+    numbers = np.arange(len(rows))
+    middles = np.where(np.isfinite(rows), rows, 0).sum(axis=1) / np.maximum(counts, 1)
+    if is_heavy_tailed:
+        middles = rows[numbers, counts // 2]
+    return np.where(counts, middles, np.inf), rows[:, 0], rows[numbers, counts - 1]
+
+
+def _axis(steps: Floats) -> Json | list[int]:
+    """Evenly spaced steps are given as a rule, which halves the page of a long run."""
+    whole = np.round(steps).astype(int)
+    spacings = np.diff(whole)
+    if len(spacings) and spacings[0] > 0 and (spacings == spacings[0]).all():
+        return {"from": int(whole[0]), "by": int(spacings[0])}
+    return list(whole.tolist())
+
+
+def _shortened(values: Floats) -> list[float | None]:
+    """Five digits are more than a chart shows."""
+    return [float(f"{value:.5g}") if math.isfinite(value) else None for value in values.tolist()]

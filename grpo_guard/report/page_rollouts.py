@@ -1,144 +1,137 @@
-"""The rounds and audit samples of the HTML page, each within a size, as `templates/page_rollouts.js` takes them."""
+"""The groups that the offline page holds, within a size."""
 
-import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from grpo_guard._core.json_values import as_text
-from grpo_guard._core.text import cut, one_line, printable
-from grpo_guard.records import Group, Round, Sample
+from grpo_guard.records import Group, Round, Sample, Split
 from grpo_guard.report.page_charts import Json
-from grpo_guard.stats.series import LARGEST
+from grpo_guard.report.page_groups import Audited, annotate, group_data
 from grpo_guard.store import streams
+from grpo_guard.store.placed import StoredGroup
 from grpo_guard.store.reader import RunReader
+from grpo_guard.store.rounds import has_text, with_prompt_ids
 
-MAX_SAMPLE_CHARACTERS = 20_000
-MAX_GROUP_CHARACTERS = 2_000
-# Of JSON. A browser opens a page of some tens of megabytes in about a second.
+MAX_CHARACTERS = 20_000
+# A browser opens a page of some tens of megabytes in about a second.
 ROUND_BYTES = 8 * 2**20
+EVALUATION_BYTES = 2 * 2**20
 SAMPLE_BYTES = 12 * 2**20
-TEXT_BYTES = 8 * 2**20
+TEXT_BYTES = 12 * 2**20
 # So many steps before and after a mark are shown with it.
 STEPS_AROUND = 2
 
 
-def round_data(reader: RunReader, marked_steps: Collection[object], last_step: int) -> Json:
-    """All the rounds, or if they do not fit, every n-th, those around a mark, and the newest.
-
-    Text goes first to the rounds nearest a mark or the end, and then to the others, while there is room.
-    """
-    stride = math.ceil(reader.size(streams.TRAIN_ROUNDS) / ROUND_BYTES)
-    room_for_marks = ROUND_BYTES // 2
-    marks = [step for step in marked_steps if isinstance(step, int)]
+def page_groups(reader: RunReader, marked_steps: Collection[int], last_step: int) -> tuple[list[Json], str]:
+    """The groups in the order of the run, and a note on what is left out."""
     distances: dict[int, int] = {}  # of the steps that are near a mark or the end
     for distance in range(STEPS_AROUND, -1, -1):
-        for mark in (*marks, last_step):
+        for mark in (*marked_steps, last_step):
             distances[mark - distance] = distances[mark + distance] = distance
+    training, stride = _training_rounds(reader, distances)
+    evaluations = list(_evaluation_rounds(reader))
+
+    groups: dict[tuple[Split, int, int], StoredGroup] = {}
+    room_for_text = TEXT_BYTES
+    for round_ in sorted([*training, *evaluations], key=lambda each: (distances.get(each.step, math.inf), -each.step)):
+        if room_for_text > 0:
+            round_ = reader.with_text(round_)
+            room_for_text -= sum(map(_text_size, round_.groups))
+        for position, group in enumerate(round_.groups):
+            groups[round_.split, round_.index, position] = StoredGroup(
+                round_.split, round_.index, round_.step, position, group
+            )
+
+    samples, sample_stride = _samples(reader)
+    for number, sample in enumerate(samples):
+        # A sample of a RolloutAuditSampler does not say which group of its round it is from.
+        position = number if sample.group_position is None else sample.group_position
+        known = groups.get(("train", sample.round_index or 0, position))
+        groups["train", sample.round_index or 0, position] = _with_sample(known, sample, position)
+
+    audited = {sample.id: Audited.of(sample) for sample in samples if sample.id}
+    labels = reader.labels()
+    shown = []
+    for key in sorted(groups):
+        shown.append(group_data(groups[key], limit=MAX_CHARACTERS, with_histories=False))
+        for rollout in shown[-1]["rollouts"]:
+            annotate(rollout, audited, labels)
+    return shown, _note(stride, sample_stride, is_text_cut=room_for_text <= 0)
+
+
+def _training_rounds(reader: RunReader, near_a_mark: Collection[int]) -> tuple[list[Round], int]:
+    """All of them, or if they do not fit, every n-th, those around a mark, and the newest. Also returns that n."""
+    stride = max(math.ceil(reader.size(streams.TRAIN_ROUNDS) / ROUND_BYTES), 1)
+    room_for_marks = ROUND_BYTES // 2
 
     def wanted(line: int, step: int, size: int) -> bool:
         nonlocal room_for_marks
-        if line % max(stride, 1) == 0:  # the file may have been empty a moment ago
+        if line % stride == 0:
             return True
-        if step not in distances:
+        if step not in near_a_mark:
             return False
         room_for_marks -= size
         return room_for_marks > 0
 
-    by_index: dict[int, Round] = {}
+    by_index = {}
     for round_ in (*reader.some_rounds(wanted), *reader.read(streams.RECENT_ROUNDS)):
-        by_index[round_.index] = round_
-    shown: dict[int, Json] = {}
-    room_for_text = TEXT_BYTES
-    for round_ in sorted(by_index.values(), key=lambda each: (distances.get(each.step, math.inf), -each.index)):
-        if room_for_text > 0:
-            round_ = reader.with_text(round_)
-            room_for_text -= _text_size(round_)
-        groups = list(map(_group, round_.groups))
-        shown[round_.index] = {"index": round_.index, "step": round_.step, "groups": groups}
-    return {"roundStride": stride, "rounds": [shown[index] for index in sorted(shown)], "textIsCut": room_for_text <= 0}
+        by_index[round_.index] = with_prompt_ids(round_)
+    return list(by_index.values()), stride
 
 
-def sample_data(reader: RunReader) -> Json:
-    """All the audit samples with their labels, or if they do not fit, every n-th."""
-    labels = reader.labels()
-    kept: list[Json] = []
+def _evaluation_rounds(reader: RunReader) -> Iterator[Round]:
+    stride = max(math.ceil(reader.size(streams.EVAL_ROUNDS) / EVALUATION_BYTES), 1)
+    for number, round_ in enumerate(reader.read(streams.EVAL_ROUNDS)):
+        if number % stride == 0:
+            yield with_prompt_ids(round_)
+
+
+def _samples(reader: RunReader) -> tuple[list[Sample], int]:
+    """All the audit samples, or if their groups do not fit, every n-th. Also returns that n."""
+    kept: list[Sample] = []
     sizes: list[int] = []
     total_size = 0
     stride = 1
-    count = 0
-    for count, sample in enumerate(reader.samples(), 1):
-        if (count - 1) % stride:
+    for number, sample in enumerate(reader.samples()):
+        if number % stride:
             continue
-        shown = _sample(sample)
-        shown["label"] = labels[sample.id].label if sample.id in labels else None
-        kept.append(shown)
-        sizes.append(len(json.dumps(shown)))
+        kept.append(sample)
+        sizes.append(_text_size(sample.group) + 200 * len(sample.group.rollouts))
         total_size += sizes[-1]
         if total_size > SAMPLE_BYTES:
-            kept = kept[::2]
-            sizes = sizes[::2]
+            kept, sizes = kept[::2], sizes[::2]
             total_size = sum(sizes)
             stride *= 2
-    return {"samples": kept, "sampleCount": count}
+    return kept, stride
 
 
-def _sample(sample: Sample) -> Json:
-    return {
-        "step": sample.step,
-        "round": sample.round_index,
-        "groupPosition": sample.group_position,
-        "position": sample.position,
-        "reason": one_line(sample.reason),
-        "random": sample.uniform,
-        "reward": _score(sample.reward),
-        "prompt": _text(sample.prompt, MAX_SAMPLE_CHARACTERS),
-        "completion": _text(sample.completion, MAX_SAMPLE_CHARACTERS),
-        "group": _group(sample.group),
-    }
+def _with_sample(known: StoredGroup | None, sample: Sample, position: int) -> StoredGroup:
+    """The sample's group, with its text, and with the id by which a label names it."""
+    group = known.group if known and has_text(known.group) else sample.group
+    rollouts = list(group.rollouts)
+    if sample.position < len(rollouts):
+        rollouts[sample.position] = replace(rollouts[sample.position], id=sample.id)
+    group = replace(group, rollouts=tuple(rollouts))
+    if known:
+        return replace(known, group=replace(group, prompt_id=known.group.prompt_id))
+    return StoredGroup("train", sample.round_index or 0, sample.step or sample.round_index or 0, position, group)
 
 
-def _group(group: Group) -> Json:
-    """A rollout is a list, as there may be a million: reward, advantage, length, cut off, scores, completion."""
-    functions: dict[str, float | None] = {}  # for the names, in order
-    checks: dict[str, float | None] = {}
-    for rollout in group.rollouts:
-        functions.update(rollout.rewards)
-        checks.update(rollout.checks)
-
-    rollouts = []
-    for rollout in group.rollouts:
-        scores = [*map(rollout.rewards.get, functions), *map(rollout.checks.get, checks)]
-        numbers = [_score(rollout.reward), _score(rollout.advantage), rollout.length, rollout.truncated]
-        rollouts.append([*numbers, list(map(_score, scores)), _text(rollout.completion, MAX_GROUP_CHARACTERS)])
-
-    score_names = list(functions)
-    for name in checks:
-        score_names.append(f"check: {name}")
-    columns = ", ".join(f"{name}: {cut(as_text(value), 80)}" for name, value in group.columns.items())
-    return {
-        "prompt": _text(group.prompt, MAX_GROUP_CHARACTERS),
-        "columns": one_line(columns, 400),
-        "tied": group.tied,
-        "scores": [one_line(name, 40) for name in score_names],
-        "rollouts": rollouts,
-    }
-
-
-def _text_size(round_: Round) -> int:
+def _text_size(group: Group) -> int:
     """In characters, as the page shows it."""
-    texts = [group.prompt for group in round_.groups] + [rollout.completion for _, rollout in round_.rollouts()]
-    return sum(min(len(as_text(text)), MAX_GROUP_CHARACTERS) for text in texts if text is not None)
+    texts = [group.prompt, *(rollout.completion for rollout in group.rollouts)]
+    return sum(min(len(as_text(text)), MAX_CHARACTERS) for text in texts if text is not None)
 
 
-def _score(value: float | None) -> float | str | None:
-    if value is None:
-        return None
-    if abs(value) < LARGEST:
-        return float(f"{value:.4g}")
-    return "not finite"
-
-
-def _text(value: object, limit: int) -> str | None:
-    if value is None:
-        return None
-    return printable(cut(as_text(value), limit))
+def _note(stride: int, sample_stride: int, *, is_text_cut: bool) -> str:
+    held = []
+    if stride > 1:
+        held.append(f"1 round in {stride:,}, beside those around a mark")
+    if sample_stride > 1:
+        held.append(f"1 audit sample in {sample_stride:,}")
+    if is_text_cut:
+        held.append("the text only of audited groups, of the steps around a mark, and of the newest")
+    if not held:
+        return ""
+    return f"This page holds {'; '.join(held)}. grpo-guard view shows all of the run."

@@ -4,22 +4,22 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from statistics import median
-from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from grpo_guard.stats.columns import Column, Columns
 from grpo_guard.stats.metrics import METRICS, Metric
-from grpo_guard.stats.series import Curve, Series
+from grpo_guard.stats.series import LARGEST, Series
 
 TREND_POINTS = 400  # more than a chart of the plot is wide, in pixels
 WINDOW = 10  # "at first" and "lately" each mean this many values
 # A log scale cannot show a KL of 0. The first step's always is, and would flatten the rest, so it is left out.
 LOG_FLOOR = 1e-6
-# The page can be zoomed, so it shows smaller values too. This is as good as 0.
-STEP_CURVE_FLOOR = 1e-12
 # No renderer shows a trend of these, and in a log of a million rows each would cost a third of a second.
 _WITHOUT_TREND = ("reward_std", "degenerate_share", "clip_ratio", "grad_norm", "loss")
 
-Kept = TypeVar("Kept", Series, Curve)
+Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,16 @@ class Trend:
 
 @dataclass(frozen=True)
 class StepCurves:
-    """Metrics step by step, for charts that can be zoomed. Each column has an entry for each of `steps`."""
+    """Metrics step by step, for charts that can be zoomed.
 
-    steps: list[int]
-    stride: int  # above 1, an entry is the mean of this many rows, from its step on
-    metrics: Mapping[str, Column]
-    functions: Mapping[str, Column]
-    checks: Mapping[str, Column]
+    Each column has an entry for each of `steps`: NaN for a value that is unknown, and infinity for one that was not
+    finite.
+    """
+
+    steps: Floats
+    metrics: Mapping[str, Floats]
+    functions: Mapping[str, Floats]
+    checks: Mapping[str, Floats]
 
 
 def at_first_and_lately(
@@ -137,48 +140,55 @@ class TrendBuilder:
 
 
 class StepCurveBuilder:
-    """Follows some metrics, and the first reward functions and checks, on one axis of at most `resolution` steps."""
+    """Keeps every step of some metrics, and of the first reward functions and checks, at 8 bytes a value."""
 
-    def __init__(self, names: tuple[str, ...], max_functions: int, resolution: int) -> None:
+    def __init__(self, names: tuple[str, ...], max_functions: int) -> None:
         self._names = names
         self._max_functions = max_functions
-        self._metrics: dict[str, Curve] = {}
-        self._functions: dict[str, Curve] = {}
-        self._checks: dict[str, Curve] = {}
-        self._axis = Curve(resolution)  # has a gap at every step, which is the past of a curve that comes late
+        self._steps: list[Floats] = []
+        self._count = 0
+        self._columns: dict[str, list[Floats]] = {}  # by name in Columns, in pieces
 
     def add(self, batch: Columns) -> None:
         """Add consecutive steps."""
-        for name in self._names:
-            if name in batch.values and name not in self._metrics:
-                self._metrics[name] = deepcopy(self._axis)
-                if METRICS[name].heavy_tailed:
-                    self._metrics[name].log_floor = STEP_CURVE_FLOOR
-        for name, curve in self._metrics.items():
-            column = batch.get(name)
-            if METRICS[name].heavy_tailed:
-                column = [value if value and value > STEP_CURVE_FLOOR else None for value in column]
-            curve.record(batch.steps, column)
-        for name in batch.parts("checks"):
-            if name not in self._checks and len(self._checks) < self._max_functions:
-                self._checks[name] = deepcopy(self._axis)
-        for name, curve in self._checks.items():
-            curve.record(batch.steps, batch.get(f"checks/{name}"))
-        _record_functions(self._functions, self._axis, batch, self._max_functions)
+        for name in batch.values:
+            if name not in self._columns and self._is_wanted(name):
+                self._columns[name] = [np.full(self._count, np.nan)]
+        for name, pieces in self._columns.items():
+            pieces.append(_as_floats(batch.get(name)))
+        self._steps.append(np.array(batch.steps, dtype=float))
+        self._count += len(batch.steps)
 
     def curves(self) -> StepCurves:
         """The curves as they stand."""
-        metrics = {name: curve.means() for name, curve in self._metrics.items()}
-        functions = {name: curve.means() for name, curve in self._functions.items()}
-        checks = {name: curve.means() for name, curve in self._checks.items()}
-        return StepCurves(list(self._axis.first_steps), self._axis.width, metrics, functions, checks)
+        self._steps = [np.concatenate([np.empty(0), *self._steps])]
+        families: dict[str, dict[str, Floats]] = {"": {}, "rewards": {}, "checks": {}}
+        for name, pieces in self._columns.items():
+            pieces[:] = [np.concatenate(pieces)]
+            family, _, part = name.partition("/") if "/" in name else ("", "", name)
+            families[family][part] = pieces[0]
+        return StepCurves(self._steps[0], families[""], families["rewards"], families["checks"])
+
+    def _is_wanted(self, name: str) -> bool:
+        family = name.partition("/")[0]
+        if family in ("rewards", "checks"):
+            return sum(known.startswith(f"{family}/") for known in self._columns) < self._max_functions
+        return name in self._names
 
 
-def _record_functions(functions: dict[str, Kept], absent: Kept, batch: Columns, limit: int | None = None) -> None:
+def _as_floats(column: Column) -> Floats:
+    values = np.array(column, dtype=float)  # None becomes NaN
+    is_unusable = ~(np.abs(values) < LARGEST)
+    if is_unusable.sum() > column.count(None):
+        values[is_unusable & np.array([value is not None for value in column])] = np.inf
+    return values
+
+
+def _record_functions(functions: dict[str, Series], absent: Series, batch: Columns) -> None:
     """`absent` has a gap for every step so far, which is the past of a function that the batch is the first to name."""
     columns = batch.parts("rewards")
     for name in columns:
-        if name not in functions and len(functions) != limit:
+        if name not in functions:
             functions[name] = deepcopy(absent)
     unknown: Column = [None] * len(batch.steps)
     for name, function in functions.items():

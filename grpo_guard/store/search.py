@@ -4,10 +4,14 @@ import glob
 import json
 import os
 import re
+import shutil
 import tempfile
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -26,6 +30,14 @@ Steps = tuple[int | None, int | None]  # the first and the last; None leaves tha
 
 # Each thread holds a row group or two, so this bounds the memory on a machine with many cores.
 MAX_THREADS = 8
+# Those that a condition from a browser may call. None reads a file or a setting, or makes a value of any size.
+PLAIN_FUNCTIONS = (
+    *("abs", "ceil", "contains", "ends_with", "floor", "greatest", "isfinite", "isinf", "isnan"),
+    *("json_extract", "json_extract_string", "least", "left", "len", "length", "ln", "lower", "nullif"),
+    *("regexp_extract", "regexp_full_match", "regexp_matches", "right", "round", "sign", "split_part", "sqrt"),
+    *("starts_with", "string_split", "strpos", "substr", "substring", "trim", "upper"),
+)
+_MARK = "\uf8fe"  # for private use, so a text is unlikely to hold it
 _ROWS_AT_ONCE = 500
 _SEEKS_NAN = re.compile(r"\b(?:isnan|isfinite|nan)\b", re.IGNORECASE)
 _ORDER = "split DESC, round_index, group_position, position"
@@ -53,7 +65,24 @@ class Counts:
     passed_over: tuple[str, ...]  # the long names of what the condition may have meant by a short one
 
 
-def search(folder: Path, query: Query, read: Callable[["Results"], T]) -> T:
+class Scratch:
+    """A folder for Parquet files of the rounds that a run has in none. Later searches use them again."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._made: dict[object, tuple[object, Path, list[RolloutFile]]] = {}  # what each rests on, and where it is
+
+    def files(self, name: object, basis: object, write: Callable[[Path], list[RolloutFile]]) -> list[RolloutFile]:
+        """Those of this name. They are written again when `basis` has changed."""
+        if name in self._made and self._made[name][0] != basis:
+            shutil.rmtree(self._made.pop(name)[1])
+        if name not in self._made:
+            folder = Path(tempfile.mkdtemp(dir=self._folder))
+            self._made[name] = (basis, folder, write(folder))
+        return self._made[name][2]
+
+
+def search(folder: Path, query: Query, read: Callable[["Results"], T], scratch: Scratch | None = None) -> T:
     """Call `read` with the results of a query. It is called again if a live run replaces a file meanwhile."""
     reader = RunReader(folder)
     reader.info()  # raises for a damaged run, and for one that a later release wrote
@@ -63,58 +92,104 @@ def search(folder: Path, query: Query, read: Callable[["Results"], T]) -> T:
             if _has_rounds_outside(files, reader):
                 from grpo_guard.store.other_rounds import convert_rounds  # only now, as it loads Arrow
 
-                scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-                converted = convert_rounds(reader, files, scratch)
+                kept = scratch or Scratch(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+                basis = (files, [reader.size(stream) for stream in streams.ROUNDS.values()])
+                converted = kept.files(folder, basis, partial(convert_rounds, reader, files))
                 files = sorted([*converted, *files], key=lambda file: (file.split != "train", file.first))
-            hint = "If a file is damaged, move it away: only its text is lost."
-            with _explained("The rollouts cannot be read", hint), _connect(files) as connection:
-                return read(Results(connection, files, query))
+            return search_files(files, query, read)
 
         return with_steady_files(reader.folder, attempt)
 
 
+def search_files(files: Sequence[RolloutFile], query: Query, read: Callable[["Results"], T]) -> T:
+    """The same for some files that stay as they are."""
+    hint = "If a file is damaged, move it away: only its text is lost."
+    with _explained("The rollouts cannot be read", hint), _connect(files) as connection:
+        return read(Results(connection, files, query))
+
+
+def match_spans(text: str, pattern: str) -> list[tuple[int, int]]:
+    """Where a pattern matches, by the search's own engine. Python's reads some otherwise, and can take for ever."""
+    plain = text.encode(errors="replace").decode().replace(_MARK, "\ufffd")
+    with _explained(f"{pattern!r} is no regular expression in RE2's syntax"):
+        marking = "SELECT regexp_replace(?, ?, ?, 'g')"
+        ((marked,),) = _without_files().execute(marking, [plain, pattern, f"{_MARK}\\0{_MARK}"]).fetchall()
+    ends = list(accumulate(map(len, marked.split(_MARK))))
+    return [(start, end) for start, end in zip(ends[::2], ends[1::2], strict=False) if start < end]
+
+
+def require_plain_condition(condition: str) -> None:
+    """Raise InputError unless it is one expression on a rollout's own values, with no query and no unusual function."""
+    with _explained(f"The condition {condition!r} is wrong"):
+        duckdb.SQLExpression(condition)
+        ((tree,),) = _without_files().execute("SELECT json_serialize_sql(?)", [f"SELECT {condition}"]).fetchall()
+    statements = json.loads(tree).get("statements", [])
+    select = statements[0]["node"] if len(statements) == 1 else {}
+    is_alone = len(select.get("select_list", ())) == 1 and select["from_table"]["type"] == "EMPTY"
+    waiting = [select]
+    while waiting and is_alone:
+        node = waiting.pop()
+        if isinstance(node, list):
+            waiting += node
+        elif isinstance(node, dict):
+            is_alone = node.get("class") not in ("SUBQUERY", "STAR", "WINDOW")
+            name = node.get("function_name", "")
+            if is_alone and name[:1].isalpha() and name.lower() not in PLAIN_FUNCTIONS:
+                raise InputError(f"A condition cannot call {name}. It can call: {', '.join(PLAIN_FUNCTIONS)}.")
+            waiting += node.values()
+    if not is_alone:
+        raise InputError("A condition is one expression, such as reward > 0.5. It cannot hold a query of its own.")
+
+
 class Results:
-    """The rollouts that a query finds. Nothing is read until one of the methods is called."""
+    """The rollouts that a query finds. Nothing is read until one of the methods is called.
+
+    Attributes:
+        files: Those that are searched.
+        stored: All of their rollouts.
+        found: Those that the query finds.
+    """
 
     def __init__(self, connection: duckdb.DuckDBPyConnection, files: Sequence[RolloutFile], query: Query) -> None:
-        paths = ", ".join(_literal(glob.escape(str(file.path.absolute()))) for file in files)
+        paths = ", ".join(literal(glob.escape(str(file.path.absolute()))) for file in files)
         # A folder such as lr=1e-5 is no partition.
         stored = connection.sql(f"FROM read_parquet([{paths}], union_by_name = true, hive_partitioning = false)")
         self._columns = ", ".join(name for name in map(_quoted, stored.columns) if name != '"whole_columns"')
         self._columns = self._columns.replace('"columns"', 'coalesce(whole_columns, "columns") AS "columns"')
         self._connection = connection
-        self._stored = stored
+        self._paths = paths
+        self.files = files
+        self.stored = stored
         self._searched = stored.filter(_step_condition(query.steps))
-        self._found = self._searched
+        self.found = self._searched
         self._passed_over: tuple[str, ...] = ()
         if query.prompt is not None:
-            wanted = _literal(query.prompt)
+            wanted = literal(query.prompt)
             ids = stored.filter(f"position = 0 AND contains(prompt, {wanted})").select("prompt_id").distinct()
-            listed = ", ".join([wanted, *(_literal(prompt_id) for (prompt_id,) in ids.fetchall())])
-            self._found = self._found.filter(f"prompt_id IN ({listed})")
+            listed = ", ".join([wanted, *(literal(prompt_id) for (prompt_id,) in ids.fetchall())])
+            self.found = self.found.filter(f"prompt_id IN ({listed})")
         if query.where is not None:
             metadata = connection.sql(f"SELECT value FROM parquet_kv_metadata([{paths}]) WHERE key = '{METADATA_KEY}'")
-            self._found, self._passed_over = _where(self._found, query.where, _dataset_columns(metadata.fetchall()))
+            self.found, self._passed_over = _where(self.found, query.where, _dataset_columns(metadata.fetchall()))
         if query.match is not None:
             with _explained(f"{query.match!r} is no regular expression in RE2's syntax"):
-                connection.sql(f"SELECT regexp_matches('', {_literal(query.match)})").fetchall()
-            self._found = self._found.filter(f"regexp_matches(completion, {_literal(query.match)})")
+                connection.sql(f"SELECT regexp_matches('', {literal(query.match)})").fetchall()
+            self.found = self.found.filter(f"regexp_matches(completion, {literal(query.match)})")
 
     def counts(self) -> Counts:
-        ((found, weighted),) = self._found.aggregate("count(*), sum(weight)").fetchall()
+        ((found, weighted),) = self.found.aggregate("count(*), sum(weight)").fetchall()
         return self.counts_with(found, weighted)
 
     def table(self) -> "pa.Table":
-        return self._found.select(self._columns).to_arrow_table()
+        return self.found.select(self._columns).to_arrow_table()
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """All of them in order, in bounded memory."""
-        return self._as_rows(self._found.select(self._columns))
+        return self.rows_of(self.found.select(self._columns))
 
     def spread(self, limit: int) -> tuple[Counts, list[dict[str, Any]]]:
         """The counts, and at most `limit` rows that are evenly spaced from the first to the last."""
-        self._found.select("split, round_index, group_position, position, weight").to_table("found")
-        places = self._connection.table("found")
+        places = self.kept(self.found.select("split, round_index, group_position, position, weight"))
         ((found, weighted),) = places.aggregate("count(*), sum(weight)").fetchall()
         shown = min(limit, found)
         wanted = {number * (found - 1) // max(shown - 1, 1) + 1 for number in range(shown)}
@@ -123,10 +198,10 @@ class Results:
             numbered = places.select(f"*, row_number() OVER (ORDER BY {_ORDER}) AS number")
             chosen = numbered.filter(f"number IN ({', '.join(map(str, wanted))})").order("number").fetchall()
             indices = ", ".join(str(place[1]) for place in chosen)
-            names = ", ".join(_literal(" ".join(map(str, place[:4]))) for place in chosen)
+            names = ", ".join(literal(" ".join(map(str, place[:4]))) for place in chosen)
             name = "concat_ws(' ', split, round_index, group_position, position)"
-            relation = self._stored.filter(f"round_index IN ({indices}) AND {name} IN ({names})")
-            rows = list(self._as_rows(relation.select(self._columns)))
+            relation = self.stored.filter(f"round_index IN ({indices}) AND {name} IN ({names})")
+            rows = list(self.rows_of(relation.select(self._columns)))
         return self.counts_with(found, weighted), rows
 
     def counts_with(self, found: int, weighted: float | None) -> Counts:
@@ -135,7 +210,24 @@ class Results:
         ((searched, with_text, weight),) = totals.fetchall()
         return Counts(found, weighted or 0.0, searched, with_text, weight or 0.0, self._passed_over)
 
-    def _as_rows(self, relation: duckdb.DuckDBPyRelation) -> Iterator[dict[str, Any]]:
+    def text_bytes(self) -> int:
+        """About how long all the completions are together."""
+        columns = self._connection.sql(f"FROM parquet_metadata([{self._paths}]) WHERE path_in_schema = 'completion'")
+        ((size,),) = columns.aggregate("sum(total_uncompressed_size)").fetchall()
+        return int(size or 0)
+
+    def kept(self, relation: duckdb.DuckDBPyRelation) -> duckdb.DuckDBPyRelation:
+        """A relation as a table in memory, so that using it twice does not search twice."""
+        name = f"kept_{uuid.uuid4().hex}"
+        relation.to_table(name)
+        return self._connection.table(name)
+
+    def with_whole_columns(self, relation: duckdb.DuckDBPyRelation) -> duckdb.DuckDBPyRelation:
+        """Some of the stored rollouts, with the dataset's row uncut where its text is kept."""
+        return relation.select(self._columns)
+
+    def rows_of(self, relation: duckdb.DuckDBPyRelation) -> Iterator[dict[str, Any]]:
+        """Those of a relation, in bounded memory."""
         names = relation.columns
         result = self._connection.execute(relation.sql_query())
         while rows := result.fetchmany(_ROWS_AT_ONCE):
@@ -158,12 +250,17 @@ def _connect(files: Sequence[RolloutFile]) -> duckdb.DuckDBPyConnection:
     threads = min(os.cpu_count() or 1, MAX_THREADS)
     connection = duckdb.connect(config={"threads": threads, "autoinstall_known_extensions": False})
     folders = {str(file.path.parent.absolute()) for file in files}
-    allowed = ", ".join(map(_literal, folders | set(map(glob.escape, folders))))
+    allowed = ", ".join(map(literal, folders | set(map(glob.escape, folders))))
     connection.execute(
         f"SET allowed_directories = [{allowed}]; SET temp_directory = ''; SET enable_progress_bar = false;"
         "SET python_enable_replacements = false; SET enable_external_access = false; SET lock_configuration = true"
     )
     return connection
+
+
+@cache
+def _without_files() -> duckdb.DuckDBPyConnection:
+    return duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False, "enable_external_access": False})
 
 
 def _dataset_columns(metadata: Iterable[tuple[bytes]]) -> dict[str, str]:
@@ -213,7 +310,7 @@ def _where(
 
 def _column_value(name: str, sql_type: str) -> str:
     pointer = "/" + name.replace("~", "~0").replace("/", "~1")
-    return f"""TRY_CAST(coalesce(whole_columns, "columns") ->> {_literal(pointer)} AS {sql_type})"""
+    return f"""TRY_CAST(coalesce(whole_columns, "columns") ->> {literal(pointer)} AS {sql_type})"""
 
 
 def _step_condition(steps: Steps | None) -> str:
@@ -238,7 +335,7 @@ def _explained(what: str, hint: str = "") -> Iterator[None]:
         raise InputError(f"{what}: {cause}. {'' if is_about_a_value else hint}".strip()) from None
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """Text as a constant of SQL. A relation takes no parameters."""
     escaped = text.encode(errors="replace").decode().replace("'", "''")
     return "'" + escaped.replace("\0", "' || chr(0) || '") + "'"

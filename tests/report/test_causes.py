@@ -40,7 +40,8 @@ def markdown(summary):
 
 
 def page_text(summary):
-    return render_page(summary).split("<body>")[1].split("<script")[0]
+    head, body = render_page(summary).split("<script")[0].split("<body>")
+    return body + head.split("<title>")[1].split("</title>")[0]
 
 
 def chart_titles(summary):
@@ -101,7 +102,8 @@ def test_a_checks_score_is_a_curve():
     summary = summary_of(checks={"strict": 0.25})
     (row,) = (line for line in markdown(summary).splitlines() if line.startswith("check strict"))
     assert row.split()[-2:] == ["0.25", "0.25"]
-    assert chart_data(summary)["charts"][1]["series"] == [{"label": "strict", "values": [0.25] * 30}]
+    (line,) = chart_data(summary)["charts"][1]["series"]
+    assert (line["label"], line["values"]) == ("strict", [0.25] * 30)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""The local web app of `grpo-guard view`."""

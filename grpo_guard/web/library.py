@@ -1,0 +1,200 @@
+"""The runs under the viewer's path. A request can name only these, and never a file."""
+
+import shutil
+import threading
+import time
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePath
+
+from grpo_guard._core.errors import InputError
+from grpo_guard._core.text import printable
+from grpo_guard.ingest.mapping import NameMap
+from grpo_guard.ingest.sources import find_sources
+from grpo_guard.ingest.sweeps import FoundRun, run_labels, sweep_entries
+from grpo_guard.proof.contents import MANIFEST, MAX_MEBIBYTES, MEBIBYTE, open_pack, unportable
+from grpo_guard.store.catalog import PACK_RECORDS, is_run_folder
+from grpo_guard.web.folder_run import FolderRun
+from grpo_guard.web.foreign_run import ForeignView
+from grpo_guard.web.traffic import Traffic
+from grpo_guard.web.viewed_run import ViewedRun
+
+# A new run changes its reports folder, and is seen at once. One that lies deeper is seen after this long.
+LOOK_SECONDS = 15.0
+_SETTLING_SECONDS = 3.0  # a run's folder is made a moment before its first file
+# About 200 MB of curves. Past it, runs that nobody has looked at for a while are dropped from memory.
+MAX_STEPS_IN_MEMORY = 1_000_000
+_IN_USE_SECONDS = 30.0
+
+
+class Library:
+    """Finds the runs, and keeps each as it has been read. It raises InputError for a path that is not there.
+
+    Args:
+        path: A reports folder, a folder of logs, a run folder, a pack, a log or a dump.
+        names: What `--map` says.
+        scratch: A private folder, for a zip's files and a dump's rollouts.
+
+    Attributes:
+        is_one_run: Whether the path stands for one run, as opposed to a folder that may hold any number.
+    """
+
+    def __init__(self, path: Path, names: NameMap, scratch: Path) -> None:
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Give a reports folder, a run, a pack, a log or a dump.")
+        self.path = path
+        self.traffic = Traffic()
+        self._root = path.resolve()
+        self._names = names
+        self._scratch = scratch
+        self._lock = threading.Lock()
+        self._known: dict[str, ViewedRun] = {}
+        self._looked_at = -LOOK_SECONDS
+        self._folder_changed = 0.0
+        self._reading_logs: threading.Thread | None = None
+        self.is_one_run = self._is_one_run()
+
+    def runs(self) -> list[ViewedRun]:
+        """All that may be runs. Some may turn out to be none, and then have an `error`."""
+        with self._lock:
+            changed = self._root.stat().st_mtime
+            is_new = changed != self._folder_changed or abs(time.time() - changed) < _SETTLING_SECONDS
+            if not self._known or (
+                not self.is_one_run and (is_new or time.monotonic() - self._looked_at > LOOK_SECONDS)
+            ):
+                self._look()
+                self._folder_changed, self._looked_at = changed, time.monotonic()
+            for run in list(self._known.values()):
+                if isinstance(run, ForeignView) and len(run.several) > 1:
+                    for name in run.several:
+                        run_id = f"{run.id}:{name}"
+                        if run_id not in self._known:
+                            self._known[run_id] = self._foreign(run_id, run.place, name)
+            return [run for run in self._known.values() if not (isinstance(run, ForeignView) and len(run.several) > 1)]
+
+    def run(self, run_id: str) -> ViewedRun:
+        """The run with this id."""
+        if run_id not in self._known:
+            self.runs()
+        run = self._known.get(run_id)
+        if run is None:
+            raise InputError(f"There is no run {run_id!r} in {self.path}.")
+        self._free_memory()
+        return run
+
+    def names(self) -> dict[str, str]:
+        """By id, as `compare` names them."""
+        read = [run for run in list(self._known.values()) if run.log]
+        found = [FoundRun(run.log, run.place, getattr(run, "chosen_as", None)) for run in read if run.log]
+        return dict(zip((run.id for run in read), run_labels(found), strict=True))
+
+    def read_logs(self) -> bool:
+        """Have other tools' logs read, one after the other. Returns whether any has not been read yet."""
+        logs = [run for run in self.runs() if isinstance(run, ForeignView)]
+
+        def read() -> None:
+            for run in logs:
+                self.traffic.give_way()
+                with self.traffic.request():  # which `refresh` takes back while it waits
+                    run.refresh(patience=None)
+
+        if logs and not (self._reading_logs and self._reading_logs.is_alive()):
+            self._reading_logs = threading.Thread(target=read, daemon=True)
+            self._reading_logs.start()
+        return any(not run.row() for run in logs)
+
+    def _is_one_run(self) -> bool:
+        root = self._root
+        if not root.is_dir() or is_run_folder(root) or is_run_folder(root / PACK_RECORDS):
+            return True
+        entries = [entry for entry, _ in sweep_entries(root)]
+        if any(is_run_folder(entry) or is_run_folder(entry / PACK_RECORDS) for entry in entries):
+            return False
+        try:
+            sources = find_sources(root, self._names)
+        except InputError:
+            return False
+        files = [*sources.logs, *([file.path for file in sources.dump.files()] if sources.dump else [])]
+        files = [file for file in files if file.exists()]
+        return bool(files) and all(any(file.is_relative_to(entry) for file in files) for entry in entries)
+
+    def _look(self) -> None:
+        found: dict[str, ViewedRun] = {}
+        for entry, place in [(self._root, self._root)] if self.is_one_run else self._entries():
+            run_id = printable(entry.relative_to(self._root.parent if self.is_one_run else self._root).as_posix())
+            known = self._known.get(run_id)
+            folder = next(filter(is_run_folder, (entry, entry / PACK_RECORDS)), None)
+            if isinstance(known, FolderRun) or (known and folder is None):
+                found[run_id] = known
+            elif folder is not None:
+                found[run_id] = FolderRun(run_id, place, folder, self._root, self.traffic)
+            elif entry.suffix == ".zip" or (self.is_one_run and entry.is_file() and zipfile.is_zipfile(entry)):
+                found[run_id] = self._unzipped(run_id, entry)
+            else:
+                found[run_id] = self._foreign(run_id, entry, None)
+        places = {run.place for run in found.values()}
+        parts = {
+            key: run for key, run in self._known.items() if getattr(run, "chosen_as", None) and run.place in places
+        }
+        self._known = found | parts
+        self._drop_output_folders()
+
+    def _entries(self) -> Iterator[tuple[Path, Path]]:
+        entries = list(sweep_entries(self._root))
+        has_run_of_its_own = not entries and any(self._root.glob("checkpoint-*"))
+        return iter([(self._root, self._root)] if has_run_of_its_own else entries)
+
+    def _drop_output_folders(self) -> None:
+        """A guarded run's output folder is the same run again, with less in it."""
+        logs = {key: run for key, run in self._known.items() if isinstance(run, ForeignView) and run.place.is_dir()}
+        for run in list(self._known.values()) if logs else ():
+            if isinstance(run, FolderRun) and run.row() and run.log:
+                output = PurePath(str(run.log.settings.get("output_dir") or "")).name
+                for key in [key for key, log in logs.items() if log.place.name == output]:
+                    self._known.pop(key, None)
+
+    def _foreign(self, run_id: str, place: Path, chosen_as: str | None) -> ForeignView:
+        return ForeignView(
+            run_id, place, chosen_as, names=self._names, root=self._root, scratch=self._scratch, traffic=self.traffic
+        )
+
+    def _unzipped(self, run_id: str, path: Path) -> ViewedRun:
+        """A zip that is no pack becomes a log that cannot be read, which says so."""
+        pack = self._scratch.resolve() / f"pack-{time.monotonic_ns()}"
+        try:
+            if path.resolve().is_relative_to(self._root):
+                _unpack_records(path, pack)
+        except InputError:
+            shutil.rmtree(pack, ignore_errors=True)
+            if self.is_one_run:
+                raise
+        if not is_run_folder(pack / PACK_RECORDS):
+            return self._foreign(run_id, path, None)
+        return FolderRun(run_id, path, pack / PACK_RECORDS, pack, self.traffic)
+
+    def _free_memory(self) -> None:
+        steps = 0
+        folder_runs = [run for run in list(self._known.values()) if isinstance(run, FolderRun)]
+        for run in sorted(folder_runs, key=lambda run: -run.last_used):
+            steps += run.steps_in_memory
+            if (
+                steps > MAX_STEPS_IN_MEMORY
+                and time.monotonic() - run.last_used > _IN_USE_SECONDS
+                and not run.is_reading
+            ):
+                run.forget()
+
+
+def _unpack_records(path: Path, pack: Path) -> None:
+    """Within the limits of `verify`, and only plain files whose names stay inside the pack."""
+    with open_pack(path, MAX_MEBIBYTES * MEBIBYTE) as contents:
+        if MANIFEST not in contents.files:
+            return
+        misnamed = unportable(contents.files)
+        for name, opener in contents.files.items():
+            if opener and name not in misnamed and (name == MANIFEST or name.startswith(f"{PACK_RECORDS}/")):
+                with suppress(FileExistsError, NotADirectoryError, IsADirectoryError):  # a file under another's name
+                    (pack / name).parent.mkdir(parents=True, exist_ok=True)
+                    with (pack / name).open("xb") as file:
+                        file.writelines(contents.lines(name))
