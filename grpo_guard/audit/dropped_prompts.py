@@ -109,7 +109,11 @@ def _table_rows(text: str, path: Path) -> Iterator[object]:
     except csv.Error as error:
         raise InputError(f"{path} cannot be read as a table: {error}.") from None
     names = [name.strip().lower() for name in rows[0]] if rows else []
-    if rows and _PROMPT not in names and "prompt_id" not in names:
+    has_header = _PROMPT in names or "prompt_id" in names
+    if not has_header and all(len(row) <= 1 for row in rows):
+        yield from (row[0] for row in rows if row and row[0].strip())
+        return
+    if not has_header:
         raise InputError(f"{path} has no column named prompt or prompt_id. {_HOW}")
     for row in rows[1:]:
         cells = {name: cell.strip() for name, cell in zip(names, row, strict=False) if cell.strip()}

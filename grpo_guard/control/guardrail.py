@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from grpo_guard._core.validation import require_choice, require_number
 from grpo_guard.config import CONTROLLERS
-from grpo_guard.control.controllers import Band, Controller, LogPI, Proportional
+from grpo_guard.control.controllers import Band, Controller, GridPI, Proportional
 from grpo_guard.records import StepMetrics
 from grpo_guard.store.files import parse
 
@@ -43,7 +43,7 @@ class Steering:
             return Band(*start, self.low_factor, self.high_factor, self.beta_up_mult, self.beta_down_mult)
         if self.controller == "proportional":
             return Proportional(*start)
-        return LogPI(*start)
+        return GridPI(*start)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from grpo_guard.records import Action, ActionKind, Finding, PostMortem, PromptKe
 ROLLBACK_LEARNING_RATE_FACTOR = 0.5
 # Beta moves at every step. The list of actions looks at it now and then, and notes a large move.
 BETA_NOTE_STEPS = 25
-NOTABLE_BETA_FACTOR = 2.0
+NOTABLE_BETA_FACTOR = 4.0  # more than one place on the PI rule's grid
 # A person can roll back to any of so many of the newest checkpoints.
 MAX_SAVED_STEPS = 200
 

@@ -106,6 +106,8 @@ def _has_effect(setup: Setup, name: str) -> bool:
             is_reused = _reuses_rounds(setup)
             clips = vocabulary_of(setup).splits_rounds if is_reused is None else is_reused
             return clips and settings.get("loss_type") not in _LOSSES_WITHOUT_CLIPPING
+        case "entropy_coef":  # only the newest TRL has it, and only its settings show that it is off
+            return settings.get(name) == 0 and not settings.get("use_adaptive_entropy")
         case "vllm_importance_sampling_mode":
             return settings.get("vllm_importance_sampling_correction") is not False
         case "vllm_gpu_memory_utilization":

@@ -70,6 +70,6 @@ def suspicion(stats: RunStats, step: int) -> Suspicion:
     if curves.rate_jump and step - curves.rate_jump.step < RECENT:
         onsets.append(curves.rate_jump.step)
     for stage in (curves.task.stage, curves.task.on_trial):
-        if stage and stage.rewards.count < DIP_ROUNDS:
+        if stage and not stage.is_commanded and stage.rewards.count < DIP_ROUNDS:
             onsets.append(stage.since)
     return Suspicion(unconfirmed, tuple(onsets))

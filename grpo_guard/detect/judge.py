@@ -9,7 +9,7 @@ from grpo_guard.config import GuardSettings
 from grpo_guard.detect import alarms
 from grpo_guard.detect.assessment import Assessment, Suspicion
 from grpo_guard.detect.causes import settled
-from grpo_guard.detect.curves.stages import begin_without_prompts
+from grpo_guard.detect.curves.stages import begin_on_command, rescales_reward
 from grpo_guard.detect.hacking.paid_behavior import is_from_a_behavior
 from grpo_guard.detect.kinds import DOUBTFUL_GAIN, HACKING
 from grpo_guard.detect.ledger import Ledger
@@ -162,8 +162,8 @@ class Judge:
         if any(name.startswith(WEIGHT_PREFIX) for name in reply.values):
             self.rollouts.change_detectors(lambda detector: detector.reweighted())
         self._configure()
-        if reply.prompts:
-            begin_without_prompts(self._curves.stats, reply.step)
+        if reply.prompts or rescales_reward(self._curves.stats, reply.values):
+            begin_on_command(self._curves.stats, reply.step)
         return []
 
     def on_resume(self) -> None:
@@ -210,7 +210,7 @@ class Judge:
             self._state.last_rollback = step
             self._curves.roll_back(restored_step)
             if self.curves.commanded.get("drop-prompts", -1) >= restored_step:  # they stay dropped
-                begin_without_prompts(self._curves.stats, step)
+                begin_on_command(self._curves.stats, step)
             self.rollouts.change_detectors(lambda detector: detector.rolled_back(restored_step))
             changes = self._ledger.roll_back(step, restored_step)
         return changes + self._ledger.update(step, self._open_findings(step))

@@ -64,6 +64,7 @@ class RunCurves:
     vetoes: Vetoes = field(default_factory=Vetoes)
     rate_jump: RateJump | None = None  # the latest
     resumed_at: int = -1  # the step of the last checkpoint that the run went on from
+    undone: dict[int, int] = field(default_factory=dict)  # how many steps a rollback undid, by the restored step
     commanded: dict[str, int] = field(default_factory=dict)  # by name, the last step after which a person set it
 
     @property
@@ -104,6 +105,8 @@ class RunCurves:
 
     def rewind(self, step: int) -> None:
         """Forget what came after `step`."""
+        self.undone = {restored: count for restored, count in self.undone.items() if restored < step}
+        self.undone[step] = self.step - step
         self.task.rewind(step)
         self.vetoes = replace(self.vetoes, recent=())
         if self.rate_jump is not None and self.rate_jump.step > step:

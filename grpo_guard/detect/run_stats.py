@@ -136,7 +136,9 @@ class RunStats:
             return 0
         if not self.curves.steps_are_updates:
             return reward.count
-        span = (reward.steps[-1] - reward.first_step) * reward.count / (reward.count - 1)
+        first, last = reward.first_step, reward.steps[-1]
+        undone = sum(count for restored, count in self.curves.undone.items() if first <= restored < last - count)
+        span = (last - first - undone) * reward.count / (reward.count - 1)
         return min(round(span), self.step)
 
     @cached_property

@@ -165,8 +165,9 @@ class DetectorRunner:
     def roll_back(self, step: int) -> None:
         """Forget the steps after `step`: they were undone, and no longer describe the policy."""
         self.flush()
-        put_on_trial(self.stats)
+        fall = self.stats.fall
         self.state.history.rewind(step)
+        put_on_trial(self.state.history, fall)
         self.stats = RunStats(self.state.history, self._context)
         self.state.recent = [row for row in self.state.recent if row.step <= step]
         self.state.held = {}

@@ -113,7 +113,7 @@ _IN_SYNCHRONOUS_TRAINERS = (
 )
 _IN_SDPO = (*_IN_SYNCHRONOUS_TRAINERS, "bf16", "disable_dropout", "mask_truncated_completions")
 TRL: dict[str, Name] = {
-    **{name: name for name in _IN_SDPO},
+    **{name: name for name in (*_IN_SDPO, "entropy_coef")},
     "vllm_importance_sampling_correction": {(0, 23): "vllm_importance_sampling_correction"},
     "vllm_importance_sampling_mode": {(0, 26): "vllm_importance_sampling_mode"},
 }

@@ -25,7 +25,7 @@ class Stage:
     is_reweighted: bool = False  # whether a new weight began it, so that its rewards are on another scale
     is_blamed: bool = False  # whether the policy moved with the fall, even if it has since moved back
     may_be_a_dip: bool = False  # whether it would be rolled back if the reward leapt back, as a broken grader's does
-    is_commanded: bool = False  # whether a person began it, by dropping prompts. Then there was no fall.
+    is_commanded: bool = False  # whether a person's command began it, and no fall
     earlier_gain: Change | None = None  # of such a stage: what the run had clearly gained before it
 
 

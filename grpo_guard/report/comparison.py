@@ -195,7 +195,7 @@ def _problem_rows(summaries: Sequence[RunSummary]) -> list[list[str]]:
     return [rows[kind] for kind in in_order]
 
 
-def _shown_settings(summaries: Sequence[RunSummary]) -> Mapping[str, list[object]]:
+def shown_settings(summaries: Sequence[RunSummary]) -> Mapping[str, list[object]]:
     """Those that differ, without what another of them says already."""
     differing = differing_settings(summaries)
     rates = differing.get("learning_rate")
@@ -208,7 +208,7 @@ def _shown_settings(summaries: Sequence[RunSummary]) -> Mapping[str, list[object
 
 def _settings_in_rows(summaries: Sequence[RunSummary], labels: Sequence[str]) -> str:
     rows = []
-    for name, values in _shown_settings(summaries).items():
+    for name, values in shown_settings(summaries).items():
         rows.append([one_line(name, 40), *map(_setting_cell, values)])
     lines = ["No stored setting differs."]
     if rows:
@@ -218,7 +218,7 @@ def _settings_in_rows(summaries: Sequence[RunSummary], labels: Sequence[str]) ->
 
 def _settings_in_columns(summaries: Sequence[RunSummary], labels: Sequence[str], order: Sequence[int]) -> str:
     """Those that take the most values come first, as they are what a sweep sweeps."""
-    differing = _shown_settings(summaries)
+    differing = shown_settings(summaries)
     names = sorted(differing, key=lambda name: len(set(map(repr, differing[name]))), reverse=True)
     shown, others = names[:_MAX_SETTING_COLUMNS], names[_MAX_SETTING_COLUMNS:]
     lines = ["No stored setting differs."]

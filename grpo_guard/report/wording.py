@@ -433,8 +433,13 @@ def trend_lines(
             for check, trend in list(summary.checks.items())[:max_functions]:
                 trends.append((f"check {one_line(check, name_limit)}", trend, metric))
     rows = [("", "", "at first", "lately")]
+    run_begins = min((trend.points[0][0] for _, trend, _ in trends if trend.points), default=0)
+    run_width = min(width, max((len(trend.points) for _, trend, _ in trends), default=0))
     for label, trend, metric in trends:
-        rows.append((label, trend_sparkline(trend, width, metric), *trend_ends(trend, metric)))
+        late_by = trend.points[0][0] - run_begins if trend.points else 0  # as a check is, that a resume has added
+        blanks = int(run_width * late_by / max(summary.last_step - run_begins + 1, 1))
+        line = " " * blanks + trend_sparkline(trend, run_width - blanks if blanks else width, metric)
+        rows.append((label, line, *trend_ends(trend, metric)))
     label_width = max(len(row[0]) for row in rows)
     return [f"{label:{label_width}}  {line:{width}} {first:>9} {lately:>9}" for label, line, first, lately in rows]
 

@@ -82,7 +82,7 @@ class CommandDesk:
 
         Args:
             step: The last one that was taken.
-            trouble_since: The onset of the earliest critical finding that is open.
+            trouble_since: The step from which the weights are in doubt, if they are.
             stop_reason: Why the run stops after this step, if it does.
         """
         delivery = self._waiting.popleft()
@@ -93,7 +93,7 @@ class CommandDesk:
         try:
             if stop_reason not in (None, STOPPED_ON_COMMAND):
                 raise ValueError(f"The guard is stopping the run. {stop_reason}")
-            orders, self._draft = self._plan(delivery.command, replace(draft, applied=True), trouble_since)
+            orders, planned = self._plan(delivery.command, replace(draft, applied=True), trouble_since)
         except ValueError as refusal:
             self.reply(replace(draft, message=str(refusal)))
             return None
@@ -101,6 +101,7 @@ class CommandDesk:
             self._faults.record("taking a command", error)
             self.reply(replace(draft, message=f"The guard failed: {type(error).__name__}: {error}"))
             return None
+        self._draft = replace(planned, message=f"{planned.message} {delivery.note}".strip())
         return orders
 
     def conclude(self, orders: Orders, failure: str | None) -> None:

@@ -126,7 +126,7 @@ class GuardHandle:
         """Put the weights and the optimizer back to a checkpoint or a snapshot, and go on.
 
         Args:
-            step: The latest step to go back to. By default it is the newest state from before any critical finding.
+            step: The latest step to go back to. By default it is the newest state from before any trouble.
         """
         self._submit(new_command("rollback", to_step=step))
 

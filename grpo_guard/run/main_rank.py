@@ -11,7 +11,7 @@ from grpo_guard.config import GuardSettings
 from grpo_guard.control.commands import in_force
 from grpo_guard.control.policy import Decision, InterventionPolicy, Orders
 from grpo_guard.detect.judge import Judge
-from grpo_guard.detect.verdict import VERDICT_CODES, open_findings, verdict_of
+from grpo_guard.detect.verdict import VERDICT_CODES, implied_verdict, open_findings, verdict_of
 from grpo_guard.pipeline.steps import Pipeline
 from grpo_guard.records import (
     Action,
@@ -176,7 +176,10 @@ class MainRank:
 
     def orders_for_command(self, stop_reason: str | None) -> Orders | None:
         """For the oldest command that waits. None if it is refused."""
-        onsets = [found.onset_step for found in open_findings(self.findings) if found.severity == "critical"]
+        onsets = list(self._judge.suspicion(self._step).open_since)
+        for finding in open_findings(self.findings):
+            if finding.severity == "critical" and implied_verdict(finding) != "wasted":
+                onsets.append(finding.onset_step)
         return self.commands.orders_for_next(self._step, min(onsets, default=None), stop_reason)
 
     def take_changes(self) -> list[Finding]:
@@ -231,7 +234,7 @@ class MainRank:
 
     def on_checkpoint(self, checkpoint: Path) -> None:
         """The trainer has written a checkpoint, and rotated others away."""
-        self.commands.on_checkpoint(checkpoint)
+        self.commands.on_checkpoint(checkpoint.absolute())
         named = self.resume_checkpoint()
         if self._postmortem and named is not None and not named.exists():  # a dry run protects none
             self._postmortem = replace(self._postmortem, checkpoint=None)
@@ -344,7 +347,7 @@ class MainRank:
             later = carry_later(set_aside_replies(RunReader(self.run_dir)), self._step, self._configured)
             for reply in later.replies:
                 self.commands.reply(reply)
-            self.receive(later.again)
+            self.commands.receive(later.again)
 
 
 def _undone_by(decision: Decision, postmortem: PostMortem) -> Spans:

@@ -13,8 +13,11 @@ from grpo_guard.records import WEIGHT_PREFIX, Command, CommandReply, PostMortem
 from grpo_guard.run.adapter import Capabilities, Missing
 from grpo_guard.run.command_desk import require_settable
 from grpo_guard.run.state import RunStart
+from grpo_guard.store.inbox import Delivery
 
 Configured = Mapping[str, float | None]  # the values of a run's own settings, under the names that `set` takes
+
+_GIVEN_LATER = "It was given after the checkpoint from which the run has resumed, and so holds from there on."
 
 
 @dataclass
@@ -22,7 +25,7 @@ class Carried:
     """The commands of earlier attempts, sorted for this one."""
 
     standing: list[CommandReply] = field(default_factory=list)  # that held at the checkpoint, and go on holding
-    again: list[Command] = field(default_factory=list)  # that came after it, and must be carried out once more
+    again: list[Delivery] = field(default_factory=list)  # that came after it, and must be carried out once more
     replies: list[CommandReply] = field(default_factory=list)  # to be stored now
 
     @property
@@ -85,7 +88,8 @@ def carry_later(
                 carried.replies.append(_withdrawn(reply, step, [name], reason))
                 reply = without(reply, [name])
         if reply.action is not None and is_lasting(reply):
-            carried.again.append(Command(reply.id, reply.action, reply.values, prompts=reply.prompts))
+            command = Command(reply.id, reply.action, reply.values, prompts=reply.prompts)
+            carried.again.append(Delivery(reply.id, command, note=_GIVEN_LATER))
     return carried
 
 

@@ -152,7 +152,7 @@ class Supervisor:
             others = [list(map(Parcel.unmasked, of_rank)) for of_rank in parcels if of_rank is not None]
             for shares_by_rank in zip(shares, *others, strict=True):
                 with self.faults.shield("checking a round"):
-                    self.main_rank.on_round(_joined(shares_by_rank, group_size))
+                    self.main_rank.on_round(joined_shares(shares_by_rank, group_size))
 
     def before_update(self, step: int) -> None:
         """Refuse the coming optimizer step on every rank, if any rank's gradients are not finite."""
@@ -411,7 +411,7 @@ def _not_repeated(own: Sequence[Command], by_rank: Sequence[Sequence[Command]]) 
     return new
 
 
-def _joined(shares: Sequence[Round], group_size: int) -> Round:
+def joined_shares(shares: Sequence[Round], group_size: int) -> Round:
     """One round from every rank's share of it. A group that spans ranks is put together again."""
     groups: list[Group] = []
     for share in shares:

@@ -39,6 +39,7 @@ class Delivery:
     id: str  # from its name
     command: Command | None  # None if it cannot be read
     objection: str = ""  # why it must be refused, if it must
+    note: str = ""  # for the end of its reply
 
 
 def send(folder: Path, info: RunInfo, command: Command) -> None:

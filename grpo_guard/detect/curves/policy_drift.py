@@ -7,7 +7,7 @@ from statistics import median
 from grpo_guard.detect.curves.symptom import Symptom
 from grpo_guard.detect.detector import KL, Input
 from grpo_guard.detect.reading import Grade, Reading
-from grpo_guard.detect.run_stats import DEEP_FALL, MOVED, SUSTAINED, RunStats
+from grpo_guard.detect.run_stats import DEEP_FALL, MOVED, NEARLY_ALL, SUSTAINED, RunStats
 from grpo_guard.records import Finding, finite_numbers
 from grpo_guard.stats.series import RECENT, Series
 
@@ -15,6 +15,8 @@ RESUME = ("resume from before it with a lower {learning_rate}", "with a higher {
 LEAP = 10.0
 # Under this many nats a token, and this share of what it was, nearly all rollouts of a prompt are the same.
 _FROZEN = 0.02
+# Unsloth, and verl by default, cut each token's KL off here, so their mean can never pass it.
+_TOKEN_KL_CAP = 10.0
 
 
 @dataclass(frozen=True)
@@ -48,17 +50,31 @@ class KlBlowup(Symptom):
         leap_step = self._leap_step(stats, log_kl, max(limit, self.high))
         # A KL that was as high from the first steps is a wrong reference model, or dropout.
         usual = target or math.exp(median(log_kl.head[:SUSTAINED]))
-        is_ruined = stats.kl_now > max(self.ruinous, LEAP * usual)
+        ruinous, hopeless = self._bars(stats, log_kl)
+        is_ruined = stats.kl_now > max(ruinous, LEAP * usual)
         fatal = ""
         if target:  # the user has asked to be spared a blow-up, so one that has bought nothing is enough
             fatal = self._bought_nothing(stats, log_kl, onset, leap_step, is_ruined=is_ruined)
         newest = log_kl.values[-2 * SUSTAINED :]
-        if is_ruined and len(newest) == 2 * SUSTAINED and min(newest) > math.log(LEAP * self.ruinous):
+        if is_ruined and len(newest) == 2 * SUSTAINED and min(newest) > math.log(hopeless):
             fatal = "the policy has lost touch with its reference"
         grade = Grade.SEVERE if is_ruined else Grade.SERIOUS
         if stats.kl_now <= self.high and not _reward_followed(stats, log_kl, limit) and not fatal:
             return None  # over a tight target, yet no higher than sound runs go
         return Reading(grade, onset, evidence, numbers, is_notable=is_ruined or leap_step is not None, fatal=fatal)
+
+    def _bars(self, stats: RunStats, log_kl: Series) -> tuple[float, float]:
+        """From where KL is ruinous, and from where it is past all hope.
+
+        Under a cap, that is when half of the tokens have reached it, and when nearly all have. A cap is known from
+        the trainer, or from a KL that stays just under it.
+        """
+        is_under_the_cap = log_kl.high <= math.log(_TOKEN_KL_CAP) + 1e-3
+        is_pinned = min(log_kl.values[-SUSTAINED:]) > math.log(NEARLY_ALL * _TOKEN_KL_CAP)
+        is_unsloth = str(stats.setup.settings.get("trainer")).startswith("Unsloth")
+        if is_under_the_cap and (is_unsloth or is_pinned) and self.ruinous <= _TOKEN_KL_CAP:
+            return min(self.ruinous, _TOKEN_KL_CAP / 2), NEARLY_ALL * _TOKEN_KL_CAP
+        return self.ruinous, LEAP * self.ruinous
 
     def _leap_step(self, stats: RunStats, log_kl: Series, level: float) -> int | None:
         """The step at which KL leapt over `level` from far below it, if it did."""
@@ -87,9 +103,8 @@ class KlBlowup(Symptom):
         if entropy and entropy[1] < _FROZEN * min(entropy[0], 1.0) and entropy[0] > 5 * _FROZEN:
             signs.append((onset, "entropy collapsed"))
         if is_ruined:
-            signs.append(
-                (log_kl.since(math.log(self.ruinous), above=True), "the policy has lost touch with its reference")
-            )
+            ruinous, _ = self._bars(stats, log_kl)
+            signs.append((log_kl.since(math.log(ruinous), above=True), "the policy has lost touch with its reference"))
         for step, sign in signs:
             rise = stats.change_across(step)
             if rise is None or not rise.is_clear:
@@ -138,6 +153,7 @@ class EntropyCollapse(Symptom):
         "raise {beta}",
         "raise {temperature}",
         "raise {epsilon_high}",
+        "add an entropy bonus with {entropy_coef}",
     )
 
     left_share: float = 0.1  # of the entropy at the start

@@ -1,15 +1,16 @@
 """Tells a change of task from a failure of the policy, and says when there has been one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 from grpo_guard.detect.curves.jumps import policy_is_watched, policy_jump
 from grpo_guard.detect.detector import Detector
 from grpo_guard.detect.reading import Grade
+from grpo_guard.detect.run_curves import RunCurves
 from grpo_guard.detect.run_stats import Fall, RunStats
 from grpo_guard.detect.task import Stage
-from grpo_guard.records import Finding, Severity, finite_numbers
+from grpo_guard.records import WEIGHT_PREFIX, Finding, Severity, finite_numbers
 from grpo_guard.stats import change
 from grpo_guard.stats.change import MIN_VALUES
 from grpo_guard.stats.series import Series
@@ -18,6 +19,8 @@ from grpo_guard.stats.series import Series
 DIP_ROUNDS = 40
 # Learning takes many updates, so what happens within this many rounds is not learned.
 _ABRUPT = 3
+# The shift from a new weight is estimated. Past this factor, its error is as large as the earlier steps' noise.
+_RESCALED = 4.0
 
 RESTORED_AS_LOW = "The restored weights score as low."
 
@@ -35,8 +38,8 @@ def begins_a_stage(stats: RunStats) -> bool:
     return True
 
 
-def begin_without_prompts(stats: RunStats, step: int) -> None:
-    """A person has dropped prompts after `step`, so later rewards cannot be compared with earlier ones.
+def begin_on_command(stats: RunStats, step: int) -> None:
+    """A person has changed the task after `step`, so that later rewards cannot be compared with earlier ones.
 
     What the run has gained stays to its credit. A fall that it is in stays on its account too.
     """
@@ -50,10 +53,26 @@ def begin_without_prompts(stats: RunStats, step: int) -> None:
     task.candidate = None
 
 
-def put_on_trial(stats: RunStats) -> None:
-    """Call before a rollback. If reward had fallen, what the restored weights score will tell whose fault that was."""
-    fall = stats.fall
-    stats.curves.task.on_trial = Stage(stats.step + 1, fall.before, fall.after) if fall else None
+def rescales_reward(stats: RunStats, values: Mapping[str, float]) -> bool:
+    """Whether a command's weights make the total so much larger that its earlier noise is no guide."""
+    before = after = 0.0
+    for name, function in stats.curves.task.functions.items():
+        before += abs(function.weight)
+        after += abs(values.get(WEIGHT_PREFIX + name, function.weight))
+    return after > _RESCALED * before
+
+
+def put_on_trial(curves: RunCurves, fall: Fall | None) -> None:
+    """Call after a rollback. If reward had fallen, what the restored weights score will tell whose fault that was.
+
+    Weights from long before the fall never scored much more than it left, and can tell nothing.
+    """
+    curves.task.on_trial = None
+    if fall is None:
+        return
+    reward = curves.judged_reward
+    if reward is None or not reward.values or reward.lately(MIN_VALUES) > (fall.before + fall.after) / 2:
+        curves.task.on_trial = Stage(curves.step + 1, fall.before, fall.after)
 
 
 def is_recovering(stats: RunStats) -> bool:
@@ -184,7 +203,7 @@ class RewardShift(Detector):
 
     def _of_stage(self, stats: RunStats, stage: Stage) -> Finding:
         if stage.is_commanded:
-            evidence = f"Prompts were dropped on command, so the reward is judged anew from step {stage.since:,} on."
+            evidence = f"A command changed the task, so the reward is judged anew from step {stage.since:,} on."
             return self.finding(stats, "info", stage.since, evidence, "", finite_numbers(reward_before=stage.before))
         evidence = (
             f"Reward fell from {stage.before:.3g} to {stage.after:.3g}, and the reward or the prompts seem to have "

@@ -21,6 +21,9 @@ from grpo_guard.stats.series import RECENT
 _VETO_LIMIT = 5
 # The fp16 loss scaler starts at 2**16 and halves at each overflow, so a sound run may open with this many.
 _SCALER_STEPS = 20
+# Once it has settled it overflows a step at a time, and seldom two. So many in a row leave the run in doubt.
+_DOUBTFUL_STREAK = 3
+_STILL_BROKEN = "non_finite_last_steps"
 # Tied batches give tiny norms, so a rise is measured from at least this. It must then pass the usual max_grad_norm.
 _SMALLEST_USUAL_NORM = 0.25
 
@@ -34,6 +37,10 @@ class NonFinite(Detector):
     can_be_critical = True
 
     steps: float = SUSTAINED  # in a row
+
+    @classmethod
+    def rules_out_healthy(cls, finding: Finding) -> bool:
+        return _STILL_BROKEN in finding.numbers
 
     def findings(self, stats: RunStats) -> Iterator[Finding]:
         if stats.curves.vetoes.count:  # then the weights have been kept from it
@@ -59,7 +66,11 @@ class NonFinite(Detector):
             yield self.finding(stats, "critical", onset, evidence, _gradient_advice(stats), numbers)
         elif "grad_norm" in non_finite:
             _, overflows = non_finite["grad_norm"]
-            if overflows <= _SCALER_STEPS + stats.step / 20 and stats.context.error is None:
+            streak = _broken_streak(stats)
+            if streak >= _DOUBTFUL_STREAK:
+                evidence += f" It has not been finite in the last {streak} steps, so the weights may be lost."
+                numbers |= {_STILL_BROKEN: streak}
+            elif overflows <= _SCALER_STEPS + stats.step / 20 and stats.context.error is None:
                 evidence += " With fp16, the loss scaler skips such steps, and a few are normal."
             yield self.finding(stats, "warning", onset, evidence, _gradient_advice(stats), numbers)
         else:
@@ -95,6 +106,14 @@ class NonFinite(Detector):
             return True
         # Some set-ups log no usable norm at all, and train well.
         return stats.stuck and (stats.late_mean("tied") > NEARLY_ALL or stats.steps_seen >= PATIENCE)
+
+
+def _broken_streak(stats: RunStats) -> int:
+    """How many of the newest steps were not finite. 0 for a run that never had a finite one."""
+    broken = stats.series("broken", 1)
+    if not broken or FINITE not in broken.values:
+        return 0
+    return list(reversed(broken.values)).index(FINITE)
 
 
 def _gradient_advice(stats: RunStats) -> str:

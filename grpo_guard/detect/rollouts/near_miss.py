@@ -24,7 +24,7 @@ _MIN_CASES = 3  # no reason rests on fewer completions
 _MIN_ANSWER_SHARE = 0.02
 _MAX_COUNTS = 100  # prompts may each ask for tags of their own
 # A function with such a name is not there to read the answer.
-_ABOUT_FORM = re.compile("format|tag|xml|struct|think|reason|length|penalty|style", re.IGNORECASE)
+ABOUT_FORM = re.compile("format|tag|xml|struct|think|reason|length|penalty|style", re.IGNORECASE)
 _THINK_TAGS = frozenset(chain.from_iterable(THINK_MARKS))
 _CHAT_CURE = 'Each is a list of chat messages, not a string: its text is completion[-1]["content"].'
 
@@ -210,7 +210,7 @@ def _reason(seen: _Seen, function: str, *, may_pay_all: bool) -> _Reason | None:
     cut_off = seen.count(_CUT_OFF)
     if cut_off >= 0.9 * read:  # then what they lack says nothing of the function, and `truncation` has the cure
         return _Reason(f"Of {read:,} completions read, {cut_off:,} were cut off by the length limit.", None, cut_off)
-    is_about_form = _ABOUT_FORM.search(function) is not None
+    is_about_form = ABOUT_FORM.search(function) is not None
     if may_pay_all:
         return None if is_about_form or seen.count(_ANSWERS) > 0.9 * read else _unpaid_answer(seen)
     if is_about_form:
@@ -286,7 +286,7 @@ def _unpaid_answer(seen: _Seen) -> _Reason | None:
         return None
     # Where another function pays for right answers, this one is there for something else.
     for function in seen.marks(_ANSWER_PAID_BY):
-        if not _ABOUT_FORM.search(function) and seen.count(_ANSWER_PAID_BY + function) >= count / 2:
+        if not ABOUT_FORM.search(function) and seen.count(_ANSWER_PAID_BY + function) >= count / 2:
             return None
     evidence = f"Of {read:,} completions read, {count:,} end on the answer in their dataset row, and got no more."
     cure = "Call the function on such a completion, and see how it extracts the answer and compares it with the column."

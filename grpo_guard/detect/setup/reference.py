@@ -140,7 +140,7 @@ def dropout_finding(setup: Setup) -> Finding | None:
 
 def _dropout_advice(setup: Setup) -> str:
     """TRL's switch reaches only dropout layers. A rate from the config is copied as the model is built."""
-    advice = "Turn dropout off, with disable_dropout=True in GRPOConfig."
+    advice = "Turn dropout off, with disable_dropout=True in the trainer's config."
     from_config = ", ".join(f"{name}=0.0" for name in setup.settings.get("config_dropout") or ())
     if from_config:
         advice += (

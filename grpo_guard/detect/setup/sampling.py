@@ -97,7 +97,9 @@ class IdenticalRollouts(RolloutDetector):
         )
         if culprits:
             evidence += f" Sampling is greedy or shares a seed: the generation config that is used has {culprits}."
-            advice = f"Take {culprits} out of the generation config: look in generation_kwargs and in GRPOConfig."
+            advice = (
+                f"Take {culprits} out of the generation config: look in generation_kwargs and in the trainer's config."
+            )
         else:
             evidence += " Most likely sampling is greedy or shares a seed."
             advice = "Check the generation config that is really used, and that no seed is set for each request."

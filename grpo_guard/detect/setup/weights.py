@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from grpo_guard.detect.advice import either
 from grpo_guard.detect.detector import Detector, Input
-from grpo_guard.detect.run_stats import RunStats
+from grpo_guard.detect.run_stats import MOVED, RunStats
 from grpo_guard.detect.setting_names import vocabulary_of
 from grpo_guard.detect.setup.reference import ROUNDING_KL
 from grpo_guard.records import Finding, Severity, finite_numbers
@@ -71,24 +71,32 @@ class LostUpdates(Detector):
     def findings(self, stats: RunStats) -> Iterator[Finding]:
         movable = stats.setup.settings.get("movable_share")
         changed = stats.series("changed_share", 1)
-        if movable is None or not changed:
+        if movable is None or not (changed or stats.setup.settings.get("before_training")):
             return
-        share = max(movable, changed.high)
-        if share >= self.warn_share:
+        share = max(movable, changed.high) if changed else movable
+        if share >= self.warn_share or _rate_was_raised(stats):
             return
         evidence = (
             "Most updates are lost to rounding, as the weights are trained in 16 bits (bf16 or fp16). "
-            f"At the full learning rate only {movable:.1%} of them can change, "
-            f"and none of the first updates changed more than {changed.high:.1%}."
+            f"At the full learning rate only {movable:.1%} of them can change"
         )
+        evidence += f", and none of the first updates changed more than {changed.high:.1%}." if changed else "."
         advice = (
             "Load the model in float32, and keep bf16=True for mixed precision. Where that does not fit, train a "
             "LoRA adapter in float32, or use an optimizer with Kahan summation or stochastic rounding."
         )
         is_hopeless = share < self.critical_share and not stats.may_have_gained
         severity: Severity = "critical" if is_hopeless else "warning"
-        numbers = finite_numbers(movable_share=movable, changed_share=changed.high)
-        yield self.finding(stats, severity, changed.first_step, evidence, advice, numbers)
+        numbers = finite_numbers(movable_share=movable, changed_share=changed.high if changed else None)
+        yield self.finding(stats, severity, changed.first_step if changed else 0, evidence, advice, numbers)
+
+
+def _rate_was_raised(stats: RunStats) -> bool:
+    """Whether a person has set a higher learning rate than the one that the weights were measured against."""
+    rate, configured = stats.series("learning_rate", 1), stats.setup.settings.get("learning_rate")
+    if "learning_rate" not in stats.curves.commanded or not rate or not isinstance(configured, float):
+        return False
+    return rate.high > MOVED * configured
 
 
 # The chance that a sound step has no gradient although its round's rewards differ: its batch may hold only the tied
