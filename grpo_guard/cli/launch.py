@@ -11,7 +11,7 @@ def run(
     command: Annotated[
         list[str],
         typer.Argument(
-            metavar="-- COMMAND...", help="Such as python train.py, trl grpo, accelerate launch or torchrun."
+            metavar="COMMAND", help="After --. Such as python train.py, trl grpo, accelerate launch or torchrun."
         ),
     ],
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file of guard()'s settings.")] = None,

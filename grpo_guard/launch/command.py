@@ -1,5 +1,6 @@
 """Starts the user's command in place of this process, so that its signals, streams and exit status are its own."""
 
+import errno
 import os
 import shutil
 import signal
@@ -64,7 +65,8 @@ def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     except OSError as error:
         if notes_file:
             Path(notes_file).unlink()
-        raise InputError(f"Cannot run {command[0]}: {error.strerror}.") from None
+        advice = " A script needs a first line such as #!/bin/bash." if error.errno == errno.ENOEXEC else ""
+        raise InputError(f"Cannot run {command[0]}: {error.strerror}.{advice}") from None
 
 
 def _start_waiter(notes_file: str) -> None:

@@ -24,12 +24,12 @@ NAMES = (*(setting.name for setting in fields(GuardSettings)), *CALLBACKS)
 FUNCTION_LISTS = ("checks", "audit_scorers", "hooks", "sinks")
 _LISTS = (*FUNCTION_LISTS, "stop_on", "alerts")
 _RANGES = ("beta_range", "reward_range")
-# The keys, at any depth, whose values are text even where they look like a number.
+# These are keys at any depth. Those of _TEXTS are text even where they look like a number.
 _OUTPUT_PATHS = ("reports_dir", "out_dir", "cache")
 _SECRETS = ("alerts", "stream_url", "api_key")
 _TEXTS = ("reports_dir", "out_dir", "data_file", "group_by", "metric", "model", "stream_url", "api_key")
 # The tables under which people put all the settings, as in pyproject.toml.
-_OWN_TABLES = ("tool", "grpo-guard", "grpo_guard", "guard")
+_OWN_TABLES = ("grpo-guard", "grpo_guard", "guard")
 
 FILE_REFERENCE = re.compile(r"(?P<file>.+\.py):(?P<name>[\w.]+)", re.IGNORECASE)
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
@@ -47,16 +47,19 @@ def read_plan(config: Path | None, assignments: Sequence[str]) -> Plan:
     return Plan(_without_secrets(settings, "", secrets), str(Path.cwd()), secrets)
 
 
-def require_known(names: Iterable[str], known: Collection[str], what: str) -> None:
-    """Raise InputError for the first name that is not known, with the one that was probably meant."""
+def require_known(names: Iterable[str], known: Collection[str], lead: str) -> None:
+    """Raise InputError for the first name that is not known, with the one that was probably meant.
+
+    `lead` is what the message has before the name.
+    """
     for name in names:
         if name in known:
             continue
-        close = get_close_matches(name.lower(), known, 1)
+        close = get_close_matches(name.lower(), known, 1) or [other for other in known if other.startswith(name)]
         advice = f"Did you mean {close[0]}?" if close else f"There are: {', '.join(sorted(known))}."
         if name in NAMES:
             advice = "In a TOML file, put it above the first [table]."
-        raise InputError(f"There is no {what} {name!r}. {advice}")
+        raise InputError(f"{lead} {name!r}. {advice}")
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -85,7 +88,7 @@ def _read_file(path: Path) -> dict[str, Any]:
     if len(settings) < len(table):
         raise InputError(f"{path} gives a setting twice, once with - and once with _.")
     try:
-        require_known(settings, NAMES, "setting")
+        require_known(settings, NAMES, "There is no setting")
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return settings
@@ -115,7 +118,7 @@ def _read_assignments(assignments: Sequence[str]) -> dict[str, Any]:
             start = re.split(r"[^\w.-]", assignment)[0]  # the rest may be a secret
             raise InputError(f"--set takes NAME=VALUE, such as target_kl=0.05, and the one with {start!r} is not.")
         keys[0] = keys[0].replace("-", "_")
-        require_known(keys[:1], NAMES, "setting")
+        require_known(keys[:1], NAMES, "There is no setting")
         if not text.strip():
             raise InputError(f"--set {name}= has no value.")
         value = _value(keys, text)
@@ -130,7 +133,7 @@ def _read_assignments(assignments: Sequence[str]) -> dict[str, Any]:
 def _value(keys: Sequence[str], text: str) -> Any:
     """A value as it is typed in a shell, which has taken its quotes away."""
     name = keys[-1]
-    if keys[0] == "behaviors" and len(keys) == 2:  # a regular expression can look like anything
+    if keys[0] == "behaviors" and (len(keys) == 2 or name == "pattern"):  # a regular expression can look like anything
         return text
     text = text.strip()
     if text.lower() in _WORDS and (name not in _TEXTS or _WORDS[text.lower()] is None):
@@ -168,10 +171,15 @@ def _merge(settings: dict[str, Any], more: dict[str, Any]) -> None:
             settings[name] = value
 
 
+def _key_in(table: str, name: str) -> str:
+    """What a value is treated as. The user chooses the names in two tables, where `api_key` is one like any other."""
+    return f"{table}.{name}" if table in ("behaviors", "detectors") else name
+
+
 def _anchored(value: Any, key: str, folder: Path) -> Any:
     """The value with each path in it absolute, as the command may change its working directory."""
     if isinstance(value, dict):
-        return {name: _anchored(item, name, folder) for name, item in value.items()}
+        return {name: _anchored(item, _key_in(key, name), folder) for name, item in value.items()}
     if isinstance(value, list):
         return [_anchored(item, key, folder) for item in value]
     if isinstance(value, date | time):
@@ -201,7 +209,7 @@ def _existing(name: str, folder: Path) -> str:
 def _without_secrets(value: Any, key: str, secrets: dict[str, str]) -> Any:
     """The value with `${NAME}` for each secret, which goes into `secrets` under that name."""
     if isinstance(value, dict):
-        return {name: _without_secrets(item, name, secrets) for name, item in value.items()}
+        return {name: _without_secrets(item, _key_in(key, name), secrets) for name, item in value.items()}
     if isinstance(value, list):
         return [_without_secrets(item, key, secrets) for item in value]
     if not isinstance(value, str) or key not in _SECRETS:

@@ -7,6 +7,7 @@ import symtable
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +34,21 @@ _CALLBACK_CLASSES = {
 _TRAINS_ON_IMPORT = re.compile(rb"^\w[^#\n]*\.train\(", re.MULTILINE)
 
 
-class _OnlyInTheScript(Exception):
-    """A setting names something of the training script, which can be had only once that runs."""
+class _InTheScript:
+    """While validating, this stands for a function or a sink of the training script."""
+
+    def __call__(self, *args: object, **kwargs: object) -> None: ...
+
+    def send(self, event: object) -> None: ...
 
 
-def guard_keywords(plan: Plan) -> dict[str, Any]:
+def guard_keywords(plan: Plan, load: Load = load_object) -> dict[str, Any]:
     """The keywords for one trainer. Each call makes new callbacks."""
     keywords = {"reports_dir": str(Path(plan.folder, "reports"))}
     with _searching(plan.folder):
         for name, value in plan.settings.items():
             if value is not None:
-                keywords[name] = _keyword(name, value, load_object)
+                keywords[name] = _keyword(name, value, load)
     return keywords
 
 
@@ -51,21 +56,9 @@ def validate(plan: Plan, command: Sequence[str]) -> None:
     """Raise InputError for all that can be known to be wrong without the trainer. This imports the user's files."""
     os.environ.update(plan.secrets)
     scripts = {os.path.realpath(word) for word in command if word.lower().endswith(".py")}
-
-    def load(reference: str) -> Any:
-        _refuse_to_run_a_script(reference, scripts)
-        return load_object(reference)
-
-    keywords: dict[str, Any] = {"reports_dir": Path(plan.folder, "reports")}
     try:
-        with prints_to_stderr(), _searching(plan.folder):
-            for name, value in plan.settings.items():
-                try:
-                    if value is not None:
-                        keywords[name] = _keyword(name, value, load)
-                except _OnlyInTheScript:
-                    if name == "detectors":  # stop_on may name them
-                        keywords[name] = {kind: repr if isinstance(rule, str) else rule for kind, rule in value.items()}
+        with prints_to_stderr():
+            keywords = guard_keywords(plan, partial(_load_without_training, scripts))
         settings = prepare_settings(**{name: value for name, value in keywords.items() if name not in CALLBACKS})
     except (ValueError, TypeError, ImportError) as error:
         raise InputError(mask_users_text(str(error))) from None
@@ -73,21 +66,22 @@ def validate(plan: Plan, command: Sequence[str]) -> None:
     prepare_folder(next(folder for folder in (settings.reports_dir, *settings.reports_dir.parents) if folder.exists()))
 
 
-def _refuse_to_run_a_script(reference: str, scripts: set[str]) -> None:
-    """Importing the training script could train. So here its source only has to define the name."""
+def _load_without_training(scripts: set[str], reference: str) -> object:
+    """Importing the training script could train. So its source only has to define the name."""
     match = FILE_REFERENCE.fullmatch(reference)
     if match is None or not Path(match["file"]).is_file():
-        return
-    source = Path(match["file"]).read_bytes()
-    if os.path.realpath(match["file"]) not in scripts and not _TRAINS_ON_IMPORT.search(source):
-        return
+        return load_object(reference)
+    path = Path(match["file"])
+    source = path.read_bytes()
+    if os.path.realpath(path) not in scripts and not _TRAINS_ON_IMPORT.search(source):
+        return load_object(reference)
     try:
-        names = symtable.symtable(source, match["file"], "exec").get_identifiers()  # type: ignore[arg-type]
+        names = symtable.symtable(source, path.name, "exec").get_identifiers()  # type: ignore[arg-type]
     except SyntaxError as error:
-        raise InputError(f"Cannot import {match['file']}: {error}.") from None
+        raise InputError(f"Cannot import {path}: {error}.") from None
     if b"import *" not in source:
-        require_known([match["name"].partition(".")[0]], list(names), f"name in {Path(match['file']).name} such as")
-    raise _OnlyInTheScript
+        require_known([match["name"].partition(".")[0]], list(names), f"{path.name} has no")
+    return _InTheScript()
 
 
 @contextmanager
@@ -137,13 +131,8 @@ def _named(setting: str, reference: object, load: Load) -> Any:
 def _objects(setting: str, references: object, load: Load) -> list[object]:
     """A reference may name one, or a list or a dict of them."""
     objects: list[object] = []
-    is_in_the_script = False
     for reference in references if isinstance(references, list) else [references]:
-        try:
-            found = _named(setting, reference, load)
-        except _OnlyInTheScript:  # the others are still checked
-            is_in_the_script = True
-            continue
+        found = _named(setting, reference, load)
         if isinstance(found, Mapping):
             objects += found.values()
         elif isinstance(found, list | tuple):
@@ -152,8 +141,6 @@ def _objects(setting: str, references: object, load: Load) -> list[object]:
             objects.append(found())
         else:
             objects.append(found)
-    if is_in_the_script and not objects:
-        raise _OnlyInTheScript
     return objects
 
 
@@ -163,7 +150,7 @@ def _detectors(table: dict[str, object], load: Load) -> dict[str, object]:
         if isinstance(rule, str):
             detectors[kind] = _named(f"detectors.{kind}", rule, load)
         else:
-            require_known([kind], KINDS, "detector")
+            require_known([kind], KINDS, "There is no detector")
             detectors[kind] = rule
     return detectors
 
@@ -171,8 +158,11 @@ def _detectors(table: dict[str, object], load: Load) -> dict[str, object]:
 def _behaviors(given: object, load: Load) -> object:
     if isinstance(given, dict):
         for name, rule in given.items():
-            if name in NAMES and not isinstance(rule, dict):  # it has slipped under the table's heading
-                require_known([name], (), "behavior")
+            if name in NAMES and not isinstance(rule, dict):
+                raise InputError(
+                    f"{name} is a setting, so in a TOML file put it above the first [table]. "
+                    f"For a behavior of that name, write {name} = {{pattern = '...'}}."
+                )
         return {name: _behavior(f"behaviors.{name}", rule, load) for name, rule in given.items()}
     if isinstance(given, list):
         return [_behavior("behaviors", rule, load) for rule in given]
@@ -206,12 +196,14 @@ def _callback(setting: str, given: object, load: Load) -> object:
         arguments["generator"] = _made(f"{setting}.generator", grpo_guard.TextGenerator, arguments["generator"])
     elif "generator" in arguments:
         arguments["generator"] = _named(f"{setting}.generator", arguments["generator"], load)
+    if isinstance(arguments.get("generator"), _InTheScript):
+        del arguments["generator"]
     return _made(setting, kind, arguments)
 
 
 def _made(setting: str, kind: Callable[..., object], arguments: dict[str, object]) -> object:
     parameters = inspect.signature(kind).parameters
-    require_known(arguments, parameters, f"{setting} setting")
+    require_known(arguments, parameters, f"{setting} has no setting")
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in arguments:
             raise InputError(f"{setting} needs {setting}.{name}.")

@@ -103,6 +103,8 @@ def test_a_file_as_people_save_it_gives_the_same_settings(saved, tmp_path):
         ('stop_on=["non_finite"]', ["non_finite"]),
         ("detectors.no_signal.tied_share=0.9", {"no_signal": {"tied_share": 0.9}}),
         ("detectors={truncation = false}", {"truncation": False}),
+        ("behaviors.api_key=sk-[a-z]+", {"api_key": "sk-[a-z]+"}),
+        ("behaviors.cache=cached", {"cache": "cached"}),
         ("behaviors.digits=[0-9]", {"digits": "[0-9]"}),
         ("behaviors.answer=answer:yes", {"answer": "answer:yes"}),
     ],
@@ -239,6 +241,9 @@ def test_a_missing_file_or_program_is_refused():
 def test_a_check_in_the_training_script_is_looked_up_without_running_the_script(command):
     ending = "main()" if "train.py" in command else "trainer.train()"
     Path("train.py").write_text(f"open('ran', 'w')\n{FUNCTIONS}\n{ending}")
-    validate(read_plan(None, ["checks=train.py:strict", "detectors.mine=train.py:shouts", "stop_on=mine"]), command)
+    named = ["checks", "sinks", "hooks", "detectors.mine", "behaviors.mine", "evaluate.eval_fn"]
+    validate(read_plan(None, [*(f"{name}=train.py:strict" for name in named), "stop_on=mine"]), command)
+    wrong = ("--set", "evaluate.eval_fn=train.py:score", "--set", "evaluate.every=5")
+    assert "Did you mean every_n_steps?" in refusal(*wrong, "--", *command)
     assert "Did you mean strict?" in refusal("--set", "checks=train.py:strct", "--", *command)
     assert not Path("ran").exists()

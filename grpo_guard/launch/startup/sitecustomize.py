@@ -1,6 +1,6 @@
 """Python runs this as it starts, since `grpo-guard run` puts this folder first in PYTHONPATH.
 
-It runs in every Python of the command, of any version, and most of those never train. So it imports nothing that
+It runs in every Python 3 of the command, however old, and most of those never train. So it imports nothing that
 Python has not loaded anyway, and leaves `sys.path` and the user's own sitecustomize as they would have been.
 """
 
