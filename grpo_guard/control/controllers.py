@@ -67,8 +67,8 @@ class Proportional(_Bounded):
 CLIMB_PATIENCE = 20
 # So far under the target the penalty is too small to be what holds KL down.
 NEGLIGIBLE = 0.01
-# A spike passes through the proportional term, and stays in the integral. So there it counts as a doubling at most.
-MAX_INTEGRATED_ERROR = math.log(2)
+# A spike passes through the proportional term, and stays in the integral. So there its error is cut to this.
+MAX_INTEGRATED_ERROR = math.log(1.5)
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,9 @@ class LogPI(_Bounded):
     """
 
     kp: float = 2.0
-    ki: float = 0.08
+    # A run that learns needs ever more beta, and a beta that has sunk too low to act is slow to come back.
+    ki: float = 0.05  # while KL is under the target
+    ki_above: float = 0.12
     smoothing: float = 1.0  # the weight of the newest error; less adds a lag, which costs more than noise does
     error: float | None = None  # None until steering starts
     climb_mark: float = 0.0
@@ -94,7 +96,9 @@ class LogPI(_Bounded):
         error = self.error + (1 - (1 - self.smoothing) ** elapsed) * (measured - self.error)
         # A beta that is held for longer has longer to act, so it takes a smaller push.
         push = self.kp / math.sqrt(elapsed) * (error - self.error)
-        integral = self.ki * elapsed * _clip(error, -MAX_INTEGRATED_ERROR, MAX_INTEGRATED_ERROR)
+        integral = self.ki * elapsed * error
+        if error > 0:
+            integral = self.ki_above * elapsed * min(error, MAX_INTEGRATED_ERROR)
         return replace(self, error=error)._moved(math.exp(push + integral), elapsed)
 
     def _moved(self, factor: float, elapsed: int) -> "LogPI":

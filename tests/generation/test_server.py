@@ -8,6 +8,7 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 import requests
@@ -197,6 +198,30 @@ def test_a_busy_server_is_asked_again_and_answers_keep_their_order():
 
     with Loopback(busy_at_first) as server:
         assert TextGenerator(f"{server.url}/v1/", model="m")(PROMPTS) == [prompt.upper() for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize(
+    ("status", "retry_after", "pause"),
+    [(429, "7", 7), (503, "3600", 60), (408, "soon", 0), (500, "Wed, 21 Oct 2015 07:28:00 GMT", 0)],
+)
+def test_a_retry_waits_as_long_as_the_server_asks_up_to_a_minute(monkeypatch, status, retry_after, pause):
+    pauses = []
+    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=pauses.append))
+    answers = iter([(status, {}, ("Retry-After", retry_after)), saying("fine")])
+    with Loopback(lambda *_: next(answers)) as server:
+        assert TextGenerator(server.url, model="m")(["a"]) == ["fine"]
+    assert pauses == [pause]
+
+
+def test_a_model_that_refuses_max_tokens_gets_the_limit_under_its_other_name():
+    def reasoning_model(path, body, headers):
+        if "max_tokens" in body:
+            message = "Unsupported parameter: 'max_tokens' is not supported with this model."
+            return 400, {"error": {"message": f"{message} Use 'max_completion_tokens' instead."}}
+        return saying(str(body["max_completion_tokens"]))
+
+    with Loopback(reasoning_model) as server:
+        assert TextGenerator(server.url, model="m")([[{"role": "user", "content": "a"}]], max_new_tokens=9) == ["9"]
 
 
 def test_a_silent_server_costs_one_timeout_and_a_closed_one_is_named():

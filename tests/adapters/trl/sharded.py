@@ -59,12 +59,11 @@ def spoil_shard(model):
     next(gradient for gradient in gradients if gradient.numel()).view(-1)[0] = float("nan")
 
 
-def spoil_loss(trainer, step):
-    compute_loss = trainer.compute_loss
+def spoil_gradient(trainer, step):
+    """The loss stays finite, so only the norm can tell."""
     factor = {step - 1: float("nan")}
-    trainer.compute_loss = lambda *args, **kwargs: (
-        compute_loss(*args, **kwargs) * factor.get(trainer.state.global_step, 1)
-    )
+    weight = trainer.model.get_input_embeddings().weight
+    weight.register_hook(lambda gradient: gradient * factor.get(trainer.state.global_step, 1))
 
 
 def run(model, config, spoil, checkpoint=None):
@@ -100,7 +99,7 @@ def main(kind, number, model):
         first = run(Path(model), config | {"max_steps": 20}, lambda trainer: trainer.add_callback(bad))
     else:
         config = deepspeed(int(number))
-        first = run(Path(model), config | {"max_steps": 9}, lambda trainer: spoil_loss(trainer, 9))
+        first = run(Path(model), config | {"max_steps": 9}, lambda trainer: spoil_gradient(trainer, 9))
     second = run(Path(model), config | {"max_steps": 8}, lambda trainer: None, "out/checkpoint-4")
     Path(f"rank-{os.environ['RANK']}.json").write_text(json.dumps([first, second]))
     torch.distributed.barrier()

@@ -1,4 +1,6 @@
-"""The trainer that Unsloth generates. scripts/test_trl_versions.py --stack unsloth runs these, and the contract suite."""
+"""The trainer that Unsloth generates, beyond what the contract suite asks of it."""
+
+from functools import partial
 
 import pytest
 
@@ -34,7 +36,8 @@ def test_the_kl_of_0_that_it_logs_without_a_reference_is_unknown(tiny_model, tmp
 
 
 def test_under_fast_inference_the_answers_are_the_trained_adapters(tiny_model, tmp_path, monkeypatch):
-    settings = vllm_stand_ins.use_engine(monkeypatch.setattr, None) | {"vllm_enable_sleep_mode": False}
+    patch = partial(monkeypatch.setattr, raising=False)
+    settings = vllm_stand_ins.use_engine(patch, None) | {"vllm_enable_sleep_mode": False}
 
     def fast_inference(model):
         model.vllm_engine = vllm_stand_ins.SharedEngine(vllm_stand_ins.Sampler(tiny_model))

@@ -135,7 +135,7 @@ def free_port():
 
 
 class Loopback(ThreadingHTTPServer):
-    """`respond(path, body, headers)` gives a status, and JSON or bytes."""
+    """`respond(path, body, headers)` gives a status, JSON or bytes, and any headers as pairs."""
 
     request_queue_size = 128
 
@@ -143,8 +143,10 @@ class Loopback(ThreadingHTTPServer):
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-                status, answer = respond(self.path.partition("?")[0], body, self.headers)
+                status, answer, *more = respond(self.path.partition("?")[0], body, self.headers)
                 self.send_response(status)
+                for name, value in more:
+                    self.send_header(name, value)
                 self.end_headers()
                 self.wfile.write(answer if isinstance(answer, bytes) else json.dumps(answer).encode())
 
