@@ -19,7 +19,7 @@ from grpo_guard.adapters.trl.media import noted_columns, noted_messages, noted_p
 from grpo_guard.adapters.trl.protocols import GRPOTrainer, tokenizer_of
 from grpo_guard.records import Group, Rollout, Round, Split, rollouts_of
 
-_is_async = getattr(trl.trainer.utils, "is_async_callable", inspect.iscoroutinefunction)
+is_async = getattr(trl.trainer.utils, "is_async_callable", inspect.iscoroutinefunction)
 
 
 @dataclass
@@ -145,7 +145,7 @@ def _watched(function: ScoreFunction, position: int, returned: dict[int, object]
         returned[position] = function(*args, **kwargs)
         return returned[position]
 
-    return wraps(function, updated=())(call_async if _is_async(function) else call)
+    return wraps(function, updated=())(call_async if is_async(function) else call)
 
 
 def _rewards(
