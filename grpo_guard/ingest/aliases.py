@@ -14,7 +14,7 @@ from grpo_guard.records import StepMetrics
 HINTS = frozenset(
     (
         *("epoch", "plan", "share_done", "accuracy", "gold", "top_advantage", "eval_mark", "end_mark", "unused"),
-        *("groups", "groups_all_wrong", "groups_all_right", "groups_mixed"),
+        *("groups", "groups_all_wrong", "groups_all_right", "groups_mixed", "longest"),
     )
 )
 # A row with one of these has a reward, or something that may stand in for it.

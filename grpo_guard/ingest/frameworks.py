@@ -132,6 +132,7 @@ VERL = Framework(
         "reward_high": ("critic_score_max", "critic_rewards_max"),
         "length": ("response_length_mean",),
         "truncated_share": ("response_length_clip_ratio",),
+        "longest": ("response_length_max",),
         "kl": ("actor_kl_loss", "actor_reward_kl_penalty", "critic_kl"),
         "beta": ("actor_kl_coef", "actor_reward_kl_penalty_coeff", "critic_kl_coeff"),
         "entropy": ("actor_entropy", "actor_entropy_loss"),

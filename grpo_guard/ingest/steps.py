@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from grpo_guard.ingest.aliases import HINTS
 from grpo_guard.ingest.row_store import RowStore
 from grpo_guard.ingest.runs import Run
-from grpo_guard.ingest.table import Mask, Table
+from grpo_guard.ingest.table import Mask, Table, Values
 from grpo_guard.records import StepMetrics
 from grpo_guard.stats.columns import BATCH_STEPS, Column, Columns
 
@@ -25,11 +25,13 @@ def batches_of(store: RowStore, run: Run) -> Iterator[Columns]:
     """The run's steps, a bounded number at a time."""
     start = 0
     step_before = 0
+    longest_before = 0.0
     size = BATCH_STEPS
     while start < len(run.indices):
         table = store.table(run.indices[start : start + size])
         _drop_blanks(table)
         _apply_hints(table)
+        longest_so_far = _mend_cut_off_share(table, longest_before)
         if not store.has("reward"):
             _sum_functions(table)
         steps = _number_rows(table, run, step_before)
@@ -46,6 +48,7 @@ def batches_of(store: RowStore, run: Run) -> Iterator[Columns]:
             yield columns
         start += taken
         step_before = int(steps[taken - 1])
+        longest_before = float(longest_so_far[taken - 1])
         size = BATCH_STEPS
 
 
@@ -92,6 +95,17 @@ def _apply_hints(table: Table) -> None:
     for name in table.names():
         if name not in ("step", "held_out"):
             table.drop(name, evaluation_or_summary)
+
+
+def _mend_cut_off_share(table: Table, longest_before: float) -> Values:
+    """verl counts a completion as cut off if it fills the padded batch, which may be only as wide as its longest.
+
+    None is cut off in a step whose longest is shorter than an earlier one. Returns the longest up to each row.
+    """
+    longest = table.values("longest")
+    longest_so_far: Values = np.maximum.accumulate(np.fmax(longest, longest_before))
+    table.put("truncated_share", table.has("truncated_share") & (longest < longest_so_far), 0.0)
+    return longest_so_far
 
 
 def _sum_functions(table: Table) -> None:

@@ -91,3 +91,12 @@ def test_a_last_line_without_an_end_is_read_if_it_is_whole(read):
 
 def test_a_row_that_was_pasted_without_its_first_brace_is_read(read):
     assert column(read(str(TRL_ROW)[1:]), "reward") == [0.5]
+
+
+def test_verls_completions_are_not_cut_off_because_they_fill_a_narrower_batch(tmp_path):
+    longest_and_shares = [(512, 0.25), (300, 0.01), (7, 1.0), (512, 0.5)]
+    with (tmp_path / "metrics.jsonl").open("w") as file:
+        for step, (longest, share) in enumerate(longest_and_shares, 1):
+            data = {"critic/score/mean": 0.5, "response_length/max": longest, "response_length/clip_ratio": share}
+            print(json.dumps({"step": step, "data": data}), file=file)
+    assert [row.truncated_share for row in read_log(tmp_path / "metrics.jsonl").steps()] == [0.25, 0, 0, 0.5]

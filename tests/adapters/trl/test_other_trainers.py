@@ -9,7 +9,7 @@ from transformers import Trainer
 from trl import GRPOTrainer
 
 from grpo_guard import guard, load_rollouts
-from grpo_guard.adapters.trl.capabilities import unseen_trainer_note
+from grpo_guard.adapters.trl.capabilities import missing_steering, unseen_trainer_note
 from grpo_guard.demo.faults import LearningRateBurst
 from grpo_guard.demo.tasks import on_topic
 from tests.adapters.trl.stacks import build_sdpo
@@ -57,6 +57,13 @@ def test_a_trainer_that_cannot_be_seen_into_says_why_and_points_to_watch(name, r
 def test_only_a_trainer_with_rewards_is_one_that_cannot_be_seen_into():
     assert unseen_trainer_note(unbuilt(trl.SFTTrainer)) is None
     assert "grpo-guard watch" in unseen_trainer_note(unbuilt(Trainer, reward_funcs=[on_topic]))
+
+
+@pytest.mark.parametrize("switch", ["use_liger_loss", "use_liger_kernel"])
+def test_the_refusal_of_a_liger_loss_names_the_switch_of_this_trl(switch):
+    args = SimpleNamespace(**{switch: True})
+    trainer = SimpleNamespace(beta=0.1, reward_funcs=[], liger_grpo_loss=object(), args=args)
+    assert f"Set {switch}=False" in missing_steering(trainer).refusal
 
 
 def test_sdpos_rewards_and_rollouts_are_recorded(tiny_model, tmp_path):

@@ -1,6 +1,7 @@
 """RLOO takes beta times a signed estimate of KL off each reward. The contract suite has what holds for any trainer."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -73,16 +74,20 @@ def test_its_log_is_recognised_and_its_share_of_tied_groups_is_not_believed(run)
     assert [row.kl for row in log.steps()] == pytest.approx([row["kl"] for row in run.steps])
 
 
-def test_the_table_that_it_sends_to_a_tracker_gives_the_totals_that_it_trained_on(run, tmp_path):
+def test_its_table_of_completions_beside_its_log_gives_the_totals_without_the_kl_term(run, tmp_path):
+    if training_logs(run.trainer)[-1]["reward"]:
+        pytest.skip("This TRL logs the reward with the KL term in it.")
     table = []
     for round_ in whole_rounds(run.handle.run_dir)[:LAST_PAID]:
         for group in round_["groups"]:
             for one in group["rollouts"]:
                 text = {"step": round_["step"], "prompt": group["prompt"], "completion": one["completion"]}
                 table.append(text | one["rewards"] | {"advantage": one["advantage"]})
-    pd.DataFrame(table).to_parquet(tmp_path / "completions.parquet")
+    folder = shutil.copytree(run.out, tmp_path / "out")
+    (folder / "completions").mkdir(exist_ok=True)
+    pd.DataFrame(table).to_parquet(folder / "completions" / "completions_00001.parquet")
     live = load_rollouts(run.handle.run_dir)["reward"].to_pylist()[: len(table)]
-    assert load_rollouts(tmp_path / "completions.parquet")["reward"].to_pylist() == pytest.approx(live, abs=0.05)
+    assert load_rollouts(folder)["reward"].to_pylist() == pytest.approx(live)
 
 
 def write_log(folder, kls):

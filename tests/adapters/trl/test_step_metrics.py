@@ -1,7 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
+import torch
 from trl import GRPOTrainer
 
 from grpo_guard import guard
+from grpo_guard.adapters.trl.step_reader import StepReader
 from tests.adapters.trl.support import At, faults
 from tests.support import rows
 
@@ -38,18 +42,38 @@ def test_a_kl_of_0_that_was_never_computed_is_unknown(make_trainer):
     assert [step["kl"] for step in steps] == [None, None]
 
 
-def test_batches_that_are_masked_whole_do_not_dilute_entropy(make_trainer):
+def test_batches_that_are_masked_whole_dilute_neither_kl_nor_entropy(make_trainer):
     batches = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 16, "max_completion_length": 4}
-    trainer = make_trainer(mask_truncated_completions=True, max_steps=1, **batches)
-    logged = []
-    trainer.add_callback(At("on_step_end", [1], lambda _: logged.extend(trainer._metrics["train"]["entropy"])))
-    (step,) = steps_of(trainer)
-    computed = [entropy for entropy in logged if entropy]
-    assert 0 < len(computed) < len(logged)
-    assert (step["entropy"], step["kl"]) == pytest.approx((sum(computed) / len(computed), 0), abs=1e-6)
+    trainer = make_trainer(mask_truncated_completions=True, max_steps=2, **batches)
+    logged = {}
+    trainer.add_callback(At("on_step_end", [2], lambda _: logged.update(trainer._metrics["train"])))
+    first, second = steps_of(trainer)
+    assert first["kl"] == pytest.approx(0, abs=1e-6)
+    for name in ("entropy", "kl"):
+        computed = [value for value in logged[name] if value]
+        assert 0 < len(computed) < len(logged[name]) / 2
+        assert second[name] == pytest.approx(sum(computed) / len(computed))
 
 
 def test_a_step_that_is_masked_whole_has_no_kl_or_entropy(make_trainer):
     silent = {"suppress_tokens": [0, 1]}
     (step,) = steps_of(make_trainer(mask_truncated_completions=True, generation_kwargs=silent, max_steps=1))
     assert (step["truncated_share"], step["kl"], step["entropy"]) == (1.0, None, None)
+
+
+@pytest.mark.parametrize(
+    ("group_norms", "overflow", "is_finite"),
+    [([0.6, 0.8], False, True), ([-1.0, 0.0], False, False), ([], True, False)],
+)
+def test_a_norm_of_1_from_an_old_deepspeed_is_believed_only_if_its_groups_were_finite(
+    make_trainer, group_norms, overflow, is_finite
+):
+    """test_sharded.py has the same on DeepSpeed 0.19 itself."""
+    trainer = make_trainer()
+    zero = SimpleNamespace(get_grad_norm_direct=torch.tensor, overflow=overflow)
+    trainer.is_deepspeed_enabled, trainer.optimizer = True, SimpleNamespace(optimizer=zero)
+    reader = StepReader(trainer, sees_phases=False)
+    reader.step_begins()
+    assert [zero.get_grad_norm_direct(norm).item() for norm in group_norms] == pytest.approx(group_norms)
+    reader.note_grad_norm(1.0)
+    assert (reader.read().grad_norm == 1.0) == is_finite

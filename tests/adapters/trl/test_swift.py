@@ -134,6 +134,15 @@ def test_advice_names_its_own_settings(train):
 
 
 @real
+def test_its_own_log_is_read_with_the_numbers_of_the_live_run(train, tmp_path):
+    run = train()
+    log = read_log(tmp_path / "out" / "logging.jsonl")
+    assert log.setup.framework == "ms-swift"
+    for name in ("reward", "kl", "entropy", "length", "tied_share"):
+        assert [getattr(row, name) for row in log.steps()] == pytest.approx([row[name] for row in run.steps], abs=1e-6)
+
+
+@real
 def test_a_run_that_only_distils_claims_no_reward(train, tiny_model, tmp_path):
     run = train(rewards=[], teacher_model=str(tiny_model), teacher_model_type="llama", max_steps=1)
     assert ([row["reward"] for row in run.steps], run.rounds) == ([None], [])

@@ -1,8 +1,11 @@
 """The trainer that Unsloth generates, beyond what the contract suite asks of it."""
 
 from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+from peft import LoraConfig
 
 from grpo_guard import TextGenerator, guard
 from grpo_guard.demo.tasks import LISTS
@@ -11,11 +14,32 @@ from tests.adapters.trl.stacks import STACK, build_unsloth
 from tests.adapters.trl.support import At, faults, training_logs
 from tests.support import rows
 
-pytestmark = pytest.mark.skipif(STACK != "unsloth", reason="scripts/test_trl_versions.py --stack unsloth runs this.")
+real = pytest.mark.skipif(STACK != "unsloth", reason="scripts/test_trl_versions.py --stack unsloth runs this.")
 
 PROMPTS = [row["prompt"] for row in LISTS.rows]
 
 
+@pytest.mark.skipif(STACK == "unsloth", reason="It needs TRL as it is.")
+@pytest.mark.parametrize("takes_adapter", [True, False])
+def test_an_engine_that_keeps_the_base_weights_never_answers_for_the_trainer(make_trainer, tiny_model, takes_adapter):
+    """On TRL's own trainer, with what Unsloth adds under fast_inference."""
+    trainer = make_trainer(arguments={"peft_config": LoraConfig(target_modules="all-linear", lora_alpha=64)})
+    untrained = TextGenerator(trainer)(PROMPTS, max_new_tokens=8)
+    trainer.train()
+    trained = TextGenerator(trainer)(PROMPTS, max_new_tokens=8)
+    engine = vllm_stand_ins.SharedEngine(vllm_stand_ins.Sampler(tiny_model))
+    backend = SimpleNamespace(llm=engine, mode="colocate", tensor_parallel_size=1, enable_sleep_mode=False)
+    backend.sync_weights = lambda: None
+    backend.generate = lambda prompts, images: None
+    if takes_adapter:
+        backend._unsloth_load_lora = vllm_stand_ins.adapter_loader(trainer.model)
+    trainer.vllm_generation = backend
+    with mock.patch("grpo_guard.generation.engine.import_module", lambda name: SimpleNamespace(SamplingParams=dict)):
+        assert TextGenerator(trainer)(PROMPTS, max_new_tokens=8) == trained != untrained
+    assert engine.calls == takes_adapter
+
+
+@real
 def test_it_is_the_generated_trainer_and_its_numbers_are_recorded(tiny_model, tmp_path):
     trainer = build_unsloth(tiny_model, tmp_path / "out", max_steps=3, logging_steps=1, gradient_accumulation_steps=2)
     assert type(trainer).__name__ == "UnslothGRPOTrainer"
@@ -27,6 +51,7 @@ def test_it_is_the_generated_trainer_and_its_numbers_are_recorded(tiny_model, tm
     assert faults(handle.run_dir) == []
 
 
+@real
 def test_the_kl_of_0_that_it_logs_without_a_reference_is_unknown(tiny_model, tmp_path):
     trainer = build_unsloth(tiny_model, tmp_path / "out", max_steps=2, logging_steps=1, beta=0.0)
     handle = guard(trainer, reports_dir=tmp_path)
@@ -35,6 +60,7 @@ def test_the_kl_of_0_that_it_logs_without_a_reference_is_unknown(tiny_model, tmp
     assert [row["kl"] for row in rows(handle.run_dir / "steps.jsonl")] == [None, None]
 
 
+@real
 def test_under_fast_inference_the_answers_are_the_trained_adapters(tiny_model, tmp_path, monkeypatch):
     patch = partial(monkeypatch.setattr, raising=False)
     settings = vllm_stand_ins.use_engine(patch, None) | {"vllm_enable_sleep_mode": False}
@@ -53,6 +79,7 @@ def test_under_fast_inference_the_answers_are_the_trained_adapters(tiny_model, t
     assert before != after == TextGenerator(trainer)(PROMPTS, max_new_tokens=8)
 
 
+@real
 def test_an_eval_between_the_steps_of_a_round_leaves_gradient_checkpointing_on(tiny_model, tmp_path):
     settings = {"max_steps": 4, "num_iterations": 4, "gradient_checkpointing": True}
     trainer = build_unsloth(tiny_model, tmp_path / "out", **settings)

@@ -2,12 +2,9 @@
 
 import socket
 from functools import partial
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 from datasets import Dataset
-from peft import LoraConfig
 
 from grpo_guard import compare_held_out, guard
 from grpo_guard.adapters.text_generator import TextGenerator
@@ -15,15 +12,7 @@ from grpo_guard.adapters.trl.sampler_gap import gap_notes
 from grpo_guard.demo.faults import LearningRateBurst
 from grpo_guard.demo.tasks import LISTS
 from tests.adapters.trl.support import At, actions, faults, same, weights
-from tests.adapters.trl.vllm_stand_ins import (
-    Sampler,
-    Server,
-    SharedEngine,
-    adapter_loader,
-    free_port,
-    use_engine,
-    use_server,
-)
+from tests.adapters.trl.vllm_stand_ins import Sampler, Server, free_port, use_engine, use_server
 from tests.callbacks.support import write_lines
 from tests.support import document, latest, python, rows
 
@@ -127,25 +116,6 @@ def test_the_trainers_vllm_answers_with_the_weights_as_they_are_now(with_vllm, m
 
 
 @both_modes
-@pytest.mark.parametrize("takes_adapter", [True, False])
-def test_an_engine_that_keeps_the_base_weights_never_answers_for_the_trainer(make_trainer, tiny_model, takes_adapter):
-    """As under Unsloth's fast_inference. test_unsloth.py has the same with Unsloth's own patches."""
-    trainer = make_trainer(arguments={"peft_config": LoraConfig(target_modules="all-linear", lora_alpha=64)})
-    untrained = TextGenerator(trainer)(PROMPTS, max_new_tokens=8)
-    trainer.train()
-    trained = TextGenerator(trainer)(PROMPTS, max_new_tokens=8)
-    engine = SharedEngine(Sampler(tiny_model))
-    backend = SimpleNamespace(llm=engine, mode="colocate", tensor_parallel_size=1, enable_sleep_mode=False)
-    backend.sync_weights = lambda: None
-    backend.generate = lambda prompts, images: None
-    if takes_adapter:
-        backend._unsloth_load_lora = adapter_loader(trainer.model)
-    trainer.vllm_generation = backend
-    with mock.patch("grpo_guard.generation.engine.import_module", lambda name: SimpleNamespace(SamplingParams=dict)):
-        assert TextGenerator(trainer)(PROMPTS, max_new_tokens=8) == trained != untrained
-    assert engine.calls == takes_adapter
-
-
 def test_a_vllm_that_returns_sampling_masks_still_answers_greedily(with_vllm, make_trainer, sampler):
     sampler.config["return_sampling_mask"] = True
     trainer = with_vllm(top_k=50)
