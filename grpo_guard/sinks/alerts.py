@@ -47,7 +47,7 @@ class AlertSink:
         alert = alert_for(event)
         if alert is None:
             return
-        title = f"{_defused(event['run_id'])}: {alert.title}"
+        title = f"{defused(event['run_id'])}: {alert.title}"
         if not self._service.notify(alert.body, title, alert.level, body_format="text"):
             raise SinkError("the service did not take an alert")
 
@@ -56,14 +56,14 @@ def alert_for(event: Event) -> Alert | None:
     """What to tell a person of a new warning or a bad end. None for any other event."""
     if event["kind"] == "status" and event["status"] in _BAD_ENDS:
         title = f"{event['status']} at step {event['step']}"
-        return Alert(title, _defused(event["reason"] or title), "failure")
+        return Alert(title, defused(event["reason"] or title), "failure")
     if event["kind"] != "finding" or not event["new"] or event["severity"] == "info":
         return None
     if event["finding"] == "crashed" and event.get("subject"):  # the status that follows tells of it
         return None
     body = f"{event['evidence']} {event['advice']}".strip()
     level = "failure" if event["severity"] == "critical" else "warning"
-    return Alert(_defused(finding_title(event)), _defused(body), level)
+    return Alert(defused(finding_title(event)), defused(body), level)
 
 
 def finding_title(event: Event) -> str:
@@ -85,5 +85,6 @@ def alert_sinks(urls: Sequence[str] | str) -> list[AlertSink]:
     return [AlertSink(url, number) for number, url in enumerate(urls, 1)]
 
 
-def _defused(text: str) -> str:
+def defused(text: str) -> str:
+    """One line that can call no one in a chat, and holds no markup or link."""
     return one_line(text, 1500).translate(_DEFUSED).replace("://", ":\u200b//")

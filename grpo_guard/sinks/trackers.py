@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from grpo_guard._core.text import block, one_line, prose
 from grpo_guard.records import Event
-from grpo_guard.sinks.alerts import Alert, alert_for, finding_title
+from grpo_guard.sinks.alerts import Alert, alert_for, defused, finding_title
 
 # The key of the settings in a tracker's config.
 CONFIG_KEY = "grpo_guard"
@@ -137,7 +137,7 @@ class TensorBoard:
 
 
 class Trackio:
-    """Texts are alerts. Each is also printed and sent to the user's webhook, so the mere notes are left out.
+    """Texts are alerts. Each is also printed and sent to a webhook, so the lesser findings wait for the last one.
 
     Args:
         run: A `trackio.Run`.
@@ -149,15 +149,21 @@ class Trackio:
     def __init__(self, run: Any, levels: Any) -> None:
         self._run = run
         self._levels = levels
+        self._lesser: dict[str, Text] = {}
 
     def show_settings(self, settings: Mapping[str, object], step: int) -> None:
         self._run.config[CONFIG_KEY] = dict(settings)
 
     def show(self, text: Text, alert: Alert | None) -> None:
-        if alert:
-            self._run.alert(alert.title, alert.body, self._levels[_LEVELS[alert.level]])
-        elif text.name == _ENDING:
-            self._run.alert(text.heading, text.body, self._levels.INFO)
+        level = self._levels[_LEVELS[alert.level] if alert else "INFO"]
+        if text.name == _ENDING:
+            lines = [text.body, *(lesser.plain() for lesser in self._lesser.values())]
+            self._run.alert(text.heading, "\n".join(defused(line) for line in lines if line), level)
+        elif alert:
+            self._lesser.pop(text.name, None)
+            self._run.alert(alert.title, alert.body, level)
+        else:
+            self._lesser[text.name] = text
 
 
 def _finding_text(event: Event) -> Text:

@@ -15,6 +15,7 @@ from grpo_guard.cli import app
 from grpo_guard.launch.config_file import NAMES, read_plan
 from grpo_guard.launch.keywords import guard_keywords, validate
 from tests._core.support import TAIL
+from tests.support import ROOT
 
 FUNCTIONS = """
 def strict(completions, **_):
@@ -45,7 +46,8 @@ def project(tmp_path, monkeypatch):
     Path("mine.py").write_text(FUNCTIONS)
     with mock.patch.dict(os.environ):
         yield
-    sys.modules.pop("mine", None)
+    for name in ("mine", "mine_", "checks"):
+        sys.modules.pop(name, None)
 
 
 def keywords(toml=None, *assignments, file="guard.toml"):
@@ -247,3 +249,10 @@ def test_a_check_in_the_training_script_is_looked_up_without_running_the_script(
     assert "Did you mean every_n_steps?" in refusal(*wrong, "--", *command)
     assert "Did you mean strict?" in refusal("--set", "checks=train.py:strct", "--", *command)
     assert not Path("ran").exists()
+
+
+def test_the_example_of_the_manual_is_valid(monkeypatch):
+    monkeypatch.setenv("SLACK_URL", "json://localhost/room")
+    Path("checks.py").write_text(f"{FUNCTIONS}\nstrict_grader, skips_tests, held_out_score = strict, shouts, score")
+    example = (ROOT / "docs/launch.md").read_text(encoding="utf-8").split("```toml")[1].split("```")[0]
+    assert keywords(example)["evaluate"].every_n_steps == 100

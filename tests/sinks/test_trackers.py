@@ -127,7 +127,8 @@ def test_trackio_holds_the_alerts_and_the_masked_settings(make_trainer, tmp_path
     alerts = {alert["title"]: alert for alert in SQLiteStorage.get_alerts(tmp_path.name)}
     alert = alerts["warning, non_finite since step 3"]
     assert alert["level"] == "warn" and finding.evidence in alert["text"]
-    assert alerts[f"succeeded at step 3, with the verdict {handle.verdict}."]["level"] == "info"
+    ending = alerts[f"succeeded at step 3, with the verdict {handle.verdict}."]
+    assert ending["level"] == "info" and "zero_clip_ratio" in ending["text"]
     config = SQLiteStorage.get_run_config(tmp_path.name, "mine")
     assert config["grpo_guard"]["target_kl"] == 0.1 and TAIL not in str(config)
 
