@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from grpo_guard._core.validation import require_choice, require_number
 from grpo_guard.config import CONTROLLERS
-from grpo_guard.control.controllers import Band, Controller, GridPI, Proportional
+from grpo_guard.control.controllers import Band, Controller, GridPI, LogPI, Proportional
 from grpo_guard.records import StepMetrics
 from grpo_guard.store.files import parse
 
@@ -117,7 +117,11 @@ class Guardrail:
         steering = self.steering
         if not steering.adaptive:
             return self
-        if saved.steering == steering:
+        if saved.steering == steering and steering.controller == "pi" and "origin" not in saved.controller:
+            # Release 0.1's rule had no grid, and integrated all errors alike. A run goes on by the rule it began with.
+            as_released = {"ki_above": saved.controller.get("ki"), "max_integrated_error": 1.0}
+            controller: Controller = parse(LogPI, as_released | saved.controller, "The saved controller")
+        elif saved.steering == steering:
             controller = parse(type(self.controller), saved.controller, "The saved controller")
         else:
             beta = min(max(saved.controller["beta"] or 0.0, steering.min_beta), steering.max_beta)

@@ -92,6 +92,8 @@ def _in_trainers_words(setup: Setup, clause: str) -> str | None:
             if " " in own_name:
                 assignment = assignment.replace("=", " to ")
             words = own_name + assignment
+            if re.search(rf"\ba \w+ {re.escape(setting[0])}", clause):  # "a lower" takes the place of "the"
+                words = words.removeprefix("the ")
         clause = clause.replace(setting[0], words, 1)
     return clause
 

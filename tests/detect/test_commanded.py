@@ -128,6 +128,11 @@ def test_advice_gives_the_command_only_to_a_run_that_can_take_it(kind, command):
     assert "grpo-guard control" not in named(follow(rows, setup=Setup("trl", "1.0.0"))[0], kind).advice
 
 
+def test_advice_for_an_unknown_trainer_is_in_plain_english():
+    advice = named(follow(run(230, **FAULTS["kl_blowup"][0]))[0], "kl_blowup").advice
+    assert "with a lower learning rate, or with a higher KL coefficient" in advice
+
+
 @pytest.mark.parametrize(("broken_from", "verdict"), [(199, "healthy"), (197, "unclear"), (190, "diverged")])
 def test_a_log_that_ends_with_several_nan_gradients_is_not_healthy(broken_from, verdict):
     findings, _ = follow(run(200, grad_norm=switch(broken_from, 0.5, math.nan)))

@@ -25,7 +25,7 @@ FIRST_ATTEMPT = {
     6: "set weight.second=0.25",
     8: "drop-prompts dropped.txt",
     10: "rollback",
-    12: "set learning_rate=5e-4 target_kl=0.3",
+    12: "set learning_rate=5e-4 target_kl=0.05",
 }
 KILLED_AT = 14
 SECOND_ATTEMPT = {14: "stop"}

@@ -61,7 +61,7 @@ def test_two_ranks_obey_a_third_process_at_one_step_and_after_a_kill(tiny_model,
     for row in second.values():
         assert (row["learning_rate"], row["weights"]) == (pytest.approx(5e-4), [1.0, 0.25])
         assert not set(row["prompts"]) & set(DROPPED)
-    assert second[11]["beta"] == 0.2 != second[14]["beta"]
+    assert second[11]["beta"] == 0.2 < max(row["beta"] for row in second.values())
     assert (tmp_path / "out/checkpoint-14/trainer_state.json").exists()
     (folder,) = tmp_path.glob("reports/run-*")
     replies = [(reply["action"], reply["applied"]) for reply in rows(folder / "commands.jsonl")]

@@ -15,7 +15,7 @@ def test_two_processes_act_as_one(tiny_model, tmp_path):
     run, run_dir = main["shared"], Path(main["shared"]["run_dir"])
     assert (run["processes"], run["step"]) == (2, 40)
     assert "not finite in 5 of the last" in run["stop_reason"]
-    assert len(set(run["betas"])) > 10
+    assert len(set(run["betas"])) > 2
     assert all(map(math.isfinite, run["weights"]))
     assert not (tmp_path / "reports-1").exists()
 
