@@ -83,6 +83,7 @@ class LogPI(_Bounded):
     # A run that learns needs ever more beta, and a beta that has sunk too low to act is slow to come back.
     ki: float = 0.05  # while KL is under the target
     ki_above: float = 0.12
+    max_integrated_error: float = MAX_INTEGRATED_ERROR
     smoothing: float = 1.0  # the weight of the newest error; less adds a lag, which costs more than noise does
     error: float | None = None  # None until steering starts
     climb_mark: float = 0.0
@@ -98,7 +99,7 @@ class LogPI(_Bounded):
         push = self.kp / math.sqrt(elapsed) * (error - self.error)
         integral = self.ki * elapsed * error
         if error > 0:
-            integral = self.ki_above * elapsed * min(error, MAX_INTEGRATED_ERROR)
+            integral = self.ki_above * elapsed * min(error, self.max_integrated_error)
         return replace(self, error=error)._moved(math.exp(push + integral), elapsed)
 
     def _moved(self, factor: float, elapsed: int) -> "LogPI":
