@@ -4,8 +4,10 @@ Only hashes travel, so a command holds none of the dataset's text.
 """
 
 import csv
+import io
 import json
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -21,6 +23,7 @@ from grpo_guard.store.rounds import prompt_id, short_columns, short_hash
 
 _PROMPT = "prompt"
 _ID = re.compile(r"[0-9a-f]{16}")
+_HEADER = re.compile(r'^(?:.*[,;\t])? *"?prompt(?:_id)?"? *(?:[,;\t]|$)', re.IGNORECASE | re.MULTILINE)
 _HOW = "Give a file from `grpo-guard prompts --out`, or one with a prompt or its id on each line."
 
 _Key = tuple[tuple[str, ...], str]  # some fields, and the hash of their values
@@ -102,19 +105,20 @@ def _entries(text: str, path: Path) -> Iterator[object]:
 
 
 def _table_rows(text: str, path: Path) -> Iterator[object]:
-    header = text.lstrip().partition("\n")[0]
-    delimiter = max(",;\t", key=header.count)
+    """The rows under the header, which a title may precede. A table with one column needs none."""
+    header = _HEADER.search(text)
+    body = text[header.start() :] if header else text
+    delimiter = max(",;\t", key=body.partition("\n")[0].count)
     try:
-        rows = list(csv.reader(text.lstrip().splitlines(keepends=True), delimiter=delimiter))
+        rows = list(csv.reader(io.StringIO(body), delimiter=delimiter))
     except csv.Error as error:
         raise InputError(f"{path} cannot be read as a table: {error}.") from None
-    names = [name.strip().lower() for name in rows[0]] if rows else []
-    has_header = _PROMPT in names or "prompt_id" in names
-    if not has_header and all(len(row) <= 1 for row in rows):
+    if header is None:
+        if any(len(row) > 1 for row in rows):
+            raise InputError(f"{path} has no column named prompt or prompt_id. {_HOW}")
         yield from (row[0] for row in rows if row and row[0].strip())
         return
-    if not has_header:
-        raise InputError(f"{path} has no column named prompt or prompt_id. {_HOW}")
+    names = [name.strip().lower() for name in rows[0]]
     for row in rows[1:]:
         cells = {name: cell.strip() for name, cell in zip(names, row, strict=False) if cell.strip()}
         if _PROMPT in cells or "prompt_id" in cells:
@@ -147,8 +151,8 @@ def _key(id_of_prompt: str | None, columns: Mapping[str, object]) -> _Key:
 
 
 def _id_of_text(text: str) -> str:
-    """Nobody types a prompt's line ends and spaces as they are."""
-    return prompt_id(" ".join(text.split()))
+    """Nobody types a prompt's line ends, spaces and accents just as they are stored."""
+    return prompt_id(" ".join(unicodedata.normalize("NFC", text).split()))
 
 
 def _typed_forms(prompt: object) -> list[str]:

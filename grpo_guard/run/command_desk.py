@@ -60,8 +60,12 @@ class CommandDesk:
 
     @property
     def waiting(self) -> int:
-        """How many commands have yet to be answered."""
-        return len(self._waiting)
+        """How many commands can be answered now. A rollback lets a save that came before it be written first."""
+        actions = [delivery.command.action if delivery.command else None for delivery in self._waiting]
+        for position, action in enumerate(actions):
+            if action == "rollback" and ("save" in actions[:position] or "stop" in actions[:position]):
+                return position
+        return len(actions)
 
     @property
     def dropped_prompts(self) -> tuple[PromptKeys, ...]:

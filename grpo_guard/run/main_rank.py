@@ -320,8 +320,10 @@ class MainRank:
         values.pop("target_kl", None)
         if "beta" in values:
             self._policy.stop_steering()
-        if "learning_rate" in values and saved and saved.highest_learning_rate:
-            values["learning_rate"] = saved.highest_learning_rate
+        elif any("beta" in reply.values for reply in carried.replies) and self._configured_beta > 0:
+            values["beta"] = self._configured_beta  # a loop's checkpoint has brought the one that was commanded
+        if values.pop("learning_rate", None) and saved and saved.highest_learning_rate:
+            values["learning_rate"] = saved.highest_learning_rate  # the schedule has gone on since the command
         with self._faults.shield("taking a command"):
             self._carry_over(carried)
 

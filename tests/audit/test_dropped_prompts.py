@@ -1,4 +1,5 @@
 import json
+import unicodedata
 
 import pytest
 
@@ -27,11 +28,12 @@ def dropped(file):
         ("a.txt", TYPED.encode("utf-16"), [0, 1]),
         ("a.txt", TYPED.encode("cp1252"), [0, 1]),
         ("a.txt", b'42\n{x}\n"2 + 2, please",', [0, 2, 3]),
+        ("a.txt", unicodedata.normalize("NFD", TYPED).encode(), [0, 1]),
         ("a.txt", b"42", [2]),
         ("a.txt", prompt_id(CHAT).encode(), [1]),
         ("a.json", json.dumps(["42", CHAT], indent=2).encode(), [1, 2]),
         ("a.jsonl", b'{"prompt": "42", "answer": 1}\n{"task": "set"}\n', [2, 3]),
-        ("a.csv", b'Prompt;note\r\n"2 + 2, please";easy\r\n', [0]),
+        ("a.csv", b'Too easy\r\n\r\nPrompt;note\r\n"2 + 2, please";easy\r\n', [0]),
         ("a.csv", b'"2 + 2, please"\r\n42\r\n', [0, 2]),
     ],
 )

@@ -246,11 +246,10 @@ def test_a_rollback_restores_the_weights_keeps_the_commands_and_is_replayed():
         run.handle.set(learning_rate=0.02)
         run.until(45, bursts={33, 34})
         run.handle.save()
-        run.until(46)
-        assert run.handle.verdict != "healthy"
         run.handle.rollback()
         run.until(70)
     assert all(torch.equal(tensor, run.seen.after[10][name]) for name, tensor in run.seen.before[48].items())
+    assert torch.equal(torch.load("checkpoints/checkpoint-46/state.pt")[0], run.seen.after[46]["weight 0"])
     assert run.column("learning_rate")[-1] == 0.02
     assert Path("checkpoints/checkpoint-47").exists()
     assert run.handle.verdict == "healthy"
@@ -273,6 +272,10 @@ def test_commands_hold_after_a_resume_from_before_them_or_after():
         run.until(10)
         run.handle.stop()
         run.until(20)
+    with training(CountingLoop(beta=0.01), resume_from="checkpoints/checkpoint-11", output_dir="other") as branch:
+        assert (branch.loop.beta, branch.loop.learning_rate) == (0.01, 0.03)
+    assert "`set learning_rate=0.03`: It was given at step 1" in latest()
+
     for checkpoint in (11, 8, 8):
         with training(resume_from=f"checkpoints/checkpoint-{checkpoint}") as resumed:
             resumed.until(13)
@@ -281,10 +284,6 @@ def test_commands_hold_after_a_resume_from_before_them_or_after():
         assert resumed.column("learning_rate")[1:] == [0.03] * 12
         stored = [reply["action"] for reply in rows(run.handle.run_dir / "commands.jsonl")]
         assert stored == ["set", "set", "stop"][: 3 if checkpoint == 11 else 2]
-
-    with training(resume_from="checkpoints/checkpoint-8", output_dir="branch") as branch:
-        branch.until(9)
-    assert "`set learning_rate=0.03`: It was given at step 1" in latest()
 
     changed = CountingLoop(beta=0.01)
     changed.learning_rate = 0.004
