@@ -8,13 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grpo_guard._core.errors import InputError
-from grpo_guard._core.faults import FaultLog
 from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.records import Round
-from grpo_guard.store import streams
 from grpo_guard.store.catalog import find_guarded_run
-from grpo_guard.store.rounds import with_ids, with_prompt_ids, without_text
-from grpo_guard.store.run_info import RunInfo, now
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -60,20 +56,15 @@ def rollout_folder(path: Path, names: NameMap, run: str | None = None) -> Iterat
         return
     # Only now, as a search of a run folder takes less time than these take to load.
     from grpo_guard.ingest.log import read_log
-    from grpo_guard.store.rollout_store import RolloutStore
-    from grpo_guard.store.writer import RunWriter
+    from grpo_guard.store.searchable import SearchableRounds
 
     log = read_log(path, run, names=names, prefers_dump=True)
     if log.rollouts is None:
         raise InputError(f"{path} is a log ({log.format}), and has no rollouts. {' '.join(log.notes)}".strip())
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        writer = RunWriter(folder)
-        store = RolloutStore(folder, None, FaultLog())
+        rounds = SearchableRounds(folder, path.name)
         for record in log.rollouts.records():
             if isinstance(record, Round):
-                round_ = with_prompt_ids(with_ids(record))
-                store.add(round_)
-                writer.append(streams.ROUNDS[round_.split], without_text(round_))
-        writer.write(streams.RUN, RunInfo(path.name, now(), now(), status="finished", keeps_infinities=True))
+                rounds.add(record)
         yield folder, log.notes
