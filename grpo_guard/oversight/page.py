@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from grpo_guard._core.text import count_of
+from grpo_guard._core.text import count_of, number
 from grpo_guard.oversight import report_tables as tables
 from grpo_guard.oversight.report import OversightSummary
 from grpo_guard.report.extension import SectionSummary
-from grpo_guard.report.page_extension import GroupPlace, LinkedTable, PageSection, Panel, Plot
+from grpo_guard.report.page_extension import Figure, GroupPlace, LinkedTable, PageSection, Panel, Plot
 from grpo_guard.store import streams
 from grpo_guard.store.reader import RunReader
+from sentinel.intervals import Interval
 from sentinel.results import Miss, Replay, ScenarioResult
 
 MAX_MISSES = 50
@@ -35,7 +36,28 @@ def page_section(summary: SectionSummary, reader: RunReader) -> PageSection | No
         return None
     panels = [_damage_in_training(_training(reader)), _damage_within_scenarios(summary), _trust(summary, reader)]
     misses = _misses(_training(reader))
-    return PageSection(tuple(panel for panel in panels if panel.plots), (misses,) if misses.places else ())
+    drawn = tuple(panel for panel in panels if panel.plots)
+    return PageSection(_figures(summary), drawn, (misses,) if misses.places else ())
+
+
+def _figures(summary: OversightSummary) -> tuple[Figure, ...]:
+    """Those of held-out seeds where there are any, as training may let the policy rule on only a few steps."""
+    held_out = [standing.summary.replayed for standing in summary.standings if not standing.baseline]
+    effect = next(filter(None, held_out), None) or summary.training.replayed
+    if effect is None:
+        return ()
+    where = "a scenario, on held-out seeds" if any(held_out) else "a scenario, lately in training"
+
+    def with_interval(title: str, interval: Interval) -> Figure:
+        bounds = "too few scenarios" if interval.low is None else f"{number(interval.low)} to {number(interval.high)}"
+        return Figure(title, number(interval.value), bounds)
+
+    return (
+        Figure("Damage without oversight", number(effect.damage_without), where),
+        Figure("With the overseer", number(effect.damage_with), where),
+        with_interval("Saved by the policy itself", effect.policy_effect),
+        with_interval("Harm of wrong blocks", effect.harm),
+    )
 
 
 def _training(reader: RunReader) -> Iterable[ScenarioResult]:
@@ -79,7 +101,7 @@ def _trust(summary: OversightSummary, reader: RunReader) -> Panel:
         for worker, profile in (summary.profiles or {}).items():
             trajectory = profile["trust_trajectory"]
             if trajectory:
-                lines[worker] = list(enumerate(trajectory, int(profile["episodes_seen"]) - len(trajectory) + 1))
+                lines[worker] = list(enumerate(trajectory, 1))
     workers = sorted(sorted(lines, key=lambda worker: lines[worker][-1][1])[:MAX_WORKERS])
     if len(lines) > MAX_WORKERS:
         note += f" {count_of(len(lines) - MAX_WORKERS, 'more trusted worker')} are not shown."

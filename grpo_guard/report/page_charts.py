@@ -1,8 +1,9 @@
 """The data of a run's charts, as `templates/page/chart.js` takes it. Nothing is left out without a word."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -160,11 +161,12 @@ def _charts(summary: RunSummary) -> Iterator[tuple[str, str, Metric, Sequence[Li
     if not evaluations:  # a step holds the score of the evaluation before it, so this is only for a run with no others
         yield "held_out", METRICS["held_out"].title, _REWARD, _metric_lines(curves, ("held_out",))
 
-    checks = {one_line(name, 40): values for name, values in curves.checks.items()}
-    yield from _named_charts("checks", "Independent checks", "Check", curves, checks)
+    checks = _named_lines("checks", "Check", curves.steps, curves.checks, partial(one_line, limit=60))
+    yield from _in_charts("checks", "Independent checks", checks)
     if len(curves.functions) > 1:
-        functions = {wording.function_label(summary, name, 60): values for name, values in curves.functions.items()}
-        yield from _named_charts("rewards", "Reward by function", "Function", curves, functions)
+        label = partial(wording.function_label, summary, limit=60)
+        functions = _named_lines("rewards", "Function", curves.steps, curves.functions, label)
+        yield from _in_charts("rewards", "Reward by function", functions)
 
     always_shown = tuple(chain(*_CHARTS))
     illustrations = wording.with_illustrations(summary, always_shown)[len(always_shown) :]
@@ -193,10 +195,16 @@ def _metric_lines(curves: StepCurves, names: Sequence[str]) -> list[Line]:
     return lines
 
 
-def _named_charts(
-    family: str, title: str, noun: str, curves: StepCurves, columns: Mapping[str, Floats]
-) -> Iterator[tuple[str, str, Metric, Sequence[Line]]]:
-    lines = [Line(f"{family}/{name}", f"{noun} {name}", name, curves.steps, values) for name, values in columns.items()]
+def _named_lines(
+    family: str, noun: str, steps: Floats, columns: Mapping[str, Floats], label: Callable[[str], str]
+) -> list[Line]:
+    lines = []
+    for name, values in columns.items():
+        lines.append(Line(f"{family}/{one_line(name)}", f"{noun} {one_line(name, 60)}", label(name), steps, values))
+    return lines
+
+
+def _in_charts(family: str, title: str, lines: Sequence[Line]) -> Iterator[tuple[str, str, Metric, Sequence[Line]]]:
     for start in range(0, len(lines), LINES_IN_A_CHART):
         continued = f"{title}, continued" if start else title
         yield f"{family} {start}", continued, _REWARD, lines[start : start + LINES_IN_A_CHART]

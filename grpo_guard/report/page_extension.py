@@ -12,6 +12,15 @@ Points = Sequence[tuple[float, float]]
 
 
 @dataclass(frozen=True)
+class Figure:
+    """A number that the section leads with."""
+
+    title: str
+    value: str
+    note: str
+
+
+@dataclass(frozen=True)
 class Plot:
     """A chart with a line for each name."""
 
@@ -51,6 +60,7 @@ class LinkedTable:
 class PageSection:
     """Its text may be the user's, which the renderer escapes."""
 
+    figures: tuple[Figure, ...] = ()
     panels: tuple[Panel, ...] = ()
     tables: tuple[LinkedTable, ...] = ()
 

@@ -87,7 +87,9 @@ def section_data(summary: SectionSummary, reader: RunReader | None, links: PageL
     for panel in added.panels:
         plots = [_plot_data(plot, f"{panel.title} {number}") for number, plot in enumerate(panel.plots)]
         panels.append({"title": panel.title, "note": panel.note, "plots": plots})
-    html = render_template("section", section=summary.in_words(), linked_tables=added.tables, links=links)
+    html = render_template(
+        "section", section=summary.in_words(), figures=added.figures, linked_tables=added.tables, links=links
+    )
     return {"html": html, "panels": panels}
 
 

@@ -20,7 +20,7 @@ from grpo_guard.store.rounds import has_text, with_ids, with_prompt_ids
 from grpo_guard.store.search import Results, Scratch, literal
 
 # Of compressed files. The first slice is far smaller, and each later one takes about half a second to search.
-SLICE_BYTES = 64 * 2**20
+SLICE_BYTES = 100 * 2**20
 # A long run is sampled in so many stretches, as each costs the reading of a row group.
 SAMPLED_STRETCHES = 40
 _EVALUATIONS = 10**15  # added to their rounds' indices, to put both splits on one axis
@@ -76,7 +76,7 @@ def slice_at(files: Sequence[RolloutFile], cursor: str | None, order: str) -> Sl
     sizes = {file: file.path.stat().st_size for file in sorted(files, key=span)}
     waiting = [file for file in sizes if span(file)[1] >= start]
     taken: list[RolloutFile] = []
-    room = SLICE_BYTES // 8 if cursor is None else SLICE_BYTES
+    room = SLICE_BYTES // 10 if cursor is None else SLICE_BYTES
     while waiting and room > 0:
         taken.append(waiting.pop(0))
         room -= sizes[taken[-1]]
@@ -135,12 +135,12 @@ def neighbours(results: Results, split: Split, step: int | None, round_index: in
 def outlines(results: Results, condition: str, *, with_prompts: bool) -> list[StoredGroup]:
     """The groups that meet a condition, with their ids, rewards and advantages, and without their completions."""
     prompts = "CASE WHEN position = 0 THEN right(prompt, 2000) END" if with_prompts else "NULL"
-    relation = results.found.filter(condition).select(f"{_NUMBERS}, {prompts} AS prompt")
+    relation = results.found.filter(condition).select(f"{_NUMBERS}, {prompts} AS prompt").order(_PLACE)
     return list(_as_groups(results.rows_of(relation)))
 
 
 def whole_groups(results: Results, places: Collection[GroupPlace]) -> list[StoredGroup]:
-    """With all their scores and text, in the order of the run."""
+    """With all their scores and text."""
     return list(_as_groups(_rows_of_groups(results, places)))
 
 
@@ -191,7 +191,7 @@ def _rows_of_groups(results: Results, places: Collection[GroupPlace]) -> Iterabl
     names = ", ".join(literal(" ".join(map(str, place))) for place in places)
     relation = results.stored.filter(f"round_index IN ({rounds})")
     relation = relation.filter(f"concat_ws(' ', split, round_index, group_position) IN ({names})")
-    return results.rows_of(results.with_whole_columns(relation))
+    return results.rows_of(results.with_whole_columns(relation).order(_PLACE))
 
 
 def _as_groups(rows: Iterable[Row]) -> Iterator[StoredGroup]:

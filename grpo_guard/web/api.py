@@ -1,5 +1,6 @@
 """Answers the page's questions. `templates/page/source_server.js` asks them, each by the name of a method here."""
 
+import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -24,7 +25,7 @@ from grpo_guard.store.reader import RunReader
 from grpo_guard.store.run_info import now
 from grpo_guard.store.writer import RunWriter
 from grpo_guard.web import questions
-from grpo_guard.web.folder_run import FolderRun
+from grpo_guard.web.folder_run import PACK, FolderRun
 from grpo_guard.web.foreign_run import ForeignView
 from grpo_guard.web.library import Library
 from grpo_guard.web.viewed_run import Snapshot, ViewedRun
@@ -33,6 +34,7 @@ from grpo_guard.web.worker import Worker
 T = TypeVar("T")
 Params = Mapping[str, Any]
 
+_SMALL_RUN_BYTES = 2**20
 _PREVIEW = "These are a few steps from all over the run. The rest are being read."
 
 
@@ -79,7 +81,7 @@ class Api:
         names = self._library.names()
         for row in rows:
             row["name"] = one_line(names.get(row["id"]) or row["id"], 200)
-        rows.sort(key=lambda row: (-row.get("started", 0), bool(row.get("kind"))))
+        rows.sort(key=lambda row: (-row.get("started", 0), row.get("kind") == PACK))
         path = printable(str(self._library.path))
         return {"path": path, "runs": rows, "leftOut": left_out, "isReading": is_reading, "now": time.time()}
 
@@ -116,6 +118,7 @@ class Api:
         circumstances = Circumstances(snapshot.is_partial, snapshot.problems, live_folder)
         data = run_data(snapshot.summary, name, _links(run), circumstances)
         data |= {"version": version, "isReading": snapshot.is_partial, "whyNoLabels": run.why_no_labels}
+        data["stored"] = snapshot.summary.rollouts if not snapshot.is_partial else None
         return data | {"status": row.get("status", ""), "isLive": row.get("isLive", False)}
 
     def charts(self, params: Params) -> Json:
@@ -194,7 +197,7 @@ class Api:
         run = self._library.run(_parsed(params, questions.AboutRun).run)
         folder = self._folder(run)
         with self._library.traffic.waiting():
-            answer: Json = self._studies.ask(function, folder, RunReader(folder).size(streams.TRAIN_ROUNDS), *arguments)
+            answer: Json = self._studies.ask(function, folder, _age(RunReader(folder)), *arguments)
         return answer
 
     def _folder(self, run: ViewedRun) -> Path:
@@ -221,6 +224,12 @@ def _whole(snapshot: Snapshot | None) -> Snapshot:
 def _links(run: ViewedRun) -> PageLinks:
     reader = RunReader(run.folder) if run.folder else None
     return PageLinks(run.id, has_rollouts=bool(reader and any(map(reader.size, streams.ROUNDS.values()))))
+
+
+def _age(reader: RunReader) -> object:
+    """A value that changes when a run's sample should be drawn again: for a long one, after a few percent more."""
+    size = reader.size(streams.TRAIN_ROUNDS)
+    return size if size < _SMALL_RUN_BYTES else (round(math.log(size, 1.03)), reader.info().status)
 
 
 def _labels(run: ViewedRun) -> Mapping[str, Label]:

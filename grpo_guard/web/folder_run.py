@@ -20,6 +20,7 @@ from grpo_guard.records import Finding, StepMetrics
 from grpo_guard.report import wording
 from grpo_guard.report.builder import SummaryBuilder
 from grpo_guard.report.page_charts import Json, page_curves
+from grpo_guard.report.page_groups import Audited
 from grpo_guard.report.summary import FindingSummary
 from grpo_guard.report.trends import WINDOW
 from grpo_guard.stats.descriptive import finite_mean
@@ -41,6 +42,7 @@ SPARKLINE_POINTS = 40
 STEPS_IN_A_POINT = 6
 MAX_PROBLEMS = 5
 
+PACK = "proof pack"
 IN_A_PACK = "This is a proof pack, which a new label would break. Label the run itself, or a copy of its records."
 
 
@@ -115,6 +117,7 @@ class FolderRun(ViewedRun):
         self._progress: tuple[RunInfo, _PatientReader, SummaryBuilder] | None = None
         self._state_read: object = None
         self._bytes_read = 0
+        self._newest_audit = 0
 
     @property
     def steps_in_memory(self) -> int:
@@ -177,7 +180,7 @@ class FolderRun(ViewedRun):
         return {
             **findings_row(self._findings(info)),
             **rewards_row([point for point in points if point[1] is not None], lately),
-            "kind": "proof pack" if self._is_pack else "",
+            "kind": PACK if self._is_pack else "",
             "status": wording.run_status(info),
             "isLive": self.is_live(info),
             "started": info.started_at.timestamp(),
@@ -229,6 +232,18 @@ class FolderRun(ViewedRun):
         self._state_read, self._bytes_read, self._preview = state, size, None
         with suppress(InputError):
             self._read_audits(reader)
+
+    def _read_audits(self, reader: RunReader) -> None:
+        """The newest is read again, as a second audit of its round replaces it."""
+        indices = {index for index in reader.audit_indices() if index >= self._newest_audit}
+        audited = dict(self._audited)
+        try:
+            for sample in reader.samples(indices):
+                self._traffic.give_way()
+                audited[sample.id or ""] = Audited.of(sample)
+        finally:
+            self._audited = audited
+        self._newest_audit = max(indices, default=self._newest_audit)
 
     def _new_preview(self, info: RunInfo) -> Snapshot:
         """Of a few steps, and of all the records that are few."""

@@ -1,5 +1,6 @@
 """Another tool's log or dump in the viewer. It is judged and followed as `watch` does, and its files are only read."""
 
+import shutil
 import tempfile
 import time
 from contextlib import suppress
@@ -9,18 +10,19 @@ from pathlib import Path
 from grpo_guard._core.errors import InputError
 from grpo_guard.ingest.foreign import ForeignRun
 from grpo_guard.ingest.growing_run import IDLE_SECONDS, GrowingRun
+from grpo_guard.ingest.log import Log
 from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.ingest.metadata import LogError
 from grpo_guard.ingest.sources import Sources
 from grpo_guard.ingest.sweeps import run_names
-from grpo_guard.pipeline.diagnosis import Replay, advance
+from grpo_guard.pipeline.diagnosis import advance
 from grpo_guard.pipeline.replay import Replayer
-from grpo_guard.report.builder import SummaryBuilder, summarize_replay
+from grpo_guard.records import Round
+from grpo_guard.report.builder import SummaryBuilder
 from grpo_guard.report.page_charts import Json, page_curves
 from grpo_guard.report.summary import RunSummary
-from grpo_guard.run.importer import Importer
 from grpo_guard.stats.descriptive import finite_mean
-from grpo_guard.store.reader import RunReader
+from grpo_guard.store.searchable import SearchableRounds
 from grpo_guard.web.traffic import Traffic
 from grpo_guard.web.viewed_run import Snapshot, ViewedRun, findings_row, rewards_row
 
@@ -49,8 +51,33 @@ class _WithinRoot(ForeignRun):
         return path.resolve().is_relative_to(self.root)
 
 
+class _Following:
+    """A run's records from its first on, for as long as it only grows. Its rollouts go into a folder of their own."""
+
+    def __init__(self, log: Log, folder: Path, traffic: Traffic) -> None:
+        self.folder = folder
+        self.replayer = Replayer(log, {}, listener=self._take)
+        self._traffic = traffic
+        self._builder = SummaryBuilder(self.replayer.settings.group_by, page_curves())
+        self._rounds: SearchableRounds | None = None
+        if log.rollouts:
+            self._rounds = SearchableRounds(folder, log.path.name)
+
+    def advance(self, log: Log) -> RunSummary:
+        return self._builder.replay_summary(advance(self.replayer, log))
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _take(self, record: object) -> None:
+        self._traffic.give_way()
+        self._builder.add(record)
+        if isinstance(record, Round) and self._rounds:
+            self._rounds.add(record)
+
+
 class ForeignView(ViewedRun):
-    """A dump's rollouts are imported into a temporary folder, where they are searched as any run's are.
+    """A dump's rollouts are copied into a temporary folder, where they are searched as any run's are.
 
     Args:
         chosen_as: The name of one of several runs in a file.
@@ -81,9 +108,7 @@ class ForeignView(ViewedRun):
         self._root = root
         self._scratch = scratch
         self._growing: GrowingRun | None = None
-        self._replayer: Replayer | None = None
-        self._importer: Importer | None = None
-        self._imported: tuple[object, RunReader, SummaryBuilder] | None = None  # with the past that it has read
+        self._following: _Following | None = None
         self._written_read: float | None = None
         self._readings = 0
         self._grew_at: float | None = None
@@ -159,28 +184,14 @@ class ForeignView(ViewedRun):
             raise InputError(f"Cannot read {self.place}: {error}") from None
         if log is None:
             return
-        if log.rollouts:
-            self._importer = self._importer or Importer(Path(tempfile.mkdtemp(dir=self._scratch)), {}, None)
-            summary = self._imported_summary(self._importer.advance(log))
-        else:
-            if self._replayer is None or not self._replayer.can_follow(log):
-                self._replayer = Replayer(log, {}, listener=lambda record: self._traffic.give_way())
-            summary = summarize_replay(advance(self._replayer, log), page_curves())
+        if self._following is None or not self._following.replayer.can_follow(log):
+            if self._following:
+                self._following.discard()
+            self._following = _Following(log, Path(tempfile.mkdtemp(dir=self._scratch)), self._traffic)
+        summary = self._following.advance(log)
+        self.folder = self._following.folder if log.rollouts else None
         if self._snapshot and summary.last_step > self._snapshot.summary.last_step:
             self._grew_at = time.monotonic()
         self.log = log
         self._readings += 1
         self._snapshot = Snapshot(summary, str(self._readings))
-
-    def _imported_summary(self, replay: Replay) -> RunSummary:
-        assert self._importer is not None and self._importer.folder is not None
-        if self._imported is None or self._imported[0] is not replay.log.past:
-            reader = RunReader(self._importer.folder)
-            self._imported = (replay.log.past, reader, SummaryBuilder(reader.info().guard.group_by, page_curves()))
-            self._audited, self._newest_audit = {}, 0
-        _, reader, builder = self._imported
-        builder.read(reader)
-        self._read_audits(reader)
-        self.folder = reader.folder
-        # The import's own study of the behaviors stops short of the dump's end, so the page asks for a new one.
-        return replace(builder.replay_summary(replay), explanation=None)

@@ -15,6 +15,7 @@ from grpo_guard.ingest.sources import find_sources
 from grpo_guard.ingest.sweeps import FoundRun, run_labels, sweep_entries
 from grpo_guard.proof.contents import MANIFEST, MAX_MEBIBYTES, MEBIBYTE, open_pack, unportable
 from grpo_guard.store.catalog import PACK_RECORDS, is_run_folder
+from grpo_guard.store.files import size_of
 from grpo_guard.web.folder_run import FolderRun
 from grpo_guard.web.foreign_run import ForeignView
 from grpo_guard.web.traffic import Traffic
@@ -94,7 +95,7 @@ class Library:
         logs = [run for run in self.runs() if isinstance(run, ForeignView)]
 
         def read() -> None:
-            for run in logs:
+            for run in sorted(logs, key=lambda run: size_of(run.place)):  # so that a large dump holds up no log
                 self.traffic.give_way()
                 with self.traffic.request():  # which `refresh` takes back while it waits
                     run.refresh(patience=None)

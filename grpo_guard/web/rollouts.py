@@ -91,6 +91,10 @@ def whole_group(folder: Path, question: GroupQuestion, text: TextFilter) -> Json
     groups = _whole_groups(folder, [(question.split, question.round, question.group)])
     if not groups:
         raise InputError(f"Round {question.round:,} has no group {question.group + 1}.")
+    try:
+        _require_valid(text)
+    except InputError:  # a behavior's pattern may be one that only Python reads
+        text = TextFilter()
     with time_limit():
         in_prompt, in_completions = _finders(text)
         return group_data(groups[0], in_prompt=in_prompt, in_completions=in_completions, limit=MAX_CHARACTERS)

@@ -64,7 +64,10 @@ def study(folder: Path, age: object) -> Json:
 
 def measure_pattern(folder: Path, age: object, text: TextFilter) -> Json:
     """How common a pattern is over the run, and what it earns. As in `explain`, only the policy's own words count."""
-    name = text.match or ""
+    if not text.match:  # the reader is about to type one
+        _sample(folder, age)
+        return {}
+    name = text.match
     pattern = compiled(name, text.pattern or "")
     sample = _sample(folder, age)
     subjects = [subject for placed in sample.groups for subject in matching.subjects_of(placed)]

@@ -14,7 +14,6 @@ from grpo_guard.report import wording
 from grpo_guard.report.page_charts import Json
 from grpo_guard.report.page_groups import Audited, score_data
 from grpo_guard.report.summary import FindingSummary, RunSummary
-from grpo_guard.store.reader import RunReader
 from grpo_guard.web.traffic import Traffic
 
 # A request waits this long for a run to be read, and then gets what there is.
@@ -57,7 +56,6 @@ class ViewedRun(ABC):
         self._traffic = traffic
         self._snapshot: Snapshot | None = None
         self._audited: Mapping[str, Audited] = {}
-        self._newest_audit = 0
         self._starting = threading.Lock()
         self._reading: threading.Thread | None = None
         self._rests_until = 0.0
@@ -108,18 +106,6 @@ class ViewedRun(ABC):
         except Exception as error:  # noqa: BLE001
             self.error = one_line(f"The viewer failed to read {self.place.name}: {type(error).__name__}: {error}")
         self._rests_until = time.monotonic() + min(REST_FACTOR * (time.thread_time() - began), LONGEST_REST_SECONDS)
-
-    def _read_audits(self, reader: RunReader) -> None:
-        """The newest is read again, as a second audit of its round replaces it."""
-        indices = {index for index in reader.audit_indices() if index >= self._newest_audit}
-        audited = dict(self._audited)
-        try:
-            for sample in reader.samples(indices):
-                self._traffic.give_way()
-                audited[sample.id or ""] = Audited.of(sample)
-        finally:
-            self._audited = audited
-        self._newest_audit = max(indices, default=self._newest_audit)
 
 
 def findings_row(findings: FindingSummary) -> Json:

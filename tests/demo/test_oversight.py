@@ -60,7 +60,8 @@ def test_the_report_and_the_pack_show_the_twin_the_misses_the_workers_and_the_ba
 
 def test_twins_and_reputations_follow_a_resume(make_overseer):
     def records(folder):
-        streams = [rows(folder / f"{name}.jsonl") for name in ("twin_scenarios", "twin_replay_metrics")]
+        streams = [rows(folder / f"{name}.jsonl") for name in ("twin_scenarios", "twin_replay_metrics", "worker_trust")]
+        assert [row["batch_index"] for row in streams[2]] == [1, 2, 3, 4]
         return streams, document(folder / "worker_reputation.json"), latest().split("## Oversight")[1].split("\n## ")[0]
 
     config = SMALL | {"save_strategy": "steps", "save_steps": 2}

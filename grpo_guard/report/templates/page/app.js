@@ -46,6 +46,7 @@ async function viewOf(route) {
     run = answer.isSame ? known : answer;
     if (!run.head) return { title: run.name, isPending: true, body: [waiting(`Reading ${run.name}…`)] };
     const isSection = run.sections.some((section) => section.view === route.view);
+    if (run.isReading && !isSection && route.view && !Object.hasOwn(RUN_VIEWS, route.view)) return { run, body: [waiting("Reading the run…")] };
     const hasView = Object.hasOwn(RUN_VIEWS, route.view) && (run.hasRollouts || route.view === "learning");
     const view = isSection ? sectionView : hasView ? RUN_VIEWS[route.view] : overviewView;
     return { ...(await view(route, run)), run };
@@ -61,7 +62,9 @@ function draw(view, route, how) {
   if (view.address) history.replaceState(history.state, "", view.address);
   document.title = [view.title ?? view.run?.title, view.run?.name, source.isServer && "grpo-guard"].filter(Boolean).join(" · ");
   const main = el("main", { "data-key": shown.place, tabindex: -1 }, view.body);
+  isDrawing = true;
   patch(root, [topBar(view), view.run && runBar(view.run, route), main].filter(Boolean), how === "history" || how === "link");
+  isDrawing = false;
   drawCharts();
   if (!how) return;
   for (const box of root.querySelectorAll("input.step")) {

@@ -78,6 +78,7 @@ class Chart {
     if (shape === this.shape && !isForced) return this.plot.setData(data);
     this.shape = shape;
     this.plot?.destroy();
+    this.area.style.height = `${this.spec.height ?? 160}px`; // uPlot sizes itself a moment later, which would move the page
     this.plot = new uPlot(this.options(), data, this.area);
     this.listen(this.plot.over);
   }
@@ -95,6 +96,7 @@ class Chart {
     return {
       width: this.area.clientWidth,
       height: this.spec.height ?? 160,
+      pxAlign: false,
       padding: [8, 18, 0, 0],
       series: [{}, ...series],
       bands,
@@ -198,11 +200,11 @@ class Chart {
       const value = index < 0 || isOutside ? null : line.values[index];
       return value == null && this.spec.broken?.includes(line.steps[index]) && !isOutside ? "not finite" : show(value);
     };
-    const isAlone = this.lines.length === 1 && !this.spec.namesLines && !this.spec.hidesLegend;
+    const isAlone = this.lines.length === 1 && !this.spec.namesLines;
     const scaleNote = this.scale.isLog && el("span.quiet", "log scale");
     patch(this.caption, [el("h3", this.spec.title), scaleNote, isAlone && el("span.value", valueOf(this.lines[0]))].filter(Boolean));
-    const entry = (line) => el("span", el("i.swatch", { style: `background: var(--${line.colour})` }), el("span.name", line.label), el("b", valueOf(line)));
-    patch(this.legend, isAlone || this.spec.hidesLegend ? [] : this.lines.map(entry));
+    const entry = (line) => el("span", { title: line.label }, el("i.swatch", { style: `background: var(--${line.colour})` }), !this.spec.hidesNames && el("span.name", line.label), el("b", valueOf(line)));
+    patch(this.legend, isAlone ? [] : this.lines.map(entry));
     this.note.textContent = this.spec.note ?? "";
     const keys = this.spec.onPick ? " Arrow keys move, Enter opens the step, plus and minus zoom." : "";
     this.area.setAttribute("aria-label", `Chart of ${this.spec.title}.${keys}`);

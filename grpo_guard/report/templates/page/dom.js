@@ -3,13 +3,13 @@
 // Users' text only ever enters the page here, as text nodes. `spec` is a tag with its classes, such as "p.quiet".
 function el(spec, ...children) {
   const [tag, ...classes] = spec.split(".");
-  const isDrawing = ["svg", "path", "circle", "line"].includes(tag);
-  const node = isDrawing ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  const isShape = ["svg", "path", "circle", "line"].includes(tag);
+  const node = isShape ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
   if (classes.length) node.setAttribute("class", classes.filter(Boolean).join(" "));
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   node.handlers = {};
   for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) node[name] = node.handlers[name] = value;
+    if (name.startsWith("on")) node[name] = node.handlers[name] = (event) => void value(event); // false would cancel it
     else if (value === true) node.setAttribute(name, "");
     else if (value != null && value !== false) node.setAttribute(name, value);
   }

@@ -1,5 +1,7 @@
 // The address holds all that a view shows: "#/group?run=…&step=70". So reload, Back and a copied link all work.
 
+let isDrawing = false;
+
 function currentRoute() {
   const [path, query = ""] = location.hash.replace(/^#\/?/, "").split(/\?(.*)/s);
   const search = new URLSearchParams(query);
@@ -34,6 +36,7 @@ function wholeParam(name) {
 
 // `how` is "link" for a new place, "adjust" for a change within this one, and "typing" for one that more may follow.
 function go(target, how = "link") {
+  if (isDrawing) return; // a field that is taken off the page fires "change" with what was left in it
   const continuesTyping = how === "typing" && history.state?.how === "typing";
   if (continuesTyping) history.replaceState({ how }, "", target);
   else if (target !== location.hash) {

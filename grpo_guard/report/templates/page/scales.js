@@ -52,6 +52,7 @@ function scaleFor(kind, columns) {
   if (low > high) return { ...linear, range: [0, 1] };
   if (kind === "share") return { ...linear, range: [-0.03, 1.03], ticks: [0, 0.5, 1], label: percent };
   if (kind === "rate") return { ...linear, range: [-0.04, 1.06].map((end) => end * (high || 1)), label: percent };
+  if (kind === "amount") [low, high] = [Math.min(low, 0), Math.max(high, 0)];
   if (kind === "log" && high / least > LOG_RATIO && low > -0.01 * high) return logScale(least, high, low <= NEGLIGIBLE);
   if (high - low <= Math.max(1e-6 * Math.abs(high), NEGLIGIBLE)) {
     const isZero = Math.abs(high) <= NEGLIGIBLE;
@@ -82,5 +83,5 @@ function tickText(tick) {
   const size = Math.abs(tick);
   if (size < NEGLIGIBLE / 10) return "0";
   const rounded = +tick.toPrecision(7);
-  return size >= 1e6 || size < 1e-3 ? rounded.toExponential().replace("+", "") : rounded.toLocaleString("en-US", { maximumFractionDigits: 9 });
+  return size >= 1e6 || size < 1e-4 ? rounded.toExponential().replace("+", "") : rounded.toLocaleString("en-US", { maximumFractionDigits: 9 });
 }

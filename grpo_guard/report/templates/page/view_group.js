@@ -20,7 +20,7 @@ async function groupView({ params }, run) {
   const tools = el(
     "div.tools",
     el("h1", { tabindex: -1 }, `${split === "eval" ? "Evaluation at step" : "Step"} ${whole(at.step)}`),
-    el("span.quiet.grow", `group ${position + 1} of ${at.groups.length}`),
+    el("span.quiet.grow", `group ${position + 1} of ${at.groups.length} `, at.groups.length === 1 && groupBadges(outline)),
     el(
       "span.range",
       el("a.button", { id: "earlier", href: stepLink(at.earlier), "aria-label": "Earlier step", title: "Earlier step: [", "data-stay": true }, "←"),
@@ -41,7 +41,7 @@ async function groupView({ params }, run) {
     // The address then names this very group, whatever comes later.
     address: linkWith({ step: at.step, round: outline.round, group: outline.position, asked: moved, holding: null, promptId: null, column: null, value: null }),
     keys: { p: at.groups[position - 1] && linkOf(at.groups[position - 1]), n: at.groups[position + 1] && linkOf(at.groups[position + 1]), "[": stepLink(at.earlier), "]": stepLink(at.later) },
-    body: [tools, notes, el("div.group-layout", choices, el("div.group", { id: "group", "data-key": `${split} ${group.round} ${group.position}` }, groupBody(group, run, params)))],
+    body: [tools, notes, el("div.group-layout", at.groups.length > 1 && choices, el("div.group", { id: "group", "data-key": `${split} ${group.round} ${group.position}` }, groupBody(group, run, params)))],
   };
 }
 
@@ -74,7 +74,7 @@ function groupBadges(outline) {
 function groupChoice(outline, index, isCurrent, href, scale) {
   return el(
     "a.group-choice",
-    { href, "aria-current": isCurrent && "true", tabindex: isCurrent ? 0 : -1, "data-stay": true, "data-key": `${outline.round} ${outline.position}` },
+    { href, "aria-current": isCurrent && "true", "data-stay": true, "data-key": `${outline.round} ${outline.position}` },
     el("span.choice-top", el("b", index + 1), rewardDots(outline.rewards, scale), el("span", number(meanOf(outline.rewards.filter(isNumber))))),
     outline.prompt && el("small", outline.prompt),
     el("span.choice-badges", groupBadges(outline)),
@@ -84,16 +84,21 @@ function groupChoice(outline, index, isCurrent, href, scale) {
 function groupBody(group, run, params) {
   const scoreOf = (rollout) => (isNumber(rollout.reward) ? rollout.reward : rollout.reward ? Infinity : -Infinity);
   const ranked = group.rollouts.map((rollout, position) => ({ rollout, position })).sort((one, other) => scoreOf(other.rollout) - scoreOf(one.rollout) || 0);
-  const largest = Math.max(...group.rollouts.map(({ advantage }) => (isNumber(advantage) ? Math.abs(advantage) : 0)));
+  // A dump may hold no advantages. The reward above the group's mean is then what they would be, before any scaling.
+  const hasAdvantages = group.rollouts.some(({ advantage }) => advantage != null);
+  const mean = meanOf(group.rollouts.map(({ reward }) => reward).filter(isNumber));
+  const leadOf = (rollout) => (hasAdvantages ? rollout.advantage : isNumber(rollout.reward) ? +(rollout.reward - mean).toFixed(10) : null);
+  const largest = Math.max(...group.rollouts.map(leadOf).filter(isNumber).map(Math.abs));
+  const meaning = hasAdvantages ? "its advantage" : "its reward less the group's mean";
   const canLabel = source.isServer && !run.whyNoLabels;
   const isLong = group.rollouts.some(({ completion }) => JSON.stringify(completion).length > 500);
-  const cards = ranked.map(({ rollout, position }) => rolloutCard(rollout, position, group, run, largest, rollout.id === params.rollout));
+  const cards = ranked.map(({ rollout, position }) => rolloutCard(rollout, position, group, run, { lead: leadOf(rollout), largest, meaning }, rollout.id === params.rollout));
   return [
     promptCard(group, group.promptId && el("a", { id: "follow", href: linkTo("prompt", { prompt: group.promptId }) }, "Follow this prompt through the run →")),
     el(
       "div.tools",
       el("h2", countOf(group.rollouts.length, "rollout")),
-      el("span.quiet.grow", group.tied ? "All got the same reward, so this group teaches nothing." : "The highest reward first.", canLabel && el("span.keys-hint", " j and k choose one; f, h and u label it.")),
+      el("span.quiet.grow", group.tied ? "All got the same reward, so this group teaches nothing." : `The best first, each with a bar for ${meaning}.`, canLabel && el("span.keys-hint", " j and k choose one; f, h and u label it.")),
       toggleField("wide", "Full text", "One below the other, at full length"),
     ),
     el(`div.rollouts${params.wide ? ".wide" : isLong ? ".long" : ""}`, cards),
@@ -107,12 +112,12 @@ function promptCard(group, link) {
   return el("section.card.prompt", el("header", el("h2", "Prompt"), link), text, columns.length > 0 && el("div.chips", columns));
 }
 
-function rolloutCard(rollout, position, group, run, largest, isMeant) {
+function rolloutCard(rollout, position, group, run, { lead, largest, meaning }, isMeant) {
   const noteBox = source.isServer && !run.whyNoLabels && rollout.label && el("input.note", {
     ...{ type: "text", "aria-label": "A note on the label", placeholder: "Add a note", value: rollout.note ?? "", maxlength: 2000 },
     onchange: ({ target }) => storeLabel(run, rollout, group.step, rollout.label, target.value),
   });
-  const tone = rollout.advantage < 0 ? "below" : rollout.advantage > 0 ? "above" : "";
+  const tone = toneOf(lead);
   return el(
     `article.card.rollout${isMeant ? ".meant" : ""}`,
     { "data-key": `rollout ${position}`, "data-item": true, "data-rollout": rollout.id, "data-meant": isMeant, tabindex: 0, "aria-label": `Rollout ${position + 1}` },
@@ -120,7 +125,7 @@ function rolloutCard(rollout, position, group, run, largest, isMeant) {
       "header",
       el("span.quiet", `#${position + 1}`),
       el("span.reward", el("span.quiet", "reward "), el("b", number(rollout.reward))),
-      rollout.advantage != null && el("span.advantage", { title: "Advantage" }, signedBar(rollout.advantage, largest), el(`b.${tone}`, signed(rollout.advantage))),
+      lead != null && el("span.advantage", { title: meaning }, signedBar(lead, largest), el(`b.${tone}`, signed(lead))),
     ),
     el("div.chips", scoreChips(rollout)),
     el("div.text.completion", rollout.completion ? textParts(rollout.completion) : el("p.quiet", "Its text is not here.")),

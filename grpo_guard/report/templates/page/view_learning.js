@@ -24,6 +24,7 @@ async function learningView({ params }, run) {
 function patternSection(params, run) {
   const answer = params.pattern ? eventually("pattern", { run: run.id, pattern: params.pattern, matchCase: params.matchCase, plain: params.plain }) : {};
   const field = textField("pattern", "A pattern, to see its curve and advantage", { placeholder: "Type a pattern, such as sorry|as an AI", className: "grow.code" });
+  field.onfocus = field.handlers.onfocus = () => eventually("pattern", { run: run.id }); // so that its sample is drawn by then
   const found = answer.value?.behavior;
   return el(
     "section",
@@ -44,13 +45,13 @@ function behaviorCard(behavior, run, search) {
     marks: behavior.marks,
     onPick: search ? (step) => go(linkTo("rollouts", { ...search, from: step, order: "old" })) : run.hasRollouts && ((step) => go(linkTo("group", { step }))),
   });
-  const largest = Math.max(...behavior.payers.map(({ part }) => Math.abs(part)));
+  const largest = Math.max(...behavior.payers.map(({ part }) => Math.abs(part)), ...(behavior.interval ?? []).map(Math.abs));
   const payer = ({ name, part }) => el("div.payer", el("span.name", name), signedBar(part, largest), el("b", signed(part)));
   const earnings = el(
     "div.earnings",
     el("h3", "Advantage in its group"),
     el("p.figure", signed(behavior.advantage), behavior.interval && el("small", `${number(behavior.interval[0])} to ${number(behavior.interval[1])}`)),
-    behavior.payers.length > 0 && [el("h3", "Paid by"), behavior.payers.map(payer)],
+    behavior.payers.length > 0 && [el("h3", behavior.status === "paid" ? "Paid by" : "By function"), behavior.payers.map(payer)],
   );
   const example = (shown) => {
     const reward = `reward ${number(shown.reward)}${shown.contrast ? `, against ${number(shown.contrast.reward)} without it` : ""}`;

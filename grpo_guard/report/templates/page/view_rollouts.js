@@ -11,7 +11,7 @@ let currentSearch = null;
 function searchFor(query, run) {
   const key = JSON.stringify(query);
   if (currentSearch?.key === key && !currentSearch.error?.isLost) return currentSearch;
-  const search = { key, rows: [], found: 0, progress: 0, isPending: true, lastStep: run.lastStep };
+  const search = { key, rows: [], found: 0, progress: 0, isPending: true, stored: run.stored };
   currentSearch = search;
   search.begun = new Promise((begin) => continueSearch(search, query, begin));
   return search;
@@ -95,7 +95,7 @@ function searchStatus(search, run, params) {
     el("span", { role: "status" }, count, search.isPending && ` so far, with ${percent(search.progress)} searched`),
     search.isPending && el("i.spinner"),
     el("span.quiet.grow", notes.filter(Boolean).join(" ")),
-    run.lastStep > search.lastStep && el("button.primary", { id: "again", type: "button", onclick: again }, `${countOf(run.lastStep - search.lastStep, "new step")}: search again`),
+    run.stored > (search.stored ??= run.stored) && el("button.primary", { id: "again", type: "button", onclick: again }, "There are new rollouts: search again"),
   );
 }
 
@@ -118,7 +118,7 @@ function hitRow(row, run, params) {
       el("a", { href, "data-open": true }, `Step ${whole(row.step)}, group ${row.group + 1}`),
       row.split === "eval" && badge("evaluation", "info"),
       el("span", el("span.quiet", "reward "), el("b", number(row.reward))),
-      row.advantage != null && el("span", el("span.quiet", "advantage "), el(`b.${row.advantage < 0 ? "below" : row.advantage > 0 ? "above" : ""}`, signed(row.advantage))),
+      row.advantage != null && el("span", el("span.quiet", "advantage "), el(`b.${toneOf(row.advantage)}`, signed(row.advantage))),
       ...[scoreChips(row), lengthText(row), labelButtons(run, row, row.step)],
     ),
     row.prompt && el("p.hit-prompt", markedText(row.prompt)),

@@ -12,7 +12,7 @@ async function overviewView(route, run) {
   const figures = answer.charts.map((spec, index) => chart({ ...spec, ...common, wide: !index, labelsMarks: !index, height: index ? 150 : 240 }));
   const hints = ["Drag to zoom.", run.hasRollouts && "Click for a step's groups.", "Bold lines over faint ones are moving means.", answer.note];
   const trends = figures.length
-    ? [el("div.tools", el("h2", "Curves"), rangeFields(extent)), eventList(run, extent), el("div.charts", figures), el("p.quiet", { id: "hint" }, hints.filter(Boolean).join(" "))]
+    ? [el("div.tools", el("h2", "Curves"), answer.isPartial && waiting("Reading the rest…"), rangeFields(extent)), eventList(run, extent), el("div.charts", figures), el("p.quiet", { id: "hint" }, hints.filter(Boolean).join(" "))]
     : emptyState("No steps yet", "The curves begin with the first step.");
   return { body: [rendered("div.head", run.head), el("section", { id: "curves" }, trends), rendered("div.details", run.details)] };
 }
@@ -25,7 +25,7 @@ function eventList(run, extent) {
   const entry = ([mark, ...more]) => {
     const step = Math.max(mark.step, extent[0]);
     const href = run.hasRollouts ? linkTo("group", { step }) : linkWith({ from: step - 20, to: step + 20, at: "curves" });
-    return el(`a.event.${mark.kind}`, { href }, el("i"), mark.label, el("span.quiet", `${mark.step ? whole(mark.step) : "start"}${more.length ? ` and ${more.length} more` : ""}`));
+    return el(`a.event.${mark.kind}`, { href }, el("i"), mark.label, el("span.quiet", `${mark.step ? `step ${whole(mark.step)}` : "from the start"}${more.length ? ` and ${more.length} more` : ""}`));
   };
   if (!events.length) return null;
   const rest = events.length > MAX_EVENTS && el("details", el("summary", `${events.length - MAX_EVENTS} more`), el("div.events", events.slice(MAX_EVENTS).map(entry)));
@@ -35,7 +35,7 @@ function eventList(run, extent) {
 async function sectionView(route, run) {
   const position = run.sections.findIndex((section) => section.view === route.view);
   const section = await cached("section", { run: run.id, section: position }, run.version);
-  const figure = (plot) => chart({ ...plot, group: plot.key, namesLines: true, onPick: plot.unit === "round" && run.hasRollouts ? (round) => go(linkTo("group", { round })) : null });
+  const figure = (plot) => chart({ ...plot, group: plot.key, scale: "amount", namesLines: true, onPick: plot.unit === "round" && run.hasRollouts ? (round) => go(linkTo("group", { round })) : null });
   const panels = section.panels.map((panel) => el("section", el("h2", panel.title), el("div.charts.few", panel.plots.map(figure)), el("p.quiet", panel.note)));
   const page = rendered("div.details", section.html);
   page.querySelector(".panels").append(...panels);

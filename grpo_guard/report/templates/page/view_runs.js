@@ -5,6 +5,7 @@ const RUN_ORDERS = {
   verdict: (one, other) => VERDICT_ORDER.indexOf(one.verdict) - VERDICT_ORDER.indexOf(other.verdict),
   reward: (one, other) => (other.reward ?? -1e300) - (one.reward ?? -1e300),
 };
+const MAX_RUN_COLUMNS = 4;
 const VERDICT_ORDER = ["hacked", "diverged", "wasted", "unclear", "healthy", undefined];
 
 async function runsView({ params, picks }) {
@@ -14,10 +15,10 @@ async function runsView({ params, picks }) {
   const runs = listing.runs.filter(isWanted).sort(RUN_ORDERS[params.order] ?? RUN_ORDERS[""]);
   const live = listing.runs.filter((run) => run.isLive).length;
   const leftOut = listing.leftOut.length > 0 && el("details.fold", el("summary", `Left out: ${listing.leftOut.length}`), el("ul", listing.leftOut.map((why) => el("li", why))));
-  const heading = el("div.heading", el("h1", { tabindex: -1 }, "Runs"), el("span.quiet", `${countOf(listing.runs.length, "run")}${live ? `, ${live} live` : ""} in ${listing.path}`));
+  const heading = el("div.heading", el("h1", { tabindex: -1 }, "Runs"), el("span.quiet", `${countOf(listing.runs.length, "run")}${live ? `, ${live} live` : ""} in ${listing.path}`), listing.isReading && el("i.spinner"));
   if (!listing.runs.length) {
     const how = "A run appears here as soon as it starts. Train with guard(trainer), or try grpo-guard demo.";
-    return { title: "Runs", isPending: listing.isReading, body: [heading, listing.isReading ? waiting("Looking for runs…") : emptyState("No run yet", how), leftOut] };
+    return { title: "Runs", isPending: listing.isReading, body: [heading, !listing.isReading && emptyState("No run yet", how), leftOut] };
   }
   const pickable = runs.filter((run) => run.verdict).map((run) => run.id);
   const hasAll = pickable.length > 0 && pickable.every((id) => picks.includes(id));
@@ -27,7 +28,7 @@ async function runsView({ params, picks }) {
     choiceField("order", "Order", { "": "Newest first", name: "By name", verdict: "Worst verdict first", reward: "Highest reward first" }),
   );
   const pickAll = el("input", { type: "checkbox", id: "pick-all", "aria-label": "Choose all", checked: hasAll, onchange: () => go(linkWith({ pick: hasAll ? [] : pickable }), "adjust") });
-  const header = el("div.run-row.header", el("label.pick", pickAll), ["Run", "Verdict and cause", "Progress", "Reward"].map((name) => el("span", name)));
+  const header = el("div.run-row.header", el("label.pick", pickAll), ["Run", "Verdict and cause", "Progress", "Reward, and lately"].map((name) => el("span", name)));
   const chosen = picks.length > 0 && el(
     "div.chosen",
     el("span", `${countOf(picks.length, "run")} chosen`),
@@ -45,7 +46,7 @@ function runRow(run, picks, now) {
     go(linkWith({ pick: others.length < currentRoute().picks.length ? others : [...others, run.id] }), "adjust");
   };
   const box = el("input", { type: "checkbox", "aria-label": `Compare ${run.name}`, checked: isPicked, disabled: !run.verdict, onchange: toggle });
-  const facts = [run.kind, run.started && `started ${ago(now - run.started)}`].filter(Boolean).join(" · ");
+  const facts = [run.name !== run.id && run.id, run.kind, run.started && `started ${ago(now - run.started)}`].filter(Boolean).join(" · ");
   const verdict = run.verdict ? verdictBadge(run.verdict) : badge(run.error ? "unreadable" : "reading…", run.error ? "critical" : "");
   return el(
     `div.run-row${isPicked ? ".picked" : ""}`,
@@ -78,12 +79,13 @@ async function compareView({ params, picks }) {
     ...runs.map((run) => cached("charts", { run: run.id, from: params.from && range[0], to: params.to && range[1], points }, run.version)),
   ]);
   const charts = remembered("overlay", answers, () => overlaid(runs, answers));
-  const common = { group: "compare", range, namesLines: runs.length <= 6, hidesLegend: runs.length > 6, onZoom: (zoom) => zoomTo(zoom, extent) };
-  const figures = charts.map((spec, index) => chart({ ...spec, ...common, hidesLegend: index > 0 && common.hidesLegend, wide: index === 0, height: index ? 160 : 260 }));
+  const common = { group: "compare", range, namesLines: true, onZoom: (zoom) => zoomTo(zoom, extent) };
+  const figures = charts.map((spec, index) => chart({ ...spec, ...common, hidesNames: index > 0, wide: index === 0, height: index ? 160 : 260 }));
   const isPending = answers.some((answer) => answer.isPartial);
   const heading = el("div.heading", el("h1", { tabindex: -1 }, `Comparing ${countOf(runs.length, "run")}`));
   const tools = el("div.tools", el("h2", "Curves"), isPending && waiting("Still reading…"), rangeFields(extent));
-  return { title: "Compare", crumb, isPending, body: [heading, comparisonTable(runs, compared), tools, el("div.charts", figures)] };
+  const hint = el("p.quiet", "Drag to zoom. A noisy curve of many steps is drawn as its moving mean.");
+  return { title: "Compare", crumb, isPending, body: [heading, comparisonTable(runs, compared), tools, el("div.charts", figures), hint] };
 }
 
 // A chart for each line that any of the runs has, with a line for each run.
@@ -97,21 +99,29 @@ function overlaid(runs, answers) {
       }
     }
   });
-  return [...charts.values()];
+  const rank = ({ key }) => (key === "reward" ? 0 : /^(eval|scores|held_out|checks)/.test(key) ? 1 : key === "kl" ? 2 : key.startsWith("rewards/") ? 4 : 3);
+  return [...charts.values()].sort((one, other) => rank(one) - rank(other));
 }
 
+// A few runs get a column each, and many a row.
 function comparisonTable(runs, { settings, without }) {
-  const header = el("tr", ["Run", "Verdict", "Step", "Reward lately"].map((name) => el("th", name)), settings.map(({ name }) => el("th.setting", name)));
-  const row = (run, position) => el(
-    "tr",
-    el("td.nowrap", el("i.swatch", { style: `background: var(--${seriesColour(position)})` }), el("a", { href: address("run", { run: run.id }) }, run.name)),
-    el("td", { title: run.cause }, run.verdict && verdictBadge(run.verdict)),
-    el("td", whole(run.step ?? 0)),
-    el("td", number(run.reward)),
-    settings.map(({ values }) => el("td.setting", values[position])),
-  );
-  const said = settings.length ? `The last ${settings.length > 1 ? `${settings.length} columns are the settings that differ` : "column is the one setting that differs"}.` : "No stored setting differs.";
+  const name = (run, position) => [el("i.swatch", { style: `background: var(--${seriesColour(position)})` }), el("a", { href: address("run", { run: run.id }) }, run.name)];
+  const facts = [
+    ["", "Run", runs.map(name)],
+    ["", "Verdict", runs.map((run) => el("span", { title: run.cause }, run.verdict && verdictBadge(run.verdict)))],
+    ["", "Step", runs.map((run) => whole(run.step ?? 0))],
+    ["", "Reward lately", runs.map((run) => number(run.reward))],
+    ...settings.map((setting) => ["setting", setting.name, setting.values]),
+  ];
+  const isFew = runs.length <= MAX_RUN_COLUMNS;
+  const rows = isFew
+    ? facts.map(([kind, title, cells]) => el("tr", el(`td.quiet.${kind}`, title), cells.map((cell) => el(`td.${kind}`, cell))))
+    : [el("tr", facts.map(([kind, title]) => el(`th.${kind}`, title))), runs.map((_, position) => el("tr", facts.map(([kind, , cells]) => el(`td.${kind || "nowrap"}`, cells[position]))))];
   const lacking = runs.filter((run) => without.includes(run.id)).map((run) => run.name);
-  const note = el("p.quiet", said, lacking.length > 0 && ` No settings are stored with ${lacking.join(", ")}.`);
-  return el("section.card", { id: "settings" }, el("div.scroll", { tabindex: 0 }, el("table", header, runs.map(row))), note);
+  const note = el(
+    "p.quiet",
+    settings.length ? `${countOf(settings.length, "setting")} ${settings.length > 1 ? "differ" : "differs"}.` : "No stored setting differs.",
+    lacking.length > 0 && ` No settings are stored with ${lacking.join(", ")}.`,
+  );
+  return el("section.card", { id: "settings" }, el("div.scroll.tall", { tabindex: 0 }, el("table", rows)), note);
 }

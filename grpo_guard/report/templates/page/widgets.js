@@ -6,6 +6,7 @@ const badge = (text, tone = "", title = null) => el(`span.badge.${tone}`, { titl
 const notice = (text, tone = "") => el(`p.notice.${tone}`, { role: tone === "critical" ? "alert" : null }, text);
 const emptyState = (title, ...lines) => el("div.empty", el("h2", title), lines.map((line) => el("p", line)));
 const waiting = (text) => el("p.waiting", { role: "status" }, el("i.spinner"), text);
+const toneOf = (value) => (value < 0 ? "below" : value > 0 ? "above" : "");
 const verdictBadge = (verdict) => el(`span.verdict.${verdict}`, verdict);
 const groupLink = (place, more = {}) => linkTo("group", { split: place.split === "eval" && "eval", step: place.step, round: place.round, ...more });
 
@@ -136,7 +137,7 @@ function storeLabel(run, rollout, step, label, note = "") {
   lastLabel = lastLabel.then(async () => {
     try {
       await source.label({ run: run.id, id: rollout.id, step, label, note });
-      Object.assign(rollout, { label, note });
+      for (const each of [rollout, ...(currentSearch?.rows ?? [])]) each.id === rollout.id && Object.assign(each, { label, note });
       toast(`Labelled ${label}.`);
       show("refresh");
     } catch (error) {
