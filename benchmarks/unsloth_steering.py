@@ -4,6 +4,8 @@ Run it with the Python of the stack that `scripts/test_trl_versions.py --stack u
 compiler. Each run has a process and a compiler cache of its own, and times are CPU seconds, the compiler's included.
 """
 
+# mypy: allow-untyped-calls
+
 import argparse
 import logging
 import os

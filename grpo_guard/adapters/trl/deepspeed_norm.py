@@ -6,6 +6,7 @@ ZeRO writes -1 for a parameter group whose norm is not finite, and then takes th
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeAlias
 
 import torch
 
@@ -14,7 +15,7 @@ from grpo_guard.adapters.trl.protocols import Trainer
 # The methods of ZeRO's optimizers that give one group's norm, without and with offloading.
 _GROUP_NORMS = ("get_grad_norm_direct", "complete_grad_norm_calculation_for_cpu_offload")
 
-Norm = torch.Tensor | float
+Norm: TypeAlias = torch.Tensor | float
 
 
 class GroupNorms:
