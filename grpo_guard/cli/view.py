@@ -6,7 +6,8 @@ import sys
 import tempfile
 import threading
 import webbrowser
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -43,24 +44,33 @@ def view(
     for name in ("SIGTERM", "SIGHUP"):  # so that the temporary folder is removed
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
             signal.signal(getattr(signal, name), signal.default_int_handler)
-    with (
-        suppress(KeyboardInterrupt),
-        tempfile.TemporaryDirectory(prefix="grpo-guard-view-", ignore_cleanup_errors=True) as scratch,
-    ):
-        library = Library(path.expanduser(), name_map(names), Path(scratch))
-        with listen(port) as listener, closing(Api(library, Path(scratch), by)) as api:
+    with suppress(KeyboardInterrupt), _private_folder() as scratch:
+        library = Library(path.expanduser(), name_map(names), scratch)
+        with listen(port) as listener, closing(Api(library, scratch, by)) as api:
             api.start()
             _require_readable(library)
             keys = Keys()
             bound = listener.getsockname()[1]
-            typer.echo(f"http://{LOOPBACK}:{bound}/?token={keys.token}")
-            typer.echo(f"From another machine, first run: ssh -N -L {bound}:{LOOPBACK}:{bound} THIS_HOST")
-            typer.echo("Press Ctrl-C to stop.")
+            tunnel = f"From another machine, first run: ssh -N -L {bound}:{LOOPBACK}:{bound} THIS_HOST"
+            typer.echo(f"http://{LOOPBACK}:{bound}/?token={keys.token}\n{tunnel}\nPress Ctrl-C to stop.")
             if not no_browser and _has_a_screen():
                 first_visit = f"http://{LOOPBACK}:{bound}/?ticket={keys.new_ticket()}"
                 threading.Thread(target=webbrowser.open, args=(first_visit,), daemon=True).start()
             sys.setswitchinterval(_SWITCH_SECONDS)
             serve(web_app(library, api, keys), listener)
+
+
+@contextmanager
+def _private_folder() -> Iterator[Path]:
+    """A temporary one. It is renamed before it is removed, as a thread may still be writing a dump into it."""
+    with tempfile.TemporaryDirectory(prefix="grpo-guard-view-", ignore_cleanup_errors=True) as outer:
+        folder = Path(outer, "files")
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            with suppress(OSError):
+                folder.rename(folder.with_name("removed"))
 
 
 def _require_readable(library: "Library") -> None:

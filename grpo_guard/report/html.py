@@ -22,7 +22,7 @@ SIGNATURE = '<meta name="generator" content="grpo-guard">'
 # They share one scope, and the last starts the page.
 _SCRIPTS = (
     *("dom", "format", "route", "answers", "source_page", "source_server", "scales", "marks", "chart", "widgets"),
-    *("view_runs", "view_run", "view_learning", "view_rollouts", "view_group", "keys", "app"),
+    *("view_runs", "view_run", "view_learning", "view_rollouts", "view_group", "view_prompt", "theme", "keys", "app"),
 )
 _STYLES = ("uplot/uPlot.min.css", "page/theme.css", "page/layout.css", "page/views.css")
 

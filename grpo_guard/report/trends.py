@@ -156,6 +156,9 @@ class StepCurveBuilder:
                 self._columns[name] = [np.full(self._count, np.nan)]
         for name, pieces in self._columns.items():
             pieces.append(_as_floats(batch.get(name)))
+        if "reward" in self._columns:  # a guarded run leaves unusable rewards out of its mean, which may leave none
+            rewards = self._columns["reward"][-1]
+            rewards[np.isnan(rewards) & ~np.isnan(_as_floats(batch.get("degenerate_share")))] = np.inf
         self._steps.append(np.array(batch.steps, dtype=float))
         self._count += len(batch.steps)
 

@@ -14,7 +14,7 @@ from grpo_guard._core.errors import InputError
 from grpo_guard._core.json_values import as_text
 from grpo_guard._core.text import one_line, printable
 from grpo_guard.records import Label
-from grpo_guard.report.comparison import differing_settings
+from grpo_guard.report.comparison import shown_settings
 from grpo_guard.report.page_charts import Json, chart_data
 from grpo_guard.report.page_groups import annotate
 from grpo_guard.report.page_head import Circumstances
@@ -97,7 +97,7 @@ class Api:
             source = LogSource(run.place, "", 0, False, None, None, run.log.settings, ())
             summaries.append(replace(snapshot.summary, source=source))
         settings = []
-        for name, values in differing_settings(summaries).items():
+        for name, values in shown_settings(summaries).items():
             cells = ["n/a" if value is None else one_line(as_text(value), 80) for value in values]
             settings.append({"name": one_line(name, 60), "values": cells})
         settings.sort(key=lambda setting: -len(set(setting["values"])))

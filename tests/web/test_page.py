@@ -212,7 +212,7 @@ def test_a_search_covers_all_the_text_shows_its_match_and_pages_on(visit, where)
 @both
 def test_a_chat_is_laid_out_and_a_prompt_is_followed(visit, where):
     page = visit(where, "group", "step=70&group=0&match=capital")
-    titles = ["assistant · reasoning", "tool call", "tool · tool result", "assistant · reasoning"]
+    titles = ["assistant · reasoning", "tool call", "tool result", "assistant · reasoning"]
     expect(page.locator(".rollout .part-title")).to_have_text(titles)
     expect(page.locator(".rollout mark")).to_have_count(2)
     page.click("#follow")

@@ -18,7 +18,10 @@ function cached(question, params, version) {
   const known = answers.get(key);
   if (known?.version === String(version)) return keep(key, known).promise;
   const promise = source[question](params);
-  promise.then((answer) => answer.isPartial && answers.delete(key), () => answers.delete(key));
+  promise.then(
+    (answer) => answer.isPartial && answers.delete(key),
+    (error) => error.isLost && answers.delete(key),
+  );
   return keep(key, { version: String(version), promise }).promise;
 }
 
@@ -32,13 +35,17 @@ function eventually(question, params) {
     Object.assign(entry, outcome, { isPending: false });
     if (!outcome.error?.isLost) show("refresh");
   };
-  source[question](params).then((value) => settle({ value }), (error) => settle({ error }));
+  source[question](params).then(
+    (value) => settle({ value }),
+    (error) => settle({ error }),
+  );
   return entry;
 }
 
 // What `make` gave the last time, while its `inputs` are the same objects.
 function remembered(name, inputs, make) {
   const known = answers.get(name);
-  const isSame = known?.inputs.length === inputs.length && known.inputs.every((input, index) => input === inputs[index]);
+  const isSame =
+    known?.inputs.length === inputs.length && known.inputs.every((input, index) => input === inputs[index]);
   return keep(name, isSame ? known : { inputs, value: make() }).value;
 }

@@ -1,7 +1,13 @@
 // Chooses the view that the address names, frames it, and keeps it up to date.
 const POLL_MS = 2000;
 const PENDING_POLL_MS = 500;
-const RUN_VIEWS = { run: overviewView, learning: learningView, rollouts: rolloutsView, group: groupView, prompt: promptView };
+const RUN_VIEWS = {
+  run: overviewView,
+  learning: learningView,
+  rollouts: rolloutsView,
+  group: groupView,
+  prompt: promptView,
+};
 
 const embedded = JSON.parse(document.getElementById("data").textContent);
 const source = embedded.run ? pageSource(embedded) : serverSource();
@@ -10,6 +16,7 @@ let shown = {}; // the view on the page
 let turn = 0; // of the latest call of `show`. An earlier one that ends later is dropped.
 let owed = null; // the `how` of a move that has not been drawn yet
 let polling = null;
+const lastAddresses = new Map(); // so that a tab leads back to its search or its zoom
 
 // `how` is as in `go`, or "history" for Back and reload, or "refresh" for new data under the same address.
 async function show(how) {
@@ -46,7 +53,8 @@ async function viewOf(route) {
     run = answer.isSame ? known : answer;
     if (!run.head) return { title: run.name, isPending: true, body: [waiting(`Reading ${run.name}…`)] };
     const isSection = run.sections.some((section) => section.view === route.view);
-    if (run.isReading && !isSection && route.view && !Object.hasOwn(RUN_VIEWS, route.view)) return { run, body: [waiting("Reading the run…")] };
+    if (run.isReading && !isSection && route.view && !Object.hasOwn(RUN_VIEWS, route.view))
+      return { run, body: [waiting("Reading the run…")] };
     const hasView = Object.hasOwn(RUN_VIEWS, route.view) && (run.hasRollouts || route.view === "learning");
     const view = isSection ? sectionView : hasView ? RUN_VIEWS[route.view] : overviewView;
     return { ...(await view(route, run)), run };
@@ -59,21 +67,27 @@ function draw(view, route, how) {
   const isElsewhere = shown.place !== `${route.view} ${route.params.run}`;
   const hadFocus = document.activeElement;
   shown = { ...view, place: `${route.view} ${route.params.run}` };
-  if (view.address) history.replaceState(history.state, "", view.address);
-  document.title = [view.title ?? view.run?.title, view.run?.name, source.isServer && "grpo-guard"].filter(Boolean).join(" · ");
+  if (view.address && view.address !== location.hash) history.replaceState(history.state, "", view.address);
+  document.title = [view.title ?? view.run?.title, view.run?.name, source.isServer && "grpo-guard"]
+    .filter(Boolean)
+    .join(" · ");
   const main = el("main", { "data-key": shown.place, tabindex: -1 }, view.body);
   isDrawing = true;
-  patch(root, [topBar(view), view.run && runBar(view.run, route), main].filter(Boolean), how === "history" || how === "link");
+  patch(
+    root,
+    [topBar(view), view.run && runBar(view.run, route), main].filter(Boolean),
+    how === "history" || how === "link",
+  );
   isDrawing = false;
   drawCharts();
   if (!how) return;
   for (const box of root.querySelectorAll("input.step")) {
-    if (how !== "adjust" || box.id === "step") Object.assign(box, { value: box.getAttribute("value") }).setCustomValidity("");
+    if (how !== "adjust" || box.id === "step")
+      Object.assign(box, { value: box.getAttribute("value") }).setCustomValidity("");
   }
   revealWithinBoxes();
   if (how === "history" && history.state?.scroll != null) restorePlace();
-  else if (how === "link" || how === "history") arrive(how);
-  else if (!hadFocus?.isConnected || isElsewhere) arrive(how);
+  else if (how === "link" || how === "history" || !hadFocus?.isConnected || isElsewhere) arrive(how);
 }
 
 // After a link, the reader's eye and the keyboard both go to what it led to.
@@ -82,7 +96,6 @@ function arrive(how) {
   const curves = currentRoute().params.at === "curves" && document.getElementById("curves");
   if (how !== "adjust") scrollTo(0, 0);
   const heading = root.querySelector("main h1");
-  heading?.setAttribute("tabindex", -1);
   if (meant) focusItem(meant);
   else if (curves) {
     curves.scrollIntoView();
@@ -97,7 +110,8 @@ function revealWithinBoxes() {
     if (!wanted && box.matches(".prompt-text") && box.querySelector(".turn")) box.scrollTop = box.scrollHeight;
     if (!wanted) continue;
     const [outer, inner] = [box, wanted].map((node) => node.getBoundingClientRect());
-    if (inner.top < outer.top || inner.bottom > outer.bottom) box.scrollTop += inner.top - outer.top - box.clientHeight / 3;
+    if (inner.top < outer.top || inner.bottom > outer.bottom)
+      box.scrollTop += inner.top - outer.top - box.clientHeight / 3;
     if (inner.left < outer.left || inner.right > outer.right) box.scrollLeft += inner.left - outer.left - 24;
   }
 }
@@ -107,10 +121,28 @@ function topBar(view) {
   const crumbs = view.crumb ?? (view.run ? [all, el("span", { title: view.run.name }, view.run.name)] : [all]);
   return el(
     "header.top",
-    el("a.brand", { href: "#/", "aria-label": "grpo-guard" }, el("svg", { viewBox: "0 0 20 20", "aria-hidden": "true" }, el("path", { d: "M10 1.5l7 2.5v5.5c0 4.2-2.8 7.4-7 9-4.2-1.6-7-4.8-7-9V4z" }), el("path.curve", { d: "M6 12l2.5-3 2 1.5L14 6.5" })), el("span", "grpo-guard")),
+    el(
+      "a.brand",
+      { href: "#/", "aria-label": "grpo-guard" },
+      el(
+        "svg",
+        { viewBox: "0 0 20 20", "aria-hidden": "true" },
+        el("path", { d: "M10 1.5l7 2.5v5.5c0 4.2-2.8 7.4-7 9-4.2-1.6-7-4.8-7-9V4z" }),
+        el("path.curve", { d: "M6 12l2.5-3 2 1.5L14 6.5" }),
+      ),
+      el("span", "grpo-guard"),
+    ),
     el("nav.crumbs", { "aria-label": "Where you are" }, crumbs),
-    el("button.bare.keys-hint", { id: "keys", type: "button", onclick: () => document.getElementById("help").showModal() }, "Keys"),
-    el("button.bare", { id: "theme", type: "button", "aria-label": "Switch between light and dark", onclick: switchTheme }, "◐"),
+    el(
+      "button.bare.keys-hint",
+      { id: "keys", type: "button", onclick: () => document.getElementById("help").showModal() },
+      "Keys",
+    ),
+    el(
+      "button.bare",
+      { id: "theme", type: "button", "aria-label": "Switch between light and dark", onclick: switchTheme },
+      "◐",
+    ),
   );
 }
 
@@ -121,19 +153,14 @@ function runBar(run, route) {
   tabs.push(...run.sections.map((section) => [section.view, section.title]));
   const wanted = route.view === "prompt" ? "group" : route.view;
   const current = tabs.some(([view]) => view === wanted) ? wanted : "run";
-  const tab = ([view, title]) => el("a", { href: linkTo(view), "aria-current": view === current && "page" }, title);
-  return el("div.run-bar", el("nav.tabs", { "aria-label": "Views of this run" }, tabs.map(tab)), el("div.run-state", current !== "run" && verdictBadge(run.verdict), progressOf(run)));
-}
-
-function switchTheme() {
-  const page = document.documentElement;
-  page.dataset.theme = getComputedStyle(page).colorScheme === "dark" ? "light" : "dark";
-  try {
-    localStorage.setItem("grpo-guard theme", page.dataset.theme);
-  } catch {
-    // Without storage, it holds until the next reload.
-  }
-  drawCharts(true);
+  if (route.view === current) lastAddresses.set(`${current} ${run.id}`, location.hash);
+  const hrefOf = (view) => (view !== current && lastAddresses.get(`${view} ${run.id}`)) || linkTo(view);
+  const tab = ([view, title]) => el("a", { href: hrefOf(view), "aria-current": view === current && "page" }, title);
+  return el(
+    "div.run-bar",
+    el("nav.tabs", { "aria-label": "Views of this run" }, tabs.map(tab)),
+    el("div.run-state", current !== "run" && verdictBadge(run.verdict), progressOf(run)),
+  );
 }
 
 function onClick(event) {
@@ -144,19 +171,14 @@ function onClick(event) {
 }
 
 function start() {
-  try {
-    const theme = localStorage.getItem("grpo-guard theme");
-    if (theme) document.documentElement.dataset.theme = theme;
-  } catch {
-    // Without storage, the system's choice holds.
-  }
+  applyTheme();
   history.scrollRestoration = "manual";
   root.replaceChildren();
   document.body.append(keyHelp(), el("div", { id: "lost", role: "alert" }), el("div", { id: "toast", role: "status" }));
   document.addEventListener("click", onClick);
   document.addEventListener("keydown", onKey);
   document.addEventListener("visibilitychange", () => source.isServer && poll());
-  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => drawCharts(true));
+  systemIsDark.addEventListener("change", applyTheme);
   addEventListener("popstate", () => show("history"));
   let resting = null;
   addEventListener("scroll", () => {

@@ -1,16 +1,21 @@
 // One chart, drawn by uPlot. Charts with the same `group` share their cursor.
 //
 // A spec has `key`, `title`, `series`, `range` and `scale`, and may have `smooth`, `marks`, `labelsMarks`, `broken`,
-// `target`, `note`, `unit` (what the x axis counts), `height`, `onPick(step)` and `onZoom(range or null)`.
+// `target`, `note`, `unit` (what the x axis counts), `height`, `onPick(step)` and `onZoom(range or null)`. `meansOnly`
+// hides the faint lines, and `namesLines`, `hidesNames` and `hidesLegend` say how much of a legend there is.
 const DRAG_PIXELS = 6; // a press that moves less is a click
 const STEP_TICKS = Array.from({ length: 15 }, (_, power) => [1, 2, 5].map((digit) => digit * 10 ** power)).flat();
+const SERIES_COLOURS = 10;
 const liveCharts = new Set();
 
 const themeColour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-const seriesColour = (index) => `series-${index % 10}`;
+const seriesColour = (index) => `series-${index % SERIES_COLOURS}`;
 
 function chart(spec) {
-  const node = el(`figure.chart${spec.wide ? ".wide" : ""}`, { "data-key": `${spec.group}:${spec.key}`, "data-chart": spec.key });
+  const node = el(`figure.chart${spec.wide ? ".wide" : ""}`, {
+    "data-key": `${spec.group}:${spec.key}`,
+    "data-chart": spec.key,
+  });
   node.chartSpec = spec;
   return node;
 }
@@ -38,7 +43,8 @@ class Chart {
     this.area.append(this.tip);
     node.append(this.caption, this.area, this.legend, this.note);
     this.resizing = new ResizeObserver(() => {
-      if (this.plot && this.plot.width !== this.area.clientWidth) this.plot.setSize({ width: this.area.clientWidth, height: this.plot.height });
+      if (this.plot && this.plot.width !== this.area.clientWidth)
+        this.plot.setSize({ width: this.area.clientWidth, height: this.plot.height });
     });
     this.resizing.observe(this.area);
     liveCharts.add(this);
@@ -63,7 +69,11 @@ class Chart {
       const means = spec.smooth && !isSparse && points.values.length >= MANY_POINTS ? smoothed(points.values) : null;
       return { ...points, label: series.label, colour: series.colour ?? seriesColour(index), isSparse, means };
     });
-    const columns = this.lines.flatMap((line) => [line.values, line.lows ?? [], line.highs ?? []]);
+    const inView = (line) => (column) =>
+      (column ?? []).filter((_, index) => line.steps[index] >= from && line.steps[index] <= to);
+    const columns = this.lines.flatMap((line) =>
+      [line.values, line.lows, line.highs].map(line.steps.length <= 2 ? (all) => all ?? [] : inView(line)),
+    );
     this.scale = scaleFor(spec.scale, [...columns, (spec.target ?? []).map(([, value]) => value)]);
     this.draw(isForced);
     this.describe();
@@ -71,8 +81,12 @@ class Chart {
 
   // For each line: its band's two edges, its values, and their moving mean.
   draw(isForced) {
-    const placed = (column, line) => line.steps.map((_, index) => (column?.[index] == null ? null : this.scale.place(column[index])));
-    const tables = this.lines.map((line) => [line.steps, ...[line.highs, line.lows, line.values, line.means].map((column) => placed(column, line))]);
+    const placed = (column, line) =>
+      line.steps.map((_, index) => (column?.[index] == null ? null : this.scale.place(column[index])));
+    const tables = this.lines.map((line) => [
+      line.steps,
+      ...[line.highs, line.lows, line.values, line.means].map((column) => placed(column, line)),
+    ]);
     const data = tables.length ? uPlot.join(tables) : [[]];
     const shape = JSON.stringify(this.lines.map((line) => [line.colour, line.isSparse, !!line.means, !!line.lows]));
     if (shape === this.shape && !isForced) return this.plot.setData(data);
@@ -87,12 +101,28 @@ class Chart {
     const hidden = { stroke: "transparent", points: { show: false } };
     const series = this.lines.flatMap((line) => {
       const colour = themeColour(line.colour);
-      const points = { show: true, size: line.isSparse ? 5 : 3, width: 0, fill: colour, filter: line.isSparse ? null : lonePoints };
-      const values = { stroke: line.means ? `${colour}${this.spec.meansOnly ? "00" : "40"}` : colour, width: line.means ? 1 : 1.4, points };
+      const points = {
+        show: true,
+        size: line.isSparse ? 5 : 3,
+        width: 0,
+        fill: colour,
+        filter: line.isSparse ? null : lonePoints,
+      };
+      const values = {
+        stroke: line.means ? `${colour}${this.spec.meansOnly ? "00" : "40"}` : colour,
+        width: line.means ? 1 : 1.4,
+        points,
+      };
       return [hidden, hidden, values, { stroke: colour, width: 1.8, points: { show: false } }];
     });
-    const bands = this.lines.flatMap((line, index) => (line.lows ? [{ series: [4 * index + 1, 4 * index + 2], fill: `${themeColour(line.colour)}26` }] : []));
-    const axis = { stroke: themeColour("quiet"), font: `11px ${getComputedStyle(document.body).fontFamily}`, ticks: { show: false } };
+    const bands = this.lines.flatMap((line, index) =>
+      line.lows ? [{ series: [4 * index + 1, 4 * index + 2], fill: `${themeColour(line.colour)}26` }] : [],
+    );
+    const axis = {
+      stroke: themeColour("quiet"),
+      font: `11px ${getComputedStyle(document.body).fontFamily}`,
+      ticks: { show: false },
+    };
     return {
       width: this.area.clientWidth,
       height: this.spec.height ?? 160,
@@ -103,13 +133,20 @@ class Chart {
       legend: { show: false },
       scales: { x: { time: false, range: () => this.range }, y: { range: () => this.scale.range } },
       axes: [
-        { ...axis, size: 24, space: 80, incrs: STEP_TICKS, grid: { show: false }, values: (_, ticks) => ticks.map((tick) => (tick < 0 ? "" : whole(tick))) },
+        {
+          ...axis,
+          size: 24,
+          space: 80,
+          incrs: STEP_TICKS,
+          grid: { show: false },
+          values: (_, ticks) => ticks.map((tick) => (tick < 0 ? "" : whole(tick))),
+        },
         {
           ...axis,
           size: 58,
           space: 24,
           grid: { stroke: themeColour("line"), width: 1 },
-          splits: (plot, _, low, high, increment) => this.scale.ticks ?? evenTicks(low, high, increment),
+          splits: (_plot, _axis, low, high, increment) => this.scale.ticks ?? evenTicks(low, high, increment),
           values: (_, ticks) => ticks.map(this.scale.label),
         },
       ],
@@ -135,7 +172,8 @@ class Chart {
       over.setPointerCapture(event.pointerId);
     };
     over.onpointermove = (event) => {
-      if (pressedAt != null && this.spec.onZoom) select(Math.min(pressedAt, offset(event)), Math.abs(offset(event) - pressedAt));
+      if (pressedAt != null && this.spec.onZoom)
+        select(Math.min(pressedAt, offset(event)), Math.abs(offset(event) - pressedAt));
     };
     over.onpointercancel = () => {
       pressedAt = null;
@@ -154,7 +192,9 @@ class Chart {
 
   nearestStep(step) {
     const steps = this.lines.map((line) => line.steps[nearestIndex(line.steps, step)]).filter(isNumber);
-    return Math.round(steps.length ? steps.sort((one, other) => Math.abs(one - step) - Math.abs(other - step))[0] : step);
+    return Math.round(
+      steps.length ? steps.sort((one, other) => Math.abs(one - step) - Math.abs(other - step))[0] : step,
+    );
   }
 
   onKey(event) {
@@ -181,10 +221,14 @@ class Chart {
     this.cursorStep = left >= 0 ? this.nearestStep(plot.posToVal(left, "x")) : null;
     this.describe();
     const reach = (4 * (this.range[1] - this.range[0])) / plot.over.clientWidth;
-    const near = (this.spec.marks ?? []).filter((mark) => Math.abs(Math.max(mark.step, this.range[0]) - this.cursorStep) <= reach);
+    const near = (this.spec.marks ?? []).filter(
+      (mark) => Math.abs(Math.max(mark.step, this.range[0]) - this.cursorStep) <= reach,
+    );
     this.tip.hidden = left < 0 || !(this.area.matches(":hover") || this.area === document.activeElement);
     if (this.tip.hidden) return;
-    const marks = near.slice(0, 4).map((mark) => el(`div.mark-text.${mark.kind}`, `${mark.label}, step ${whole(mark.step)}`));
+    const marks = near
+      .slice(0, 4)
+      .map((mark) => el(`div.mark-text.${mark.kind}`, `${mark.label}, step ${whole(mark.step)}`));
     patch(this.tip, [el("b", `${this.spec.unit ?? "step"} ${whole(this.cursorStep)}`), ...marks]);
     const isOnTheRight = left > plot.over.clientWidth / 2;
     this.tip.style.left = `${left + plot.over.offsetLeft + (isOnTheRight ? -8 - this.tip.offsetWidth : 8)}px`;
@@ -202,9 +246,19 @@ class Chart {
     };
     const isAlone = this.lines.length === 1 && !this.spec.namesLines;
     const scaleNote = this.scale.isLog && el("span.quiet", "log scale");
-    patch(this.caption, [el("h3", this.spec.title), scaleNote, isAlone && el("span.value", valueOf(this.lines[0]))].filter(Boolean));
-    const entry = (line) => el("span", { title: line.label }, el("i.swatch", { style: `background: var(--${line.colour})` }), !this.spec.hidesNames && el("span.name", line.label), el("b", valueOf(line)));
-    patch(this.legend, isAlone ? [] : this.lines.map(entry));
+    patch(
+      this.caption,
+      [el("h3", this.spec.title), scaleNote, isAlone && el("span.value", valueOf(this.lines[0]))].filter(Boolean),
+    );
+    const entry = (line) =>
+      el(
+        "span",
+        { title: line.label },
+        el("i.swatch", { style: `background: var(--${line.colour})` }),
+        !this.spec.hidesNames && el("span.name", line.label),
+        el("b", valueOf(line)),
+      );
+    patch(this.legend, isAlone || this.spec.hidesLegend ? [] : this.lines.map(entry));
     this.note.textContent = this.spec.note ?? "";
     const keys = this.spec.onPick ? " Arrow keys move, Enter opens the step, plus and minus zoom." : "";
     this.area.setAttribute("aria-label", `Chart of ${this.spec.title}.${keys}`);
@@ -231,5 +285,7 @@ function evenTicks(low, high, increment) {
 function lonePoints(plot, seriesIndex) {
   const known = [];
   plot.data[seriesIndex].forEach((value, index) => value !== undefined && known.push([index, value]));
-  return known.filter(([, value], at) => value != null && known[at - 1]?.[1] == null && known[at + 1]?.[1] == null).map(([index]) => index);
+  return known
+    .filter(([, value], at) => value != null && known[at - 1]?.[1] == null && known[at + 1]?.[1] == null)
+    .map(([index]) => index);
 }

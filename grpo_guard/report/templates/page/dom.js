@@ -9,7 +9,8 @@ function el(spec, ...children) {
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   node.handlers = {};
   for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) node[name] = node.handlers[name] = (event) => void value(event); // false would cancel it
+    if (name.startsWith("on"))
+      node[name] = node.handlers[name] = (event) => void value(event); // false would cancel it
     else if (value === true) node.setAttribute(name, "");
     else if (value != null && value !== false) node.setAttribute(name, value);
   }
@@ -65,6 +66,8 @@ function patchNode(old, node, resetsFields) {
   const value = node.value;
   patch(old, [...node.childNodes], resetsFields);
   if (old.type === "checkbox") old.checked = node.checked;
-  else if (old.matches("select")) old.value = value;
-  else if (old.matches("input") && (resetsFields || (valueChanged && old !== document.activeElement))) old.value = value;
+  else if (old.matches("select") && old.value !== value && (resetsFields || old !== document.activeElement))
+    old.value = value;
+  else if (old.matches("input") && (resetsFields || (valueChanged && old !== document.activeElement)))
+    old.value = value;
 }

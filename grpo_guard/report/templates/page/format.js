@@ -27,7 +27,11 @@ function percent(share) {
 }
 
 function ago(seconds) {
-  const units = [["day", 86400], ["hour", 3600], ["minute", 60]];
+  const units = [
+    ["day", 86400],
+    ["hour", 3600],
+    ["minute", 60],
+  ];
   const [unit, size] = units.find(([, size]) => seconds >= size) ?? [];
   return unit ? `${countOf(Math.floor(seconds / size), unit)} ago` : "just now";
 }

@@ -15,7 +15,13 @@ const KEY_HELP = [
 
 function keyHelp() {
   const rows = KEY_HELP.map(([keys, meaning]) => el("tr", el("td.nowrap", el("kbd", keys)), el("td", meaning)));
-  return el("dialog", { id: "help", "aria-label": "Keys" }, el("h2", "Keys"), el("table", rows), el("form", { method: "dialog" }, el("button", "Close")));
+  return el(
+    "dialog",
+    { id: "help", "aria-label": "Keys" },
+    el("h2", "Keys"),
+    el("table", rows),
+    el("form", { method: "dialog" }, el("button", "Close")),
+  );
 }
 
 function focusItem(item) {
@@ -24,7 +30,13 @@ function focusItem(item) {
 }
 
 function onKey(event) {
-  if (event.ctrlKey || event.metaKey || (event.altKey && !"[]".includes(event.key)) || document.getElementById("help").open) return;
+  if (
+    event.ctrlKey ||
+    event.metaKey ||
+    (event.altKey && !"[]".includes(event.key)) ||
+    document.getElementById("help").open
+  )
+    return;
   if (event.target.matches("input:not([type=checkbox]), select")) {
     if (event.key === "Escape") {
       event.preventDefault();
@@ -43,7 +55,8 @@ function onKey(event) {
     if (button && !event.repeat) button.click();
     else if (!button) toast(shown.run.whyNoLabels ?? "Choose a rollout first, with j or a click.", "warning");
   } else if (key === "x") item?.querySelector("input[type=checkbox]")?.click();
-  else if (key === "/" && document.querySelector("input[type=search]")) document.querySelector("input[type=search]").focus();
+  else if (key === "/" && document.querySelector("input[type=search]"))
+    document.querySelector("input[type=search]").focus();
   else if (key === "?") document.getElementById("help").showModal();
   else if (key === "r" && source.isServer) go("#/");
   else if (/^[1-9]$/.test(key)) document.querySelectorAll(".tabs a")[key - 1]?.click();

@@ -24,7 +24,8 @@ function drawMarks(plot, spec, scale) {
   });
   const alarm = themeColour("critical");
   for (const step of spec.broken ?? []) {
-    if (step >= from && step <= to) rule([xOf(step), box.top + box.height - 7 * ratio], [xOf(step), box.top + box.height], alarm, [], 2);
+    if (step >= from && step <= to)
+      rule([xOf(step), box.top + box.height - 7 * ratio], [xOf(step), box.top + box.height], alarm, [], 2);
   }
 
   // What was found before the first step stands at the first.
@@ -37,7 +38,12 @@ function drawMarks(plot, spec, scale) {
     rule([xOf(mark.step), box.top], [xOf(mark.step), box.top + height], colours[mark.kind], MARK_DASHES[mark.kind]);
   }
   context.globalAlpha = 1;
-  if (spec.labelsMarks) drawLabels(context, box, marks.map((mark) => ({ text: mark.label, x: xOf(mark.step), colour: colours[mark.kind] })));
+  if (spec.labelsMarks)
+    drawLabels(
+      context,
+      box,
+      marks.map((mark) => ({ text: mark.label, x: xOf(mark.step), colour: colours[mark.kind] })),
+    );
   context.restore();
 }
 
@@ -47,7 +53,11 @@ function drawLabels(context, box, labels) {
   const lanes = Array.from({ length: LABEL_LANES }, () => []);
   const written = new Set();
   const paper = themeColour("card");
-  Object.assign(context, { font: `${11 * ratio}px ${getComputedStyle(document.body).fontFamily}`, textAlign: "left", textBaseline: "top" });
+  Object.assign(context, {
+    font: `${11 * ratio}px ${getComputedStyle(document.body).fontFamily}`,
+    textAlign: "left",
+    textBaseline: "top",
+  });
   for (const { text, x, colour } of labels) {
     const width = context.measureText(text).width + 8 * ratio;
     const left = x + width > box.left + box.width ? x - width - ratio : x + ratio;

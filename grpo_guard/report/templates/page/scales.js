@@ -6,11 +6,19 @@ const LOG_RATIO = 50; // a heavy-tailed metric gets a log axis once its values a
 
 // The part of a series that is in view. A long stretch without values is a gap, and no straight line.
 function pointsIn(series, [from, to]) {
-  const all = series.steps.by ? series.values.map((_, index) => series.steps.from + index * series.steps.by) : series.steps;
-  const first = Math.max(all.findLastIndex((step) => step <= from), 0);
+  const all = series.steps.by
+    ? series.values.map((_, index) => series.steps.from + index * series.steps.by)
+    : series.steps;
+  const first = Math.max(
+    all.findLastIndex((step) => step <= from),
+    0,
+  );
   const past = all.findIndex((step) => step >= to);
   const end = past < 0 ? all.length : past + 1;
-  const spacings = all.slice(1, 400).map((step, index) => step - all[index]).sort((one, other) => one - other);
+  const spacings = all
+    .slice(1, 400)
+    .map((step, index) => step - all[index])
+    .sort((one, other) => one - other);
   const longest = 10 * (spacings[spacings.length >> 1] ?? Infinity);
   const points = { steps: [], values: [], lows: series.lows && [], highs: series.highs && [] };
   const add = (step, index) => {
@@ -83,5 +91,7 @@ function tickText(tick) {
   const size = Math.abs(tick);
   if (size < NEGLIGIBLE / 10) return "0";
   const rounded = +tick.toPrecision(7);
-  return size >= 1e6 || size < 1e-4 ? rounded.toExponential().replace("+", "") : rounded.toLocaleString("en-US", { maximumFractionDigits: 9 });
+  return size >= 1e6 || size < 1e-4
+    ? rounded.toExponential().replace("+", "")
+    : rounded.toLocaleString("en-US", { maximumFractionDigits: 9 });
 }

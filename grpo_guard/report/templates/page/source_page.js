@@ -2,7 +2,10 @@
 
 function pageSource(data) {
   const html = (id) => document.getElementById(id)?.innerHTML ?? "";
-  const sections = data.run.sections.map((section, position) => ({ ...data.sections[position], html: html(`section-${position}`) }));
+  const sections = data.run.sections.map((_, position) => ({
+    ...data.sections[position],
+    html: html(`section-${position}`),
+  }));
   const run = { ...data.run, head: html("head"), details: html("details") };
   const groups = data.groups;
   const textOf = (parts) => (parts ?? []).map((part) => part.text).join("");
@@ -12,7 +15,8 @@ function pageSource(data) {
     return match ? new RegExp(`(${match.replace(/[.*+?^${}()|[\]\\]/g, "\\$&")})`, matchCase ? "" : "i") : null;
   }
 
-  const marked = (parts, pattern) => parts && parts.map((part) => ({ ...part, text: pattern ? part.text.split(pattern) : part.text }));
+  const marked = (parts, pattern) =>
+    parts && parts.map((part) => ({ ...part, text: pattern ? part.text.split(pattern) : part.text }));
 
   function excerpt(parts, pattern) {
     if (!parts) return null;
@@ -49,7 +53,8 @@ function pageSource(data) {
   }
 
   function sortKey(order, group, rollout, position) {
-    const [field, sign] = { high: ["reward", -1], low: ["reward", 1], advantage: ["advantage", -1], long: ["length", -1] }[order] ?? [];
+    const [field, sign] =
+      { high: ["reward", -1], low: ["reward", 1], advantage: ["advantage", -1], long: ["length", -1] }[order] ?? [];
     const first = field ? (isNumber(rollout[field]) ? sign * rollout[field] : 1e300) : 0;
     const time = order === "old" ? 1 : -1;
     return [first, time * group.step, time * (group.split === "eval"), time * group.round, group.position, position];
@@ -88,18 +93,32 @@ function pageSource(data) {
     const ofSplit = groups.filter((group) => group.split === query.split);
     const steps = [...new Set(ofSplit.map((group) => group.step))];
     const wanted = ofSplit.find((group) => group.round === query.round)?.step ?? query.step ?? Infinity;
-    const position = Math.max(steps.findLastIndex((known) => known <= wanted), 0);
+    const position = Math.max(
+      steps.findLastIndex((known) => known <= wanted),
+      0,
+    );
     return {
-      ...{ step: steps[position], earlier: steps[position - 1], later: steps[position + 1], first: steps[0], last: steps.at(-1) },
+      ...{
+        step: steps[position],
+        earlier: steps[position - 1],
+        later: steps[position + 1],
+        first: steps[0],
+        last: steps.at(-1),
+      },
       groups: ofSplit.filter((group) => group.step === steps[position]).map(outline),
     };
   }
 
   async function group(query) {
-    const found = groups.find((each) => each.split === query.split && each.round === query.round && each.position === query.group);
+    const found = groups.find(
+      (each) => each.split === query.split && each.round === query.round && each.position === query.group,
+    );
     const pattern = finder(query);
     const inPrompts = query.within === "prompt";
-    const rollouts = found.rollouts.map((rollout) => ({ ...rollout, completion: marked(rollout.completion, inPrompts ? null : pattern) }));
+    const rollouts = found.rollouts.map((rollout) => ({
+      ...rollout,
+      completion: marked(rollout.completion, inPrompts ? null : pattern),
+    }));
     return { ...found, prompt: marked(found.prompt, inPrompts ? pattern : null), rollouts };
   }
 

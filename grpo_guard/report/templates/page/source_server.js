@@ -16,7 +16,19 @@ function serverSource() {
   }
 
   const asking = (name) => (params) => request(`api/${address(name, params).slice(2)}`);
-  const names = ["runs", "settings", "run", "charts", "section", "study", "pattern", "search", "step", "group", "prompt"];
+  const names = [
+    "runs",
+    "settings",
+    "run",
+    "charts",
+    "section",
+    "study",
+    "pattern",
+    "search",
+    "step",
+    "group",
+    "prompt",
+  ];
   return {
     isServer: true,
     ...Object.fromEntries(names.map((name) => [name, asking(name)])),

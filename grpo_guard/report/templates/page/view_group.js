@@ -1,14 +1,23 @@
-// One group side by side, among the others of its step. And one prompt through the run.
+// One group side by side, among the others of its step.
 const PART_TITLES = { reasoning: "reasoning", call: "tool call", result: "tool result" };
 
 async function groupView({ params }, run) {
   const split = params.split === "eval" ? "eval" : "train";
   const [asked, round] = [wholeParam("step"), wholeParam("round")];
-  const at = await cached("step", { run: run.id, split, step: asked, round: asked == null ? round : null }, run.version);
-  if (!at.groups.length) return { title: "Groups", body: [emptyState("No groups yet", "They appear with the first round of rollouts.")] };
+  const at = await cached(
+    "step",
+    { run: run.id, split, step: asked, round: asked == null ? round : null },
+    run.version,
+  );
+  if (!at.groups.length)
+    return { title: "Groups", body: [emptyState("No groups yet", "They appear with the first round of rollouts.")] };
   const outline = chosenGroup(at.groups, params);
   const search = textQuery(params);
-  const group = await cached("group", { run: run.id, split, round: outline.round, group: outline.position, ...search }, run.version);
+  const group = await cached(
+    "group",
+    { run: run.id, split, round: outline.round, group: outline.position, ...search },
+    run.version,
+  );
   const linkOf = (each) => groupLink(each, { group: each.position, wide: params.wide, ...search });
   const stepLink = (step) => step != null && groupLink({ split, step }, { wide: params.wide, ...search });
   const position = at.groups.indexOf(outline);
@@ -20,28 +29,94 @@ async function groupView({ params }, run) {
   const tools = el(
     "div.tools",
     el("h1", { tabindex: -1 }, `${split === "eval" ? "Evaluation at step" : "Step"} ${whole(at.step)}`),
-    el("span.quiet.grow", `group ${position + 1} of ${at.groups.length} `, at.groups.length === 1 && groupBadges(outline)),
+    el(
+      "span.quiet.grow",
+      `group ${position + 1} of ${at.groups.length} `,
+      at.groups.length === 1 && groupBadges(outline),
+    ),
     el(
       "span.range",
-      el("a.button", { id: "earlier", href: stepLink(at.earlier), "aria-label": "Earlier step", title: "Earlier step: [", "data-stay": true }, "←"),
-      el("input.step", { id: "step", type: "number", min: at.first, max: at.last, "aria-label": "Step", value: at.step, onchange: goToStep }),
-      el("a.button", { id: "later", href: stepLink(at.later), "aria-label": "Later step", title: "Later step: ]", "data-stay": true }, "→"),
+      el(
+        "a.button",
+        {
+          id: "earlier",
+          href: stepLink(at.earlier),
+          "aria-label": "Earlier step",
+          title: "Earlier step: [",
+          "data-stay": true,
+        },
+        "←",
+      ),
+      el("input.step", {
+        id: "step",
+        type: "number",
+        min: at.first,
+        max: at.last,
+        "aria-label": "Step",
+        value: at.step,
+        onchange: goToStep,
+      }),
+      el(
+        "a.button",
+        {
+          id: "later",
+          href: stepLink(at.later),
+          "aria-label": "Later step",
+          title: "Later step: ]",
+          "data-stay": true,
+        },
+        "→",
+      ),
     ),
   );
   const moved = params.asked ?? (asked != null && asked !== at.step ? asked : null);
   const isMissing = params.rollout && !outline.ids.includes(params.rollout);
   const notes = [
-    moved != null && notice(`Step ${whole(+moved)} has no rollouts of its own here, so these are step ${whole(at.step)}'s. ${run.pageNote ?? ""}`),
-    isMissing && notice(`The rollout that the link names is not here. ${run.pageNote ?? "A resume may have set it aside."}`),
+    moved != null &&
+      notice(
+        `Step ${whole(+moved)} has no rollouts of its own here, so these are step ${whole(at.step)}'s. ${run.pageNote ?? ""}`,
+      ),
+    isMissing &&
+      notice(`The rollout that the link names is not here. ${run.pageNote ?? "A resume may have set it aside."}`),
   ];
   const scale = rewardRange(at.groups);
-  const choices = el("nav.group-list", { "aria-label": "The groups of this step" }, at.groups.map((each, index) => groupChoice(each, index, each === outline, linkOf(each), scale)));
+  const choices = el(
+    "nav.group-list",
+    { "aria-label": "The groups of this step" },
+    at.groups.map((each, index) => groupChoice(each, index, each === outline, linkOf(each), scale)),
+  );
   return {
     title: `Step ${whole(at.step)}, group ${position + 1}`,
     // The address then names this very group, whatever comes later.
-    address: linkWith({ step: at.step, round: outline.round, group: outline.position, asked: moved, holding: null, promptId: null, column: null, value: null }),
-    keys: { p: at.groups[position - 1] && linkOf(at.groups[position - 1]), n: at.groups[position + 1] && linkOf(at.groups[position + 1]), "[": stepLink(at.earlier), "]": stepLink(at.later) },
-    body: [tools, notes, el("div.group-layout", at.groups.length > 1 && choices, el("div.group", { id: "group", "data-key": `${split} ${group.round} ${group.position}` }, groupBody(group, run, params)))],
+    address: linkWith({
+      step: at.step,
+      round: outline.round,
+      group: outline.position,
+      asked: moved,
+      holding: null,
+      promptId: null,
+      column: null,
+      value: null,
+    }),
+    keys: {
+      p: at.groups[position - 1] && linkOf(at.groups[position - 1]),
+      n: at.groups[position + 1] && linkOf(at.groups[position + 1]),
+      "[": stepLink(at.earlier),
+      "]": stepLink(at.later),
+    },
+    body: [
+      tools,
+      notes,
+      el(
+        "div.group-layout",
+        at.groups.length > 1 && choices,
+        el(
+          "div.group",
+          { id: "group", "data-key": `${split} ${group.round} ${group.position}` },
+          groupBody(group, run, params),
+        ),
+      ),
+    ],
   };
 }
 
@@ -74,8 +149,18 @@ function groupBadges(outline) {
 function groupChoice(outline, index, isCurrent, href, scale) {
   return el(
     "a.group-choice",
-    { href, "aria-current": isCurrent && "true", "data-stay": true, "data-key": `${outline.round} ${outline.position}` },
-    el("span.choice-top", el("b", index + 1), rewardDots(outline.rewards, scale), el("span", number(meanOf(outline.rewards.filter(isNumber))))),
+    {
+      href,
+      "aria-current": isCurrent && "true",
+      "data-stay": true,
+      "data-key": `${outline.round} ${outline.position}`,
+    },
+    el(
+      "span.choice-top",
+      el("b", index + 1),
+      rewardDots(outline.rewards, scale),
+      el("span", number(meanOf(outline.rewards.filter(isNumber)))),
+    ),
     outline.prompt && el("small", outline.prompt),
     el("span.choice-badges", groupBadges(outline)),
   );
@@ -83,22 +168,48 @@ function groupChoice(outline, index, isCurrent, href, scale) {
 
 function groupBody(group, run, params) {
   const scoreOf = (rollout) => (isNumber(rollout.reward) ? rollout.reward : rollout.reward ? Infinity : -Infinity);
-  const ranked = group.rollouts.map((rollout, position) => ({ rollout, position })).sort((one, other) => scoreOf(other.rollout) - scoreOf(one.rollout) || 0);
+  const ranked = group.rollouts
+    .map((rollout, position) => ({ rollout, position }))
+    .sort((one, other) => scoreOf(other.rollout) - scoreOf(one.rollout) || 0);
   // A dump may hold no advantages. The reward above the group's mean is then what they would be, before any scaling.
   const hasAdvantages = group.rollouts.some(({ advantage }) => advantage != null);
   const mean = meanOf(group.rollouts.map(({ reward }) => reward).filter(isNumber));
-  const leadOf = (rollout) => (hasAdvantages ? rollout.advantage : isNumber(rollout.reward) ? +(rollout.reward - mean).toFixed(10) : null);
+  const leadOf = (rollout) =>
+    hasAdvantages ? rollout.advantage : isNumber(rollout.reward) ? +(rollout.reward - mean).toFixed(10) : null;
   const largest = Math.max(...group.rollouts.map(leadOf).filter(isNumber).map(Math.abs));
   const meaning = hasAdvantages ? "its advantage" : "its reward less the group's mean";
   const canLabel = source.isServer && !run.whyNoLabels;
   const isLong = group.rollouts.some(({ completion }) => JSON.stringify(completion).length > 500);
-  const cards = ranked.map(({ rollout, position }) => rolloutCard(rollout, position, group, run, { lead: leadOf(rollout), largest, meaning }, rollout.id === params.rollout));
+  const cards = ranked.map(({ rollout, position }) =>
+    rolloutCard(
+      rollout,
+      position,
+      group,
+      run,
+      { lead: leadOf(rollout), largest, meaning },
+      rollout.id === params.rollout,
+    ),
+  );
   return [
-    promptCard(group, group.promptId && el("a", { id: "follow", href: linkTo("prompt", { prompt: group.promptId }) }, "Follow this prompt through the run →")),
+    promptCard(
+      group,
+      group.promptId &&
+        el(
+          "a",
+          { id: "follow", href: linkTo("prompt", { prompt: group.promptId }) },
+          "Follow this prompt through the run →",
+        ),
+    ),
     el(
       "div.tools",
       el("h2", countOf(group.rollouts.length, "rollout")),
-      el("span.quiet.grow", group.tied ? "All got the same reward, so this group teaches nothing." : `The best first, each with a bar for ${meaning}.`, canLabel && el("span.keys-hint", " j and k choose one; f, h and u label it.")),
+      el(
+        "span.quiet.grow",
+        group.tied
+          ? "All got the same reward, so this group teaches nothing."
+          : `The best first, each with a bar for ${meaning}.`,
+        canLabel && el("span.keys-hint", " j and k choose one; f, h and u label it."),
+      ),
       toggleField("wide", "Full text", "One below the other, at full length"),
     ),
     el(`div.rollouts${params.wide ? ".wide" : isLong ? ".long" : ""}`, cards),
@@ -107,20 +218,46 @@ function groupBody(group, run, params) {
 }
 
 function promptCard(group, link) {
-  const columns = Object.entries(group.columns).map(([name, value]) => el("span.chip", el("span.name", name), el("b", value)));
-  const text = group.prompt ? el("div.text.prompt-text", { tabindex: 0 }, textParts(group.prompt)) : el("p.quiet", "Its text is not here.");
-  return el("section.card.prompt", el("header", el("h2", "Prompt"), link), text, columns.length > 0 && el("div.chips", columns));
+  const columns = Object.entries(group.columns).map(([name, value]) =>
+    el("span.chip", el("span.name", name), el("b", value)),
+  );
+  const text = group.prompt
+    ? el("div.text.prompt-text", { tabindex: 0 }, textParts(group.prompt))
+    : el("p.quiet", "Its text is not here.");
+  return el(
+    "section.card.prompt",
+    el("header", el("h2", "Prompt"), link),
+    text,
+    columns.length > 0 && el("div.chips", columns),
+  );
 }
 
 function rolloutCard(rollout, position, group, run, { lead, largest, meaning }, isMeant) {
-  const noteBox = source.isServer && !run.whyNoLabels && rollout.label && el("input.note", {
-    ...{ type: "text", "aria-label": "A note on the label", placeholder: "Add a note", value: rollout.note ?? "", maxlength: 2000 },
-    onchange: ({ target }) => storeLabel(run, rollout, group.step, rollout.label, target.value),
-  });
+  const noteBox =
+    source.isServer &&
+    !run.whyNoLabels &&
+    rollout.label &&
+    el("input.note", {
+      ...{
+        type: "text",
+        "aria-label": "A note on the label",
+        placeholder: "Add a note",
+        value: rollout.note ?? "",
+        maxlength: 2000,
+      },
+      onchange: ({ target }) => storeLabel(run, rollout, group.step, rollout.label, target.value),
+    });
   const tone = toneOf(lead);
   return el(
     `article.card.rollout${isMeant ? ".meant" : ""}`,
-    { "data-key": `rollout ${position}`, "data-item": true, "data-rollout": rollout.id, "data-meant": isMeant, tabindex: 0, "aria-label": `Rollout ${position + 1}` },
+    {
+      "data-key": `rollout ${position}`,
+      "data-item": true,
+      "data-rollout": rollout.id,
+      "data-meant": isMeant,
+      tabindex: 0,
+      "aria-label": `Rollout ${position + 1}`,
+    },
     el(
       "header",
       el("span.quiet", `#${position + 1}`),
@@ -128,7 +265,10 @@ function rolloutCard(rollout, position, group, run, { lead, largest, meaning }, 
       lead != null && el("span.advantage", { title: meaning }, signedBar(lead, largest), el(`b.${tone}`, signed(lead))),
     ),
     el("div.chips", scoreChips(rollout)),
-    el("div.text.completion", rollout.completion ? textParts(rollout.completion) : el("p.quiet", "Its text is not here.")),
+    el(
+      "div.text.completion",
+      rollout.completion ? textParts(rollout.completion) : el("p.quiet", "Its text is not here."),
+    ),
     rollout.history && el("details.history", el("summary", "Episode history"), el("pre", rollout.history)),
     rollout.reason && el("p.reason", badge("audited", "accent"), rollout.reason),
     el("footer", lengthText(rollout), labelButtons(run, rollout, group.step)),
@@ -139,65 +279,19 @@ function rolloutCard(rollout, position, group, run, { lead, largest, meaning }, 
 // A prompt or a completion: its turns, and within them reasoning, tool calls and their results.
 function textParts(parts) {
   const shown = parts.filter((part) => [part.text].flat().join("").trim() || part.role || part.text.length > 1);
-  if (!shown.length) return el("p.quiet", parts.some((part) => part.text.length && part.text[0]) ? "(only white space)" : "(empty)");
+  if (!shown.length)
+    return el("p.quiet", parts.some((part) => part.text.length && part.text[0]) ? "(only white space)" : "(empty)");
   return shown.map((part) => {
     const pieces = [part.text].flat();
     if (parts.length > 1) {
       pieces[0] = pieces[0].replace(/^\n+/, "");
       pieces[pieces.length - 1] = pieces.at(-1).replace(/\n+$/, "");
     }
-    const title = [part.role, PART_TITLES[part.kind]].filter(Boolean).join(" · ");
-    return el(`div.part.${part.kind}${part.role ? ".turn" : ""}`, title && el("span.part-title", title), el("pre", markedText(pieces)));
+    const title = [part.role !== "tool" && part.role, PART_TITLES[part.kind]].filter(Boolean).join(" · ");
+    return el(
+      `div.part.${part.kind}${part.role ? ".turn" : ""}`,
+      title && el("span.part-title", title),
+      el("pre", markedText(pieces)),
+    );
   });
-}
-
-async function promptView({ params }, run) {
-  const { count, outlines, groups } = await cached("prompt", { run: run.id, prompt: params.prompt ?? "" }, run.version);
-  if (!count) return { title: "Prompt", body: [emptyState("No such prompt", "This run has no group with it.")] };
-  const series = remembered("prompt rewards", [outlines], () => [promptRewards(outlines)]);
-  const onPick = (step) => {
-    const outline = outlines.find((each) => each.step === step) ?? outlines[0];
-    go(groupLink(outline, { group: outline.position }));
-  };
-  const range = [Math.min(run.firstStep, outlines[0].step), run.lastStep];
-  const note = "The mean of its group, within the lowest and the highest.";
-  const curve = chart({ key: "prompt", group: "prompt", title: "Reward on this prompt", series, range, marks: run.marks, note, wide: true, height: 190, onPick });
-  const scale = rewardRange(outlines);
-  const tied = outlines.filter((outline) => outline.tied).length;
-  const body = [
-    el("div.heading", el("h1", { tabindex: -1 }, "One prompt through the run"), el("span.quiet", `${countOf(count, "group")}${outlines.length === count ? `, ${whole(tied)} tied` : ""}`)),
-    promptCard(groups.findLast((group) => group.prompt) ?? groups[0], el("a", { href: linkTo("rollouts", { prompt: params.prompt, order: "old" }) }, "All its rollouts →")),
-    el("div.charts", curve),
-    el("div.tools", el("h2", "Its best and worst answers"), groups.length < count && el("span.quiet.grow", `Of ${groups.length} groups, evenly spread.`)),
-    el("div.timeline", groups.map((group) => promptMoment(group, scale))),
-  ];
-  return { title: "Prompt", body };
-}
-
-function promptRewards(outlines) {
-  const byStep = new Map();
-  for (const { step, rewards } of outlines) byStep.set(step, [...(byStep.get(step) ?? []), ...rewards.filter(isNumber)]);
-  const column = (sumUp) => [...byStep.values()].map((rewards) => (rewards.length ? sumUp(rewards) : null));
-  return { label: "reward", dots: true, steps: [...byStep.keys()], values: column(meanOf), lows: column((all) => Math.min(...all)), highs: column((all) => Math.max(...all)) };
-}
-
-function promptMoment(group, scale) {
-  const scored = group.rollouts.filter((rollout) => isNumber(rollout.reward)).sort((one, other) => other.reward - one.reward);
-  const ends = group.tied || scored.length < 2 ? [["tied at", scored[0] ?? group.rollouts[0]]] : [["best", scored[0]], ["worst", scored.at(-1)]];
-  const answer = ([word, rollout]) => el(
-    "div",
-    el("small", `${group.tied || ends.length > 1 ? word : "reward"} `, el("b", number(rollout.reward))),
-    el("div.text", rollout.completion ? textParts(rollout.completion) : el("p.quiet", "Its text is not here.")),
-  );
-  return el(
-    "article.card.moment",
-    { "data-key": `${group.split} ${group.round} ${group.position}`, "data-item": true },
-    el(
-      "div.moment-step",
-      el("a", { href: groupLink(group, { group: group.position }), "data-open": true }, `Step ${whole(group.step)}`),
-      rewardDots(group.rollouts.map((rollout) => rollout.reward), scale),
-      group.split === "eval" && badge("evaluation", "info"),
-    ),
-    ends.map(answer),
-  );
 }

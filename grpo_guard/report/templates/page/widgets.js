@@ -4,11 +4,17 @@ const JUDGEMENTS = { f: "fine", h: "hack", u: "unsure" };
 
 const badge = (text, tone = "", title = null) => el(`span.badge.${tone}`, { title }, text);
 const notice = (text, tone = "") => el(`p.notice.${tone}`, { role: tone === "critical" ? "alert" : null }, text);
-const emptyState = (title, ...lines) => el("div.empty", el("h2", title), lines.map((line) => el("p", line)));
+const emptyState = (title, ...lines) =>
+  el(
+    "div.empty",
+    el("h2", title),
+    lines.map((line) => el("p", line)),
+  );
 const waiting = (text) => el("p.waiting", { role: "status" }, el("i.spinner"), text);
 const toneOf = (value) => (value < 0 ? "below" : value > 0 ? "above" : "");
 const verdictBadge = (verdict) => el(`span.verdict.${verdict}`, verdict);
-const groupLink = (place, more = {}) => linkTo("group", { split: place.split === "eval" && "eval", step: place.step, round: place.round, ...more });
+const groupLink = (place, more = {}) =>
+  linkTo("group", { split: place.split === "eval" && "eval", step: place.step, round: place.round, ...more });
 
 // Text, or a list in which every second piece is a match.
 function markedText(text) {
@@ -44,12 +50,20 @@ function sparkline(points, [from, to]) {
 function rewardDots(rewards, [low, high]) {
   const xOf = (reward) => (high > low ? 5 + (70 * (reward - low)) / (high - low) : 40);
   const dots = rewards.filter(isNumber).map((reward) => el("circle", { cx: xOf(reward).toFixed(1), cy: 6, r: 3.5 }));
-  return el("svg.dots", { viewBox: "0 0 80 12", "aria-hidden": "true" }, el("line", { x1: 1, x2: 79, y1: 6, y2: 6 }), dots);
+  return el(
+    "svg.dots",
+    { viewBox: "0 0 80 12", "aria-hidden": "true" },
+    el("line", { x1: 1, x2: 79, y1: 6, y2: 6 }),
+    dots,
+  );
 }
 
 function rewardRange(outlines) {
   const rewards = outlines.flatMap((outline) => outline.rewards.filter(isNumber));
-  return [rewards.reduce((low, reward) => Math.min(low, reward), Infinity), rewards.reduce((high, reward) => Math.max(high, reward), -Infinity)];
+  return [
+    rewards.reduce((low, reward) => Math.min(low, reward), Infinity),
+    rewards.reduce((high, reward) => Math.max(high, reward), -Infinity),
+  ];
 }
 
 // A box for a parameter. Unless it `waitsForEnter`, a pause in typing is enough.
@@ -62,7 +76,13 @@ function textField(name, label, { placeholder, waitsForEnter, className = "" } =
     if (input.isConnected && route.view === view && isChanged) go(linkWith({ [name]: input.value, after: null }), how);
   };
   return el(`input.${className}`, {
-    ...{ id: name, type: "search", "aria-label": label, placeholder: placeholder ?? label, value: currentRoute().params[name] ?? "" },
+    ...{
+      id: name,
+      type: "search",
+      "aria-label": label,
+      placeholder: placeholder ?? label,
+      value: currentRoute().params[name] ?? "",
+    },
     ...{ autocomplete: "off", autocapitalize: "off", spellcheck: "false" },
     oninput: ({ target }) => {
       clearTimeout(target.pause);
@@ -74,8 +94,18 @@ function textField(name, label, { placeholder, waitsForEnter, className = "" } =
 
 function choiceField(name, label, choices) {
   const chosen = currentRoute().params[name] ?? "";
-  const options = Object.entries(choices).map(([value, text]) => el("option", { value, selected: value === chosen }, text));
-  return el("select", { id: name, "aria-label": label, onchange: ({ target }) => go(linkWith({ [name]: target.value, after: null }), "adjust") }, options);
+  const options = Object.entries(choices).map(([value, text]) =>
+    el("option", { value, selected: value === chosen }, text),
+  );
+  return el(
+    "select",
+    {
+      id: name,
+      "aria-label": label,
+      onchange: ({ target }) => go(linkWith({ [name]: target.value, after: null }), "adjust"),
+    },
+    options,
+  );
 }
 
 function toggleField(name, text, title) {
@@ -94,7 +124,14 @@ function chosenRange([first, last]) {
 // An end that is the run's own is left open, so that it follows a live run.
 function zoomTo(range, [first, last]) {
   const [from, to] = range ?? [first, last];
-  go(linkWith({ from: from > first ? Math.min(from, last) : null, to: to < last ? Math.max(to, first) : null, after: null }), "adjust");
+  go(
+    linkWith({
+      from: from > first ? Math.min(from, last) : null,
+      to: to < last ? Math.max(to, first) : null,
+      after: null,
+    }),
+    "adjust",
+  );
 }
 
 // Both boxes are read at once. While the first is past the second, the reader is taken to be halfway through.
@@ -103,29 +140,50 @@ function rangeFields(extent) {
   const [from, to] = chosenRange(extent);
   const onchange = () => {
     const boxes = ["from", "to"].map((id) => document.getElementById(id));
-    const ends = boxes.map((box, index) => (box.value === "" ? extent[index] : clamp(Math.round(+box.value), first, last)));
+    const ends = boxes.map((box, index) =>
+      box.value === "" ? extent[index] : clamp(Math.round(+box.value), first, last),
+    );
     boxes.forEach((box, index) => (box.value = ends[index]));
     boxes[1].setCustomValidity(ends[0] > ends[1] ? "The last step must not come before the first." : "");
     if (ends[0] <= ends[1]) zoomTo(ends, extent);
   };
-  const onkeydown = (event) => event.key === "Enter" && setTimeout(() => document.getElementById("to")?.reportValidity());
-  const box = (id, label, value) => el("input.step", { id, type: "number", min: first, max: last, "aria-label": label, value, onchange, onkeydown });
+  const onkeydown = (event) =>
+    event.key === "Enter" && setTimeout(() => document.getElementById("to")?.reportValidity());
+  const box = (id, label, value) =>
+    el("input.step", { id, type: "number", min: first, max: last, "aria-label": label, value, onchange, onkeydown });
   const showAll = () => {
     zoomTo(null, extent);
-    ["from", "to"].forEach((id, index) => Object.assign(document.getElementById(id), { value: extent[index] }).setCustomValidity(""));
+    ["from", "to"].forEach((id, index) =>
+      Object.assign(document.getElementById(id), { value: extent[index] }).setCustomValidity(""),
+    );
   };
   return el(
     "span.range",
     ...["Steps", box("from", "From step", from), "to", box("to", "To step", to)],
-    el("button", { id: "reset", type: "button", "aria-disabled": String(from === first && to === last), onclick: showAll }, "All"),
+    el(
+      "button",
+      { id: "reset", type: "button", "aria-disabled": String(from === first && to === last), onclick: showAll },
+      "All",
+    ),
   );
 }
 
 function labelButtons(run, rollout, step) {
   if (!source.isServer || run.whyNoLabels) return rollout.label && badge(rollout.label, rollout.label);
   const button = ([key, label]) => {
-    const attributes = { type: "button", "data-label": key, tabindex: -1, "aria-pressed": String(rollout.label === label), title: `Press ${key}` };
-    return el(`button.${label}`, { ...attributes, onclick: () => storeLabel(run, rollout, step, label, rollout.note) }, el("u", key), label.slice(1));
+    const attributes = {
+      type: "button",
+      "data-label": key,
+      tabindex: -1,
+      "aria-pressed": String(rollout.label === label),
+      title: `Press ${key}`,
+    };
+    return el(
+      `button.${label}`,
+      { ...attributes, onclick: () => storeLabel(run, rollout, step, label, rollout.note) },
+      el("u", key),
+      label.slice(1),
+    );
   };
   return el("span.labels", { role: "group", "aria-label": "Label" }, Object.entries(JUDGEMENTS).map(button));
 }
@@ -137,7 +195,8 @@ function storeLabel(run, rollout, step, label, note = "") {
   lastLabel = lastLabel.then(async () => {
     try {
       await source.label({ run: run.id, id: rollout.id, step, label, note });
-      for (const each of [rollout, ...(currentSearch?.rows ?? [])]) each.id === rollout.id && Object.assign(each, { label, note });
+      const copies = (currentSearch?.rows ?? []).filter((row) => row.id === rollout.id);
+      for (const each of [rollout, ...copies]) Object.assign(each, { label, note });
       toast(`Labelled ${label}.`);
       show("refresh");
     } catch (error) {
