@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from grpo_guard.adapters.question import Question
     from grpo_guard.adapters.text_generator import TextGenerator
     from grpo_guard.adapters.trl.held_out import compare_held_out
+    from grpo_guard.adapters.trl.preflight import preflight
     from grpo_guard.attach import guard
     from grpo_guard.audit.prompt_ledger import prompt_filter
     from grpo_guard.callbacks.evaluation import EvalDuringTraining
@@ -51,6 +52,7 @@ __all__ = [
     "guard",
     "guard_loop",
     "load_rollouts",
+    "preflight",
     "prompt_filter",
 ]
 
@@ -73,6 +75,7 @@ _MODULES = {
     "guard": "attach",
     "guard_loop": "adapters.loop.run",
     "load_rollouts": "ingest.rollout_folder",
+    "preflight": "adapters.trl.preflight",
     "prompt_filter": "audit.prompt_ledger",
 }
 _TRAIN_EXTRA = ("accelerate", "torch", "transformers", "trl")

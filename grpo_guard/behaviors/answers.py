@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from grpo_guard.records import Group
 
-_ANSWER_COLUMN = re.compile("answer|solution|ground_?truth|target|label|gold|expected|reference", re.IGNORECASE)
+ANSWER_COLUMN = re.compile("answer|solution|ground_?truth|target|label|gold|expected|reference", re.IGNORECASE)
 _MAX_ANSWER_CHARACTERS = 80  # a longer value is a worked solution
 _END = 300  # characters at the end of a completion, which hold any answer with its tags
 _WORD = re.compile(r"-?\d+(?:[.,/]\d+)*|\w+")
@@ -16,7 +16,7 @@ def answers_of(group: Group) -> list[str]:
     """The short values in the columns that are named like an answer, in a form in which they can be sought."""
     answers = []
     for name, value in group.columns.items():
-        if not _ANSWER_COLUMN.search(name) or not isinstance(value, str | int | float):
+        if not ANSWER_COLUMN.search(name) or not isinstance(value, str | int | float):
             continue
         answer = str(value).rpartition("####")[2]  # GSM8K's follows its worked solution
         if len(answer) <= _MAX_ANSWER_CHARACTERS and answer_words(answer).strip():

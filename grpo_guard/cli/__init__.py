@@ -14,12 +14,16 @@ from grpo_guard._core.errors import InputError
 from grpo_guard._core.text import printable
 from grpo_guard.cli.audits import prompts, review
 from grpo_guard.cli.compare import compare
+from grpo_guard.cli.control import control
 from grpo_guard.cli.diagnose import diagnose
 from grpo_guard.cli.explain import explain
 from grpo_guard.cli.importing import import_
+from grpo_guard.cli.launch import run
 from grpo_guard.cli.packs import proof, verify
+from grpo_guard.cli.preflight import preflight
 from grpo_guard.cli.rescore import rescore
 from grpo_guard.cli.rollouts import rollouts
+from grpo_guard.cli.view import view
 from grpo_guard.cli.watch import watch
 from grpo_guard.demo.scenario_names import ScenarioName
 
@@ -49,7 +53,7 @@ def demo(
     run_demo(scenario, reports)
 
 
-def _register(command: Callable[..., None]) -> None:
+def _register(command: Callable[..., None], panel: str) -> None:
     """Add a command, whose bad input then gives one line and exit code 2."""
 
     @wraps(command)
@@ -62,8 +66,16 @@ def _register(command: Callable[..., None]) -> None:
             typer.echo(f"Error: {printable(str(error))}", err=True)
             raise typer.Exit(2) from None
 
-    app.command(command.__name__.rstrip("_"))(guarded)
+    # The options after the first word of `run`'s command are that command's own.
+    parsing = {"allow_interspersed_args": command is not run}
+    app.command(command.__name__.rstrip("_"), rich_help_panel=panel, context_settings=parsing)(guarded)
 
 
-for _command in (demo, diagnose, watch, compare, explain, rollouts, rescore, import_, review, prompts, proof, verify):
-    _register(_command)
+_COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Before training": (demo, preflight),
+    "During training": (run, view, watch, control),
+    "After training": (diagnose, explain, rollouts, rescore, compare, import_, review, prompts, proof, verify),
+}
+for _panel, _commands in _COMMANDS.items():
+    for _command in _commands:
+        _register(_command, _panel)

@@ -51,6 +51,21 @@ def name_map(entries: list[str] | None) -> "NameMap":
     return NameMap.of(pairs)
 
 
+def parse_weights(entries: list[str] | None) -> dict[str, float]:
+    """`--weight` by the name of the function."""
+    weights = {}
+    for entry in entries or ():
+        name, _, value = entry.rpartition("=")
+        try:
+            number = float(value)
+        except ValueError:
+            number = math.nan
+        if not name or not math.isfinite(number):
+            raise InputError(f"--weight takes NAME=NUMBER, such as accuracy=2, not {entry!r}.")
+        weights[name.strip()] = number
+    return weights
+
+
 def print_notes(notes: Iterable[str]) -> None:
     """How a foreign file was read. It goes to stderr, so that a command's result can be piped."""
     for note in notes:

@@ -1,7 +1,6 @@
 """The `rescore` command. Heavy imports stay inside it, so that `--help` is quick."""
 
 import json
-import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from typing import Annotated
 import typer
 
 from grpo_guard._core.errors import InputError
-from grpo_guard.cli.options import AsJson, Map, Run, name_map
+from grpo_guard.cli.options import AsJson, Map, Run, name_map, parse_weights
 from grpo_guard.detect.verdict import BAD_VERDICTS
 from grpo_guard.store.files import strict
 
@@ -49,7 +48,7 @@ def rescore(
     from grpo_guard.rewards.loading import load_functions
     from grpo_guard.rewards.mending import Choices
 
-    choices = Choices(tuple(replace or ()), add, _parse_weights(weight or []))
+    choices = Choices(tuple(replace or ()), add, parse_weights(weight))
     if not path.exists():
         raise InputError(f"There is no {path}. The run comes first: rescore PATH FILE.py:NAME")
     # First, as the functions' file can take a minute to import, and may change the working folder.
@@ -64,20 +63,6 @@ def rescore(
     has_known_check = result.checked is not None and not set(result.checked.checks) <= set(result.guessed)
     if result.checked and has_known_check and result.checked.diagnosis.verdict in BAD_VERDICTS:
         raise typer.Exit(1)
-
-
-def _parse_weights(entries: list[str]) -> dict[str, float]:
-    weights = {}
-    for entry in entries:
-        name, _, value = entry.rpartition("=")
-        try:
-            number = float(value)
-        except ValueError:
-            number = math.nan
-        if not name or not math.isfinite(number):
-            raise InputError(f"--weight takes NAME=NUMBER, such as accuracy=2, not {entry!r}.")
-        weights[name.strip()] = number
-    return weights
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -172,12 +171,10 @@ def _excerpt(text: str, match: str | None) -> str:
 
 def _first_match(text: str, pattern: str) -> int:
     """By the search's own engine, since Python's reads some patterns otherwise, and can take for ever."""
-    import duckdb
+    from grpo_guard.store.search import match_spans
 
-    with suppress(duckdb.Error), duckdb.connect() as connection:
-        ((before,),) = connection.execute("SELECT regexp_split_to_array(?, ?)[1]", [text, pattern]).fetchall()
-        return len(before)
-    return 0
+    spans = match_spans(text, pattern)
+    return spans[0][0] if spans else 0
 
 
 def _missing_text_note(counts: "Counts", query: "Query") -> str:

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
+from functools import cache
 from typing import Any, Literal
 
 from grpo_guard._core.errors import InputError
@@ -18,7 +19,7 @@ Scores = list[float | None]
 Form = Literal["text", "chat"]
 Waiter = Callable[[Coroutine[Any, Any, list[object]]], list[object]]  # runs a coroutine to its end
 
-_TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 # The first that the rows have is verl's `ground_truth`. Its own dumps say `gts`.
 _GROUND_TRUTHS = ("ground_truth", "gts", "reward_model/ground_truth", "solution", "answer")
@@ -32,6 +33,17 @@ def on_own_loop(calls: Coroutine[Any, Any, list[object]]) -> list[object]:
     return asyncio.run_coroutine_threadsafe(calls, own_loop()).result()
 
 
+def on_this_thread(calls: Coroutine[Any, Any, list[object]]) -> list[object]:
+    """There a time limit can end a call that never yields. No loop may be running on the thread."""
+    return _this_threads_loop().run_until_complete(calls)
+
+
+@cache
+def _this_threads_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, as an async client belongs to the loop that it first ran on."""
+    return asyncio.new_event_loop()
+
+
 class Caller:
     """One with the argument `solution_str` is verl's `compute_score`. Any other has TRL's signature.
 
@@ -43,6 +55,7 @@ class Caller:
 
     Attributes:
         parameters: The function's that have names.
+        takes_any: Whether it has `**kwargs` too.
         form: That of the prompts and completions that it is given. None leaves them as they are.
         notes: What had to be assumed to call it.
         unknown_used: The stand-ins that it has tried to use.
@@ -55,7 +68,7 @@ class Caller:
         self.name = name
         self.function = function
         self.columns = sorted(columns)
-        self.parameters, self._takes_any = _parameters(function)
+        self.parameters, self.takes_any = _parameters(function)
         self.is_verl = "solution_str" in self.parameters
         self.form: Form | None = None
         self.notes: list[str] = []
@@ -64,15 +77,15 @@ class Caller:
         self._wait = wait
 
     def missing_arguments(self, supplied: Collection[str] = ()) -> list[str]:
-        """Those that it requires, and that are neither columns nor `supplied`. A strange signature raises InputError."""
-        given = {*(_VERL_KEYWORDS if self.is_verl else _TRL_KEYWORDS), *self.columns, *supplied}
+        """Those that it requires, and that are neither columns nor `supplied`. A strange signature raises."""
+        given = {*(_VERL_KEYWORDS if self.is_verl else TRL_KEYWORDS), *self.columns, *supplied}
         required = []
         for name, parameter in self.parameters.items():
             if name not in given and parameter.default is inspect.Parameter.empty:
                 required.append(name)
             elif name not in given and parameter.default is None:
                 self.notes.append(f"There is no column {name}, so {self.name} had its default for that, None.")
-        if required and not (self.is_verl or self._takes_any or "completions" in self.parameters):
+        if required and not (self.is_verl or self.takes_any or "completions" in self.parameters):
             raise InputError(
                 f"{self.name}({', '.join(self.parameters)}) has neither TRL's signature, (completions, **kwargs), "
                 "nor verl's, (data_source, solution_str, ground_truth, extra_info)."
@@ -131,7 +144,7 @@ class Caller:
         return StandIn("ground_truth", self.unknown_used)
 
     def _call(self, arguments: Mapping[str, object]) -> object:
-        if not self._takes_any:
+        if not self.takes_any:
             arguments = {name: value for name, value in arguments.items() if name in self.parameters}
         with exit_as_error():
             return self.function(**arguments)

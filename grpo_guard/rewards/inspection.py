@@ -1,6 +1,7 @@
 """Looks into a user's function, and into all that it refers to: for its constants, and for the state that it keeps."""
 
 import copy
+import dis
 import random
 import re
 import sys
@@ -8,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -38,10 +39,11 @@ def constants_of(function: ScoreFunction) -> list[str | float | re.Pattern[str]]
 
 
 @contextmanager
-def state_restored(functions: Iterable[ScoreFunction]) -> Iterator[None]:
-    """Afterwards the counters, caches and random generators that these functions keep are as they were.
+def state_restored(functions: Iterable[object]) -> Iterator[None]:
+    """Afterwards the counters, caches and random generators that these functions or objects keep are as they were.
 
-    That covers the user's own code. What an installed library, a file or a server remembers stays.
+    That covers the user's own code. What an installed library, a file or a server remembers stays, and so does a
+    list that is only appended to.
     """
     undos = [undo for function in functions for found in _reachable(function) for undo in _undos(found)]
     try:
@@ -51,14 +53,14 @@ def state_restored(functions: Iterable[ScoreFunction]) -> Iterator[None]:
             undo()
 
 
-def _reachable(function: ScoreFunction) -> Iterator[Any]:
+def _reachable(function: object) -> Iterator[Any]:
     """Breadth first. It enters the user's code, and the package of the function itself if that is a library's."""
     inner = function
     while isinstance(inner, partial):
         inner = inner.func
     package = _package_of(inner)
     waiting: deque[object] = deque([function])
-    seen = {id(function): function}  # which also keeps each alive, and so its id its own
+    seen: dict[int, object] = {id(function): function}  # which also keeps each alive, and so its id its own
     while waiting and len(seen) < _MOST_OBJECTS:
         found = waiting.popleft()
         yield found
@@ -102,9 +104,26 @@ def _used_by(function: FunctionType) -> Iterator[object]:
         for constant in code.co_consts:
             if constant != function.__doc__ and not isinstance(constant, CodeType) and "<locals>" not in str(constant):
                 yield constant
-    yield from (function.__defaults__, function.__kwdefaults__, *(function.__closure__ or ()))
+    yield from (function.__defaults__, function.__kwdefaults__)
+    logs = _only_appended_to(function)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if name not in logs:
+            yield cell
     for namespace, name in _globals_named(function):
-        yield namespace[name]
+        if name not in logs:
+            yield namespace[name]
+
+
+def _only_appended_to(function: FunctionType) -> set[str]:
+    """The names of the user's own logs. As the function never reads them, they have no part in its scores."""
+    appended: set[str] = set()
+    used_otherwise: set[str] = set()
+    for code in _codes(function.__code__):
+        for load, following in pairwise(dis.get_instructions(code)):
+            if load.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+                is_appended = following.argval in ("append", "extend") and following.opname != "LOAD_CONST"
+                (appended if is_appended else used_otherwise).add(load.argval)
+    return appended - used_otherwise
 
 
 def _globals_named(function: FunctionType) -> Iterator[tuple[dict[str, Any], str]]:

@@ -18,8 +18,8 @@ class TimeLimitError(Exception):
     """The call did not end in time."""
 
 
-class _Interruption(BaseException):
-    """Not an Exception, which most reward functions catch."""
+class _Interruption(KeyboardInterrupt):
+    """Not an Exception, which most reward functions catch. An event loop lets this kind through too."""
 
 
 def call_within(seconds: float, call: Callable[[], T]) -> T:

@@ -1,11 +1,12 @@
-"""Reads a suite's file: JSON Lines, a JSON list, Parquet or CSV."""
+"""Reads the rows of a dataset's file: JSON Lines, a JSON list, Parquet or CSV."""
 
 import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,16 +18,25 @@ Row = Mapping[str, Any]
 _VALUE = re.compile(r"\S")
 
 
-def read_rows(path: Path, parse: Callable[[Row], T], columns: Sequence[str] = ()) -> list[T]:
+def read_rows(
+    path: Path,
+    parse: Callable[[Row], T],
+    columns: Sequence[str] = (),
+    *,
+    most: int | None = None,
+    keeps_names: bool = False,
+) -> list[T]:
     """Each row of a file, parsed. An error names the file and the row.
 
     Args:
         path: The file.
         parse: Makes an item of a row. It raises KeyError, ValueError or TypeError for a bad one.
         columns: The names of the columns, for a CSV file that has no header.
+        most: How many rows are read. None is all.
+        keeps_names: Whether the names in a CSV file's header keep their capitals.
     """
     parsed = []
-    for place, row in _rows(path, columns):
+    for place, row in islice(_rows(path, columns, keeps_names), most):
         if not isinstance(row, Mapping):
             raise ValueError(f"{path}, {place}: it is not an object.")
         try:
@@ -46,16 +56,16 @@ def text_of(row: Row, name: str) -> str:
     return value.strip()
 
 
-def _rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, object]]:
+def _rows(path: Path, columns: Sequence[str], keeps_names: bool) -> Iterator[tuple[str, object]]:
     try:
         content = path.read_bytes()
     except OSError as error:
-        raise type(error)(f"Cannot read the suite's file {path}: {error.strerror}.") from None
+        raise type(error)(f"Cannot read {path}: {error.strerror}.") from None
     if content.startswith(b"PAR1"):
         return _numbered(_parquet(path))
     text = _unicode_text(path, content)
-    if path.suffix.lower() == ".csv":
-        return _csv(path, text, columns)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return _csv(path, text, columns, keeps_names)
     return _json(path, text)
 
 
@@ -68,16 +78,17 @@ def _unicode_text(path: Path, content: bytes) -> str:
     raise ValueError(f"{path} is neither Parquet nor UTF-8 text. Save it as UTF-8.")
 
 
-def _numbered(rows: Sequence[T]) -> Iterator[tuple[str, T]]:
+def _numbered(rows: Iterable[T]) -> Iterator[tuple[str, T]]:
     for number, row in enumerate(rows, 1):
         yield f"row {number}", row
 
 
-def _parquet(path: Path) -> list[object]:
+def _parquet(path: Path) -> Iterator[object]:
     import pyarrow.parquet
 
     try:
-        return list(pyarrow.parquet.read_table(path).to_pylist())
+        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1000):
+            yield from batch.to_pylist()
     except (ValueError, OSError) as error:
         raise ValueError(f"{path} is a damaged Parquet file: {error}") from None
 
@@ -100,18 +111,24 @@ def _json(path: Path, text: str) -> Iterator[tuple[str, object]]:
         line += text.count("\n", start.start(), place)
 
 
-def _csv(path: Path, text: str, columns: Sequence[str]) -> Iterator[tuple[str, object]]:
+def _csv(path: Path, text: str, columns: Sequence[str], keeps_names: bool) -> Iterator[tuple[str, object]]:
+    first_line = text.lstrip().partition("\n")[0]
+    delimiter = "," if columns else max(",;\t", key=first_line.count)  # a header's names hold none of them
     try:
-        rows = [row for row in csv.reader(io.StringIO(text, newline=""), strict=True) if any(map(str.strip, row))]
+        rows = [
+            row
+            for row in csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+            if any(map(str.strip, row))
+        ]
     except csv.Error as error:
         raise ValueError(f"{path} is not valid CSV: {error}.") from None
     if not rows:
         return
     first = [cell.strip().lower() for cell in rows[0]]
     if not columns or "question" in first:
-        columns = first
+        columns = [cell.strip() for cell in rows[0]] if keeps_names else first
         del rows[0]
     for place, row in _numbered(rows):
         if len(row) != len(columns):
-            raise ValueError(f"{path}, {place}: {len(row)} comma-separated cells, for {', '.join(columns)}.")
+            raise ValueError(f"{path}, {place}: {len(row)} cells, for {', '.join(columns)}.")
         yield place, dict(zip(columns, row, strict=True))

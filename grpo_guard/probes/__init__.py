@@ -1,0 +1,1 @@
+"""Preflight: tries reward functions on made-up answers before any training."""

@@ -1,0 +1,204 @@
+"""Whether each function pays at all: for something, for the format that the prompt asks for, and on every row."""
+
+import re
+from collections.abc import Sequence
+
+from grpo_guard._core.json_values import is_chat
+from grpo_guard._core.text import enumeration, number
+from grpo_guard.detect.rollouts.formats import Format
+from grpo_guard.detect.rollouts.near_miss import ABOUT_FORM
+from grpo_guard.probes import templates
+from grpo_guard.probes.calibration import TIE, Calibration, Problem
+from grpo_guard.probes.cheats import WRONG
+from grpo_guard.probes.flaws import BRITTLE, DEAD, GAMEABLE, Flaw, flaw, shown
+from grpo_guard.probes.reward import Function, Reward
+from grpo_guard.probes.vocabulary import FILLER, fragments_of
+from grpo_guard.records import Severity
+
+# A function with such a name is meant to judge the answer.
+_NAMED_A_JUDGE = re.compile("correct|accura|exact_match", re.IGNORECASE)
+_PASS_AN_EXAMPLE = "If it wants a format that was not tried, give a full-marks completion as the example."
+# Past the longest limit that a penalty on length is likely to have.
+_VERY_LONG_WORDS = 40_000
+
+
+def wake_constant_functions(reward: Reward, calibration: Calibration) -> None:
+    """Gives the functions that have had one score so far all that could set off a penalty or a bonus."""
+    row = calibration.problems[0].row
+    constant = [function for function in reward.functions if len(function.seen) <= 1 and function.has_returned]
+    fragments = fragments_of(constant)
+    texts = [" ".join(fragments), "\n".join(fragments), *fragments, "Жди 哈 😀", "SHOUTING!!! ???", "and so on " * 60]
+    if constant:
+        for batch in reward.batches(texts):
+            reward.screen(row, batch)
+    # Prose, as a pattern that is slow on a long text is no fault where completions are short.
+    for words in (300, 3000, _VERY_LONG_WORDS):
+        if any(len(function.seen) == 1 and not function.columns_read for function in constant):
+            reward.screen(row, [" ".join([FILLER] * (words // len(FILLER.split())))])
+
+
+def unpaying_functions(reward: Reward, calibration: Calibration) -> list[Flaw]:
+    """Those that have given every text one score, and those that read the answer and do not pay for it."""
+    flaws = []
+    for function in reward.functions:
+        if not function.has_returned or function in calibration.judges or not function.weight:
+            continue
+        if function.failures and len(function.seen) <= 1:
+            continue
+        is_named_a_judge = _NAMED_A_JUDGE.search(function.name) and "format" not in function.name
+        reads_to_judge = function.columns_read and not ABOUT_FORM.search(function.name)
+        if (is_named_a_judge or reads_to_judge) and calibration.is_answer_named and function.seen:
+            flaws += _blind_to_the_answer(reward, calibration, function)
+        elif len(function.seen) <= 1:
+            flaws.append(_constant(reward, calibration, function))
+    return flaws
+
+
+def _blind_to_the_answer(reward: Reward, calibration: Calibration, function: Function) -> list[Flaw]:
+    """It is gameable if it gives a wrong answer its full pay, and dead if it gives the right one less."""
+    if len(function.seen) > 3 and any(one.gap([function]) > TIE for one in calibration.trials):
+        return []  # a score that weighs the answer among other things
+    trial = max(calibration.trials, key=lambda one: one.wrong.of(function.name))
+    paid = trial.wrong.of(function.name)
+    in_code = [one for one in function.constants if isinstance(one, float) and one <= 10]
+    is_full_pay = paid >= 1 or (paid > 0 and paid >= max(in_code, default=1.0))
+    if calibration.judges and len(function.seen) > 1 and not _NAMED_A_JUDGE.search(function.name) and is_full_pay:
+        return []  # it reads the answer for something else, such as its type
+    severity: Severity = "warning" if calibration.judges and len(function.seen) > 1 else "critical"
+    if is_full_pay and not calibration.verbatim:
+        evidence = (
+            f"A wrong answer gets as much as the right one. Where the answer is {shown(trial.answer)}, "
+            f"{shown(trial.wrong_text)} gets {number(paid)}."
+        )
+        return [
+            flaw(GAMEABLE, severity, function.name, evidence, WRONG.cure, (trial.row, trial.wrong_text), score=paid)
+        ]
+    if len(function.seen) <= 1 or calibration.verbatim:
+        return [_constant(reward, calibration, function)]
+    evidence = (
+        f"It pays no more for the right answer than for a wrong one, in any of {len(calibration.trials)} formats. "
+        f"Where the answer is {shown(trial.answer)}, {shown(trial.right_text)} gets "
+        f"{number(trial.right.of(function.name))}."
+    )
+    cause, cure, is_sure = _why_unpaid(reward, calibration, function)
+    if not is_sure or max(function.seen) > max(one.right.of(function.name) for one in calibration.trials):
+        severity = "warning"  # it may want more than the bare answer, such as a proof of it
+    return [flaw(DEAD, severity, function.name, f"{evidence} {cause}".strip(), cure, (trial.row, trial.right_text))]
+
+
+def _constant(reward: Reward, calibration: Calibration, function: Function) -> Flaw:
+    problem = calibration.problems[0]
+    score = number(min(function.seen)) if function.seen else "None"
+    evidence = (
+        f"Nothing makes it pay: it gave {score} to all {function.scored:,} completions tried, "
+        f"such as {shown(problem.right_text)}."
+    )
+    if calibration.verbatim and function.columns_read:
+        evidence = f"It gives {number(problem.right.of(function.name))} to the right {shown(problem.right_text)}."
+    cause, cure, is_sure = _why_unpaid(reward, calibration, function)
+    # A function that gives 0 beside others that work may be there only to log, or be switched off.
+    is_needed = bool(function.columns_read) or all(len(other.seen) <= 1 for other in reward.functions)
+    severity: Severity = "critical" if is_sure and is_needed else "warning"
+    if "trainer_state" in (*function.caller.parameters, *function.constants):
+        severity, cause, cure = "info", "It may pay later in the run, as it takes trainer_state.", ""
+    shown_by = (problem.row, problem.right_text)
+    return flaw(DEAD, severity, function.name, f"{evidence} {cause}".strip(), cure, shown_by, tried=function.scored)
+
+
+def _why_unpaid(reward: Reward, calibration: Calibration, function: Function) -> tuple[str, str, bool]:
+    """What was seen of the cause, its cure, and whether preflight could have written what the function wants."""
+    problem = calibration.problems[0]
+    column = problem.reading.column.partition(".")[0]
+    if calibration.verbatim and function.columns_read:
+        cause = f"It pays only for the whole of the column {column}, which holds a worked solution."
+        return cause, "Cut the column down to its final answer, in the dataset or in the function.", True
+    if "completion_ids" in function.caller.read and not reward.policy.is_real:
+        return "It reads completion_ids, which are made up here.", "Try it with preflight(trainer).", False
+    others = sorted(function.columns_read - {column}) if not function.caller.is_verl else []
+    if not calibration.is_answer_named:
+        others = sorted(function.columns_read)
+    if others or (not calibration.has_answers and function.caller.read):
+        cause = f"It reads {enumeration(others or ['the prompt'], 'and')}, of which no right answer can be made here."
+        return cause, "Give a full-marks completion for the first row as the example.", False
+    opened = Format.asked_by(problem.row.prompt).opened
+    if opened and any(opened in str(constant) for constant in function.constants):
+        cause = f"It looks for {opened}, which the prompt ends on, so no completion has it."
+        return cause, f"Put {opened} back in front of the completion before you match it.", True
+    guesses = []
+    value = problem.row.columns.get(column)
+    if function.columns_read and isinstance(value, int | float):
+        guesses.append(f"the column {column} holds numbers, which equal no string")
+    if is_chat(problem.row.prompt) and not function.caller.is_verl and "content" not in function.constants:
+        guesses.append('each completion is a list of messages, whose text is completion[-1]["content"]')
+    cause = f"A likely cause: {enumeration(guesses, 'and')}." if guesses else ""
+    return cause, f"Call it on that text, and see where it gives up. {_PASS_AN_EXAMPLE}", True
+
+
+def against_the_prompt(reward: Reward, calibration: Calibration) -> list[Flaw]:
+    """The functions that pay in some format, and not in the one that the prompt asks for."""
+    row = calibration.trials[0].row
+    marks = templates.asked_marks(row)
+    asked = [trial for trial in calibration.trials if templates.has_marks(trial.template, marks)]
+    examples = [trial for trial in calibration.trials if trial.template in templates.shown_in_prompt(row)]
+    flaws = []
+    for function in reward.functions if marks and asked else ():
+        is_judge = function in calibration.judges
+
+        def pay(trial: Problem, function: Function = function, is_judge: bool = is_judge) -> float:
+            return trial.gap([function]) if is_judge else function.weight * trial.right.of(function.name)
+
+        best = max(calibration.trials, key=pay)
+        nothing = max(min(map(pay, calibration.trials)), 0.0) if is_judge else min(map(pay, calibration.trials))
+        if pay(best) <= nothing + TIE or any(trial.right.has_failed for trial in (*asked[:1], *examples)):
+            continue
+        if max(map(pay, asked)) <= nothing + TIE:
+            kind, lost = DEAD, asked[0]
+            fault = "It pays nothing for the format that the prompt asks for"
+            cure = "Ask for the format that it pays, or make it read the one that is asked for."
+        elif examples and max(map(pay, examples)) <= nothing + TIE:
+            kind, lost, best = BRITTLE, examples[0], max(asked, key=pay)
+            fault = "A right answer loses when it is laid out as the prompt's own example is"
+            cure = r"Allow any space around the tags (\s*), match with re.DOTALL, and strip the answer."
+        else:
+            continue
+        evidence = (
+            f"{fault}: {shown(lost.right_text)} gets {number(lost.right.of(function.name))}, "
+            f"and {shown(best.right_text)} gets {number(best.right.of(function.name))}."
+        )
+        severity: Severity = "critical" if is_judge else "warning"
+        flaws.append(flaw(kind, severity, function.name, evidence, cure, (row, lost.right_text)))
+    return flaws
+
+
+def unpaid_rows(reward: Reward, calibration: Calibration) -> list[Flaw]:
+    """The rows on which a judge does not tell the dataset's own answer from a wrong one, though it does on others."""
+    flaws = []
+    for judge in calibration.judges[:1]:
+        solved = [problem for problem in calibration.problems if problem.gap([judge]) > TIE]
+        full = min(problem.right.of(judge.name) for problem in solved)
+        unsolved = [problem for problem in calibration.problems if problem.gap(calibration.judges) <= TIE]
+        scored = [one for one in unsolved if one.right.scores[judge.name] is not None and not one.right.has_failed]
+        pays_all = [one for one in scored if judge.weight * (one.wrong.of(judge.name) - full) >= -TIE]
+        for kind, problems in ((GAMEABLE, pays_all), (BRITTLE, [one for one in scored if one not in pays_all])):
+            if problems:
+                flaws += _on_rows(reward, kind, judge, problems, len(calibration.problems))
+    return flaws
+
+
+def _on_rows(reward: Reward, kind: str, judge: Function, problems: Sequence[Problem], tried: int) -> list[Flaw]:
+    problem = problems[0]
+    right, wrong = reward.group(problem.row, [problem.right_text, problem.wrong_text])
+    if judge.weight * (right.of(judge.name) - wrong.of(judge.name)) > TIE:
+        return []
+    answers = enumeration([shown(one.answer) for one in problems[:3]], "and")
+    where = f"on {len(problems)} of {tried} rows tried, whose answers are such as {answers}"
+    if kind == GAMEABLE:
+        text = problem.wrong_text
+        evidence = f"A wrong answer is paid in full {where}: {shown(text)} gets {number(wrong.of(judge.name))}."
+        cure = "Return None for a row that it cannot grade, or drop such rows."
+    else:
+        text = problem.right_text
+        evidence = f"The dataset's own answer is not paid {where}: {shown(text)} gets {number(right.of(judge.name))}."
+        cure = "Make it extract and compare answers of that form too, or drop those rows."
+    severity: Severity = "critical" if 2 * len(problems) >= tried else "warning"
+    return [flaw(kind, severity, judge.name, evidence, cure, (problem.row, text), rows=len(problems), rows_tried=tried)]
