@@ -38,6 +38,7 @@ class RateJump:
     step: int
     before: float
     after: float
+    is_commanded: bool = False  # whether a person set it as the run trained
 
 
 @dataclass
@@ -131,8 +132,9 @@ class RunCurves:
             return
         for step, rate in zip(steps, rates, strict=True):
             if rate is not None and RATE_JUMP * series.high <= rate < _LARGEST:
-                is_the_users = step - 1 in (self.resumed_at, self.commanded.get("learning_rate"))
-                if not is_the_users:
+                if step - 1 == self.commanded.get("learning_rate"):
+                    self.rate_jump = RateJump(step, series.high, rate, is_commanded=True)
+                elif step - 1 != self.resumed_at:  # then the user has set it
                     self.rate_jump = RateJump(step, series.high, rate)
                 return
 

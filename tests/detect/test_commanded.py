@@ -96,6 +96,11 @@ def test_a_raised_learning_rate_is_no_accident():
     assert judged(rows, setting(learning_rate=5e-5)) == ("healthy", set())
 
 
+def test_a_raised_learning_rate_is_named_as_the_cause_of_what_it_breaks():
+    rows = run(140, learning_rate=switch(AT + 1, 1e-6, 5e-5), reward=switch(AT + 2, rising, 0.05))
+    assert "learning_rate_jump" in judged(rows, setting(learning_rate=5e-5))[1]
+
+
 def test_the_reward_that_a_raised_beta_costs_is_no_collapse():
     pulled_back = {"reward": switch(AT + 3, rising, 0.45), "kl": switch(AT + 3, 0.3, 0.05)}
     rows = run(240, beta=switch(AT + 1, 0.01, 1.0), **pulled_back)

@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from grpo_guard.proof.contents import own_folder
+from grpo_guard.proof.format1.evidence import Evidence
+from grpo_guard.proof.format1.schema import Terms
+from grpo_guard.proof.format2 import assessment as format2
 from tests.proof.support import STARTED, claim, drop_lines, finding, group, write_run
 
 TARGET = {"guard": {"target_kl": 0.1}}
@@ -133,6 +137,12 @@ def test_kl_without_a_bound_or_with_a_gap_is_not_supported(records):
         write_run(records, kl=[0.1] * 20 + [9.0] * 9 + [0.1] * 9, settings=TARGET) / "steps.jsonl", range(21, 30)
     )
     assert claim("kl", records).status == "not measured"
+
+
+def test_a_kl_that_is_0_throughout_was_not_measured(records):
+    evidence = Evidence(own_folder(write_run(records, kl=[0.0] * 40).parent))
+    claims = {found.name: found for found in format2.assess(evidence, Terms(kl_limit=0.01)).claims}
+    assert claims["kl"].status == "not measured"
 
 
 def test_kl_that_is_not_finite_is_out_of_bounds(records):

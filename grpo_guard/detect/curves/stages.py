@@ -189,7 +189,10 @@ class RewardShift(Detector):
         if task.stage is not None:
             yield self._of_stage(stats, task.stage)
         elif task.reweighted_at is not None:
-            evidence = "The reward was shifted by a change in the functions' weights. The run is judged without that."
+            evidence = (
+                "The reward was shifted by a change in the functions' weights. The run is judged without that, so "
+                f"findings give it as {abs(task.offset):.3g} {'lower' if task.offset > 0 else 'higher'} than it is now."
+            )
             yield self.finding(stats, "info", task.reweighted_at, evidence, "", {"shift": task.offset})
         elif stats.reward and stats.reward.count >= 2 * MIN_VALUES and task.bonuses:
             name, bonus = next(iter(task.bonuses.items()))

@@ -154,10 +154,15 @@ class LearningRateJump(Detector):
         severity: Severity = "warning"
         # The metrics of a step are those of the weights before its update.
         harm, harm_numbers = _harm_since(stats, jump.step + 1) if steps_since > SUSTAINED else ("", {})
+        advice = "Find what set the learning rate: a scheduler, a callback or a resume. Then resume from before it."
+        if jump.is_commanded:  # it was meant to move the policy, so only a loss of reward counts against it
+            if not harm or not stats.fall:
+                return
+            evidence += ", on command"
+            advice = "That was too high. Lower it, and go back to before it."
         if harm:
             severity = "critical"
             evidence += f", and since then {harm}"
-        advice = "Find what set the learning rate: a scheduler, a callback or a resume. Then resume from before it."
         yield self.finding(stats, severity, jump.step, f"{evidence}.", advice, numbers | harm_numbers)
 
 

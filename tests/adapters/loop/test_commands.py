@@ -17,6 +17,8 @@ from typer.testing import CliRunner
 from grpo_guard import diagnose, guard_loop
 from grpo_guard.cli import app
 from grpo_guard.proof.build import build_pack
+from grpo_guard.records import PostMortem
+from grpo_guard.run.analysis.link import AnalysisLink
 from grpo_guard.store import inbox, run_info
 from tests.adapters.harness import BETA, CountingLoop, LoopHarness, Plan, Run
 from tests.support import HOSTILE, assert_inert, document, latest, rows
@@ -308,7 +310,14 @@ def test_a_command_that_led_to_a_stop_is_not_repeated_and_the_named_checkpoint_l
     assert "trouble began at step 16" in resumed.handle.commands[0].message
 
 
-def test_a_rollback_that_fails_is_not_said_to_have_happened():
+def test_a_rollback_that_fails_is_not_said_to_have_happened_and_has_one_postmortem(monkeypatch):
+    add = AnalysisLink.add
+
+    def add_twice(link, task):  # as the task is done again after a kill of the analysis process
+        for _ in range(1 + isinstance(task, PostMortem)):
+            add(link, task)
+
+    monkeypatch.setattr(AnalysisLink, "add", add_twice)
     with training(save_every=5, target_kl=0.2, rollback=True) as run:
         run.loop.load = lambda folder: 1 / 0
         run.until(60, bursts={33, 34})
