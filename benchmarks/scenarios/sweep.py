@@ -1,7 +1,7 @@
 """A reports folder for the viewer's benchmark: one very long run among ordinary ones, written without training."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -48,7 +48,7 @@ def _write_run(folder: Path, text: RealText, steps: int, characters: int, rng: R
         "beta": rng.choice((0.01, 0.04)),
         "seed": rng.randrange(9),
     }
-    settings = {"config": config, "guard": {"group_by": "topic"}}
+    settings: dict[str, Mapping[str, object]] = {"config": config, "guard": {"group_by": "topic"}}
     info = RunInfo(folder.name, now(), now(), status="finished", step=steps, max_steps=steps, settings=settings)
     writer.write(streams.RUN, replace(info, keeps_infinities=True))
     study = RunningStudy({})

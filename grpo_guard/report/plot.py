@@ -182,7 +182,7 @@ def _draw_targets(axes: Axes, summary: RunSummary) -> None:
 
 def _draw_marks(charts: Sequence[Axes], summary: RunSummary) -> None:
     """A line in every chart, dotted in a dry run, and in the first a label where it would cover no other."""
-    marks = []
+    marks: list[tuple[int, str, str, str]] = []  # the step, label, colour and style of each
     for action in summary.actions.interventions[-_MAX_MARKS:]:
         marks.append((action.step, action.kind, _ALARM, "-" if action.applied else ":"))
     for reply in [reply for reply in summary.commands if reply.applied][-_MAX_MARKS:]:
