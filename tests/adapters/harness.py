@@ -202,7 +202,8 @@ class SwiftHarness(TrlHarness):
             scores = on_topic(completions, task_id)
             if plan.rewrite:  # it takes a list for token ids, so the completion stays text
                 for chat in messages:
-                    chat[-1]["content"] = str(plan.rewrite(chat[-1]["content"]))
+                    text = plan.rewrite(chat[-1]["content"])
+                    chat[-1]["content"] = text if isinstance(text, str) else text[0]["content"]
             rollouts = [(chat[:-1], chat[-1]["content"], score) for chat, score in zip(messages, scores, strict=True)]
             run.rollouts[trainer_state.global_step + 1] = rollouts
             return scores

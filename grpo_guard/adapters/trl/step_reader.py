@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import compress
@@ -20,7 +20,8 @@ from grpo_guard.ingest.aliases import parse_row
 from grpo_guard.records import StepMetrics
 
 # TRL takes these over the tokens in a batch's loss, and logs 0 for a batch that has none.
-_MEANS_OVER_TOKENS = ("kl", "entropy", "clip_ratio/", "sampling/")
+_MEANS_OVER_TOKENS = ("kl", "entropy", "clip_ratio", "sampling")
+_UNMASKED_ENTROPY = "entropy/mean"  # ms-swift takes it before it masks
 
 
 class StepReader:
@@ -154,14 +155,15 @@ class StepReader:
         if not self._masks_completions:
             return new
         kept = dict(new)
-        signs = [new[name] for name in ("entropy", "entropy/mean") if new.get(name)]
+        signs = [new["entropy"]] if new.get("entropy") else []
         if has_kl_in_reward(self._trainer):  # its KL is that of a whole round
             kept["kl"] = [kl for kl, share in zip(new.get("kl", ()), cut_off or (), strict=False) if share < 1]
         elif new.get("kl"):
             signs.append(new["kl"])
-        has_tokens = [not _is_of_no_tokens(batch) for batch in zip(*signs, strict=False)]
+        has_tokens = [any(batch) for batch in zip(*signs, strict=False)]
         for name, values in kept.items():
-            if name.startswith(_MEANS_OVER_TOKENS) and len(values) == len(has_tokens):
+            is_masked = name.partition("/")[0] in _MEANS_OVER_TOKENS and name != _UNMASKED_ENTROPY
+            if is_masked and len(values) == len(has_tokens):
                 kept[name] = list(compress(values, has_tokens))
         return kept
 
@@ -173,8 +175,3 @@ class StepReader:
         self._seconds.clear()
         self._last_step_ended = now
         return {phase: round(max(seconds, 0.0), 6) for phase, seconds in phases.items()}
-
-
-def _is_of_no_tokens(means: Sequence[float]) -> bool:
-    """A mean over no tokens is logged as 0, and ms-swift's entropy as NaN. If all are NaN, the batch is broken."""
-    return 0 in means and all(mean == 0 or math.isnan(mean) for mean in means)
