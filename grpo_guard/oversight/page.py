@@ -119,7 +119,10 @@ def _misses(results: Iterable[ScenarioResult]) -> LinkedTable:
 
     pairs = ((result, miss) for result in results if result.batch_index for miss in result.misses)
     costliest = heapq.nlargest(MAX_MISSES, pairs, key=rank)
-    places = [GroupPlace(result.batch_index or 0, "variant_seed", str(result.variant_seed)) for result, _ in costliest]
+    places = []
+    for result, miss in costliest:
+        row = {"task_id": str(result.task_id), "variant_seed": str(result.variant_seed), "step": str(miss.step)}
+        places.append(GroupPlace(result.batch_index or 0, row))
     return LinkedTable(tables.misses(costliest, "all of training"), tuple(places))
 
 

@@ -120,8 +120,10 @@ def line_data(line: Line, steps: Steps, points: int, is_heavy_tailed: bool = Fal
 def marks(summary: RunSummary) -> list[Json]:
     """The onset of each problem, commands, and the guard's actions. Of too many, vetoes go first."""
     found: list[Json] = []
-    for finding in (*summary.findings.problems, *summary.findings.cleared, *summary.findings.reward_notes):
+    for finding in (*summary.findings.problems, *summary.findings.reward_notes):
         found.append({"step": finding.onset_step, "kind": finding.severity, "label": one_line(finding.kind, 30)})
+    for finding in summary.findings.cleared:
+        found.append({"step": finding.onset_step, "kind": "info", "label": f"{one_line(finding.kind, 30)} (cleared)"})
     for reply in summary.commands:
         if reply.applied:
             found.append({"step": reply.step, "kind": "command", "label": one_line(reply.label, 40)})

@@ -41,11 +41,10 @@ class Panel:
 
 @dataclass(frozen=True)
 class GroupPlace:
-    """The group of a training round that has this value in a column of the dataset."""
+    """The group of a training round whose dataset row has most of these values."""
 
     round_index: int
-    column: str
-    value: str
+    columns: Mapping[str, str]
 
 
 @dataclass(frozen=True)

@@ -107,8 +107,8 @@ class FolderRun(ViewedRun):
         super().__init__(run_id, place, traffic)
         self.folder = self._folder = folder
         self._root = root
-        self._is_pack = folder.name == PACK_RECORDS and (folder.parent / MANIFEST).exists()
-        self.why_no_labels = IN_A_PACK if self._is_pack else None
+        self.is_pack = folder.name == PACK_RECORDS and (folder.parent / MANIFEST).exists()
+        self.why_no_labels = IN_A_PACK if self.is_pack else None
         self._files = RunReader(folder)
         self._judging = threading.Lock()
         self._judgement: _Judgement | None = None
@@ -180,7 +180,7 @@ class FolderRun(ViewedRun):
         return {
             **findings_row(self._findings(info)),
             **rewards_row([point for point in points if point[1] is not None], lately),
-            "kind": PACK if self._is_pack else "",
+            "kind": PACK if self.is_pack else "",
             "status": wording.run_status(info),
             "isLive": self.is_live(info),
             "started": info.started_at.timestamp(),
@@ -190,7 +190,7 @@ class FolderRun(ViewedRun):
         }
 
     def is_live(self, info: RunInfo) -> bool:
-        return info.status == "running" and not info.silent and not self._is_pack
+        return info.status == "running" and not info.silent and not self.is_pack
 
     def _findings(self, info: RunInfo) -> FindingSummary:
         with self._judging:

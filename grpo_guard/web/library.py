@@ -85,8 +85,12 @@ class Library:
         return run
 
     def names(self) -> dict[str, str]:
-        """By id, as `compare` names them."""
-        read = [run for run in list(self._known.values()) if run.log]
+        """By id, as `compare` names them. A pack would take its run's name away, so it is left out."""
+        runs = [run for run in list(self._known.values()) if not (isinstance(run, FolderRun) and run.is_pack)]
+        for run in runs:
+            if run.log is None:
+                run.row()  # which reads a run folder's settings
+        read = [run for run in runs if run.log]
         found = [FoundRun(run.log, run.place, getattr(run, "chosen_as", None)) for run in read if run.log]
         return dict(zip((run.id for run in read), run_labels(found), strict=True))
 

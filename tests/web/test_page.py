@@ -221,6 +221,17 @@ def test_a_chat_is_laid_out_and_a_prompt_is_followed(visit, where):
     )
 
 
+def test_the_keyboard_zooms_a_chart_and_opens_a_step(visit):
+    page = visit("offline", "run")
+    expect(page.locator("#to")).to_have_value(str(STEPS))
+    page.locator(".plot").first.focus()
+    for key in ("Home", "Shift+ArrowRight", "ArrowRight", "+"):
+        page.keyboard.press(key)
+    expect(page.locator("#to")).to_have_value("26")
+    page.keyboard.press("Enter")
+    expect(page.locator("h1")).to_have_text("Step 6")
+
+
 def test_the_keyboard_alone_labels_into_the_file_of_review(visit, reports):
     page = visit("viewer", "runs", "filter=fell from 0.812", run="")
     expect(page.locator(".run-name")).to_have_count(1)

@@ -76,6 +76,7 @@ class Chart {
     );
     this.scale = scaleFor(spec.scale, [...columns, (spec.target ?? []).map(([, value]) => value)]);
     this.draw(isForced);
+    queueMicrotask(() => this.showKeyStep()); // after uPlot's own
     this.describe();
   }
 
@@ -87,7 +88,7 @@ class Chart {
       line.steps,
       ...[line.highs, line.lows, line.values, line.means].map((column) => placed(column, line)),
     ]);
-    const data = tables.length ? uPlot.join(tables) : [[]];
+    const data = joined(tables);
     const shape = JSON.stringify(this.lines.map((line) => [line.colour, line.isSparse, !!line.means, !!line.lows]));
     if (shape === this.shape && !isForced) return this.plot.setData(data);
     this.shape = shape;
@@ -127,7 +128,7 @@ class Chart {
       width: this.area.clientWidth,
       height: this.spec.height ?? 160,
       pxAlign: false,
-      padding: [8, 18, 0, 0],
+      padding: [8, this.range[1] < 10000 ? 18 : 30, 0, 0],
       series: [{}, ...series],
       bands,
       legend: { show: false },
@@ -201,19 +202,25 @@ class Chart {
     const [from, to] = this.range;
     const steps = this.plot.data[0].filter((step) => step >= from && step <= to && Number.isInteger(step));
     if (!steps.length || event.ctrlKey || event.metaKey || event.altKey) return;
-    const index = this.cursorStep == null ? steps.length - 1 : nearestIndex(steps, this.cursorStep);
-    const stride = event.shiftKey ? Math.ceil(steps.length / 20) : +(this.cursorStep != null);
+    const index = this.keyStep == null ? steps.length - 1 : nearestIndex(steps, this.keyStep);
+    const stride = event.shiftKey ? Math.ceil(steps.length / 20) : +(this.keyStep != null);
     const moved = { ArrowLeft: index - stride, ArrowRight: index + stride, Home: 0, End: steps.length - 1 }[event.key];
     const reach = { "+": (to - from) / 4, "=": (to - from) / 4, "-": to - from }[event.key];
     if (moved != null) {
-      const left = this.plot.valToPos(steps[clamp(moved, 0, steps.length - 1)], "x");
-      this.plot.setCursor({ left, top: 10 }, true, true);
+      this.keyStep = steps[clamp(moved, 0, steps.length - 1)];
+      this.showKeyStep();
     } else if (event.key === "Enter") this.spec.onPick?.(steps[index]);
     else if (reach) this.spec.onZoom?.([Math.floor(steps[index] - reach), Math.ceil(steps[index] + reach)]);
     else if (event.key === "0") this.spec.onZoom?.(null);
     else return;
     event.preventDefault();
     event.stopPropagation();
+  }
+
+  // The step that the keyboard is at stays, through a zoom or new data.
+  showKeyStep() {
+    if (this.keyStep == null || this.area !== document.activeElement) return;
+    this.plot.setCursor({ left: this.plot.valToPos(clamp(this.keyStep, ...this.range), "x"), top: 10 }, true, true);
   }
 
   onCursor(plot) {
@@ -263,6 +270,15 @@ class Chart {
     const keys = this.spec.onPick ? " Arrow keys move, Enter opens the step, plus and minus zoom." : "";
     this.area.setAttribute("aria-label", `Chart of ${this.spec.title}.${keys}`);
   }
+}
+
+// Lines nearly always share their steps, and uPlot's join is slow on a long run.
+function joined(tables) {
+  const steps = tables[0]?.[0] ?? [];
+  const isShared = tables.every(
+    ([own]) => own.length === steps.length && own.every((step, index) => step === steps[index]),
+  );
+  return isShared ? [steps, ...tables.flatMap((table) => table.slice(1))] : uPlot.join(tables);
 }
 
 function nearestIndex(steps, step) {

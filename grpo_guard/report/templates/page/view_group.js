@@ -95,8 +95,7 @@ async function groupView({ params }, run) {
       asked: moved,
       holding: null,
       promptId: null,
-      column: null,
-      value: null,
+      columns: null,
     }),
     keys: {
       p: at.groups[position - 1] && linkOf(at.groups[position - 1]),
@@ -123,11 +122,14 @@ async function groupView({ params }, run) {
 // The one that the link means. If it names none: one that was audited, or else one with text that teaches something.
 function chosenGroup(groups, params) {
   const ofRound = groups.filter((group) => group.round === (wholeParam("round") ?? group.round));
+  const columns = [...new URLSearchParams(params.columns ?? "")];
+  const shared = (group) => columns.filter(([name, value]) => group.columns[name] === value).length;
+  const mostShared = Math.max(...ofRound.map(shared));
   const tests = [
     (group) => group.position === wholeParam("group"),
     (group) => group.ids.includes(params.rollout ?? params.holding),
     (group) => group.promptId === params.promptId,
-    (group) => params.column && String(group.columns[params.column]) === params.value,
+    (group) => mostShared > 0 && shared(group) === mostShared,
     (group) => group.rewards.some((reward) => typeof reward === "string"),
     (group) => group.audited,
     (group) => group.hasText && !group.tied,

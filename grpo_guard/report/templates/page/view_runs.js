@@ -161,14 +161,24 @@ async function compareView({ params, picks }) {
     }),
   );
   const isPending = answers.some((answer) => answer.isPartial);
-  const heading = el("div.heading", el("h1", { tabindex: -1 }, `Comparing ${countOf(runs.length, "run")}`));
-  const tools = el("div.tools", el("h2", "Curves"), isPending && waiting("Still reading…"), rangeFields(extent));
+  const heading = el(
+    "div.tools",
+    el("h1.grow", { tabindex: -1 }, `Comparing ${countOf(runs.length, "run")}`),
+    isPending && waiting("Still reading…"),
+    rangeFields(extent),
+  );
   const hint = el("p.quiet", "Drag to zoom. A noisy curve of many steps is drawn as its moving mean.");
   return {
     title: "Compare",
     crumb,
     isPending,
-    body: [heading, comparisonTable(runs, compared), tools, el("div.charts", figures), hint],
+    body: [
+      heading,
+      el("div.charts", figures.slice(0, 1)),
+      comparisonTable(runs, compared),
+      el("div.charts", figures.slice(1)),
+      hint,
+    ],
   };
 }
 
@@ -252,5 +262,10 @@ function comparisonTable(runs, { settings, without }) {
       : "No stored setting differs.",
     lacking.length > 0 && ` No settings are stored with ${lacking.join(", ")}.`,
   );
-  return el("section.card", { id: "settings" }, el("div.scroll.tall", { tabindex: 0 }, el("table", rows)), note);
+  return el(
+    "section.card",
+    { id: "settings" },
+    el("div.scroll", { tabindex: 0 }, el(isFew ? "table.few" : "table", rows)),
+    note,
+  );
 }
