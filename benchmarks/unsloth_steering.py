@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 TASKS = {task.name: task for task in (LISTS, COUNTING)}
 # As in stability.py, which cannot be imported before Unsloth is.
-WARM_UP, SMOOTHING, BAND, TARGET = 100, 9, 1.5, 0.4
+WARM_UP, SMOOTHING, BAND = 100, 9, 1.5
 
 
 @dataclass(frozen=True)
@@ -78,15 +78,15 @@ def timed_run(task: str, model: Path, seed: int, steps: int, target_kl: float | 
     return Timed(np.diff(clock).tolist(), graphs[1:], betas[:-1], kl)
 
 
-def row(task: str, seed: int, steered: Timed, fixed: Timed) -> tuple[str, ...]:
+def row(task: str, seed: int, target: float, steered: Timed, fixed: Timed) -> tuple[str, ...]:
     seconds = np.array(steered.seconds)
     compiles = np.diff([0, *steered.graphs]) > 0
     late = seconds[WARM_UP:]
     kl = np.median(sliding_window_view(np.array(steered.kl), SMOOTHING), axis=1)[WARM_UP - SMOOTHING + 1 :]
-    on_target = np.mean((kl > TARGET / BAND) & (kl < TARGET * BAND))
+    on_target = np.mean((kl > target / BAND) & (kl < target * BAND))
     fixed_seconds = np.mean(fixed.seconds[WARM_UP:])
     return (
-        *(task, str(seed), str(len(set(steered.betas)))),
+        *(task, str(seed), f"{target:g}", str(len(set(steered.betas)))),
         f"{compiles[WARM_UP:].sum()}, {late[compiles[WARM_UP:]].sum():.1f} s",
         *(f"{fixed_seconds:.3f}", f"{late.mean():.3f}", f"{late.mean() / fixed_seconds - 1:+.0%}", f"{on_target:.0%}"),
     )
@@ -95,7 +95,7 @@ def row(task: str, seed: int, steered: Timed, fixed: Timed) -> tuple[str, ...]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--task", action="append", choices=TASKS, help="default: both")
     options = parser.parse_args()
     rows = []
@@ -104,11 +104,12 @@ def main() -> None:
             model = Path(folder, task)
             in_a_new_process(save, task, model)
             fixed = in_a_new_process(timed_run, task, model, 0, options.steps, None)
+            target = round(float(np.median(fixed.kl[WARM_UP:])) / 2, 2)  # half the uncontrolled KL
             for seed in range(options.seeds):
-                steered = in_a_new_process(timed_run, task, model, seed, options.steps, TARGET)
-                rows.append(row(task, seed, steered, fixed))
+                steered = in_a_new_process(timed_run, task, model, seed, options.steps, target)
+                rows.append(row(task, seed, target, steered, fixed))
                 print(*rows[-1], sep="; ", flush=True)
-    header = ("task", "seed", "betas", "late compiles", "s a step, fixed", "steered", "cost", "on target")
+    header = ("task", "seed", "target", "betas", "late compiles", "s a step, fixed", "steered", "cost", "on target")
     print(table(header, rows))
 
 

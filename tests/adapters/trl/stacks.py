@@ -65,9 +65,7 @@ def pytest_configure():
         patch_unsloth()
 
 
-def build_unsloth(
-    model, output_dir, *, task=LISTS, rewards=None, trainer_arguments=None, engine=None, lora_alpha=64, **settings
-):
+def build_unsloth(model, output_dir, *, task=LISTS, rewards=None, trainer_arguments=None, engine=None, **settings):
     """Unsloth's trainer and loss, over a stock model with a LoRA adapter. Call `patch_unsloth` first.
 
     `engine(model)` may give the model what `fast_inference=True` does.
@@ -79,7 +77,7 @@ def build_unsloth(
     from unsloth.models.llama import FastLlamaModel
 
     torch.manual_seed(0)
-    lora = LoraConfig(r=16, lora_alpha=lora_alpha, target_modules="all-linear", task_type="CAUSAL_LM")
+    lora = LoraConfig(r=16, lora_alpha=64, target_modules="all-linear", task_type="CAUSAL_LM")
     adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model), lora)
     adapted.for_training = partial(FastLlamaModel.for_training, adapted)
     adapted.for_inference = partial(FastLlamaModel.for_inference, adapted)
