@@ -26,7 +26,7 @@ from grpo_guard.records import (
     StepMetrics,
     is_finite,
 )
-from grpo_guard.run.adapter import Capabilities, read_values
+from grpo_guard.run.adapter import Capabilities, Missing, read_values
 from grpo_guard.run.analysis.remote_judge import RemoteRolloutJudge
 from grpo_guard.run.command_desk import CommandDesk
 from grpo_guard.run.console import Console
@@ -286,8 +286,11 @@ class MainRank:
         postmortem = decision.postmortem
         if postmortem is None:
             return
-        if decision.orders.stop and postmortem.checkpoint:  # the trainer may yet save once more, and rotate
-            postmortem = replace(postmortem, checkpoint=self._protection.kept(postmortem.checkpoint))
+        checkpoints = self._capabilities.checkpoints
+        if decision.orders.stop and postmortem.checkpoint and not isinstance(checkpoints, Missing):
+            with self._faults.shield("protecting a checkpoint"):  # the trainer may yet save once more, and rotate
+                kept = self._protection.kept(postmortem.checkpoint, checkpoints.due_for_deletion())
+                postmortem = replace(postmortem, checkpoint=kept)
         self._postmortem = postmortem
         self.recorder.add(postmortem)
         self.undone += _undone_by(decision, postmortem)

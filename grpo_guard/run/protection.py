@@ -10,7 +10,7 @@ from grpo_guard.store.checkpoints import CheckpointStore, step_of
 
 
 class CheckpointProtection:
-    """Pins checkpoints for one run. A guard that does not intervene pins only the one that its stop names.
+    """Pins checkpoints for one run. A guard that does not intervene pins at most the one that its stop names.
 
     Attributes:
         intervenes: Whether the guard may stop a blow-up or roll back. A command can make it so.
@@ -31,13 +31,12 @@ class CheckpointProtection:
                 path = self._store.pin(step)
         return str(path) if path else None
 
-    def kept(self, checkpoint: str) -> str:
-        """The path under which a checkpoint that `locate` has given will outlive the rotation."""
+    def kept(self, checkpoint: str, due_for_deletion: Collection[Path]) -> str:
+        """The path under which a checkpoint that `locate` has given will outlive the next save."""
         step = step_of(Path(checkpoint))
-        if step is not None:
-            with self._faults.shield("protecting a checkpoint"):
-                return str(self._store.pin(step) or checkpoint)
-        return checkpoint
+        if step is None or Path(checkpoint) not in due_for_deletion:
+            return checkpoint
+        return str(self._store.pin(step) or checkpoint)
 
     def before_rotation(self, needed_steps: Collection[int], due_for_deletion: Collection[Path]) -> None:
         """Pin the needed checkpoints that the trainer is about to delete, and let the others go."""

@@ -15,7 +15,7 @@ RESUME = ("resume from before it with a lower {learning_rate}", "with a higher {
 LEAP = 10.0
 # Under this many nats a token, and this share of what it was, nearly all rollouts of a prompt are the same.
 _FROZEN = 0.02
-# Unsloth, and verl by default, cut each token's KL off here, so their mean can never pass it.
+# Unsloth, ms-swift, and verl by default, cut each token's KL off here, so their mean can never pass it.
 _TOKEN_KL_CAP = 10.0
 
 
@@ -71,8 +71,10 @@ class KlBlowup(Symptom):
         """
         is_under_the_cap = log_kl.high <= math.log(_TOKEN_KL_CAP) + 1e-3
         is_pinned = min(log_kl.values[-SUSTAINED:]) > math.log(NEARLY_ALL * _TOKEN_KL_CAP)
-        is_unsloth = str(stats.setup.settings.get("trainer")).startswith("Unsloth")
-        if is_under_the_cap and (is_unsloth or is_pinned) and self.ruinous <= _TOKEN_KL_CAP:
+        has_a_cap = stats.setup.framework == "ms-swift" or str(stats.setup.settings.get("trainer")).startswith(
+            "Unsloth"
+        )
+        if is_under_the_cap and (has_a_cap or is_pinned) and self.ruinous <= _TOKEN_KL_CAP:
             return min(self.ruinous, _TOKEN_KL_CAP / 2), NEARLY_ALL * _TOKEN_KL_CAP
         return self.ruinous, LEAP * self.ruinous
 

@@ -32,10 +32,11 @@ SECOND_ATTEMPT = {14: "stop"}
 PATIENCE_SECONDS = 240
 
 
-def wait_until(condition):
+def wait_until(condition, processes=()):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not condition():
         assert time.monotonic() < deadline
+        assert all(process.is_alive() for process in processes)
         time.sleep(0.02)
 
 
@@ -98,10 +99,10 @@ def run_attempt(model, attempt, commands):
         process.start()
     try:
         for step, words in commands.items():
-            wait_until(Path(f"{attempt}-reached-{step}").exists)
+            wait_until(Path(f"{attempt}-reached-{step}").exists, ranks)
             control(words)
         if attempt == "first":
-            wait_until(Path(f"{attempt}-reached-{KILLED_AT}").exists)
+            wait_until(Path(f"{attempt}-reached-{KILLED_AT}").exists, ranks)
             return
         for process in ranks:
             process.join(PATIENCE_SECONDS)
