@@ -1,11 +1,13 @@
 """A run as the page takes it, from the viewer or from the offline page's own data. Its prose is rendered here."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 from urllib.parse import urlencode
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 from grpo_guard._core import text
 from grpo_guard._core.json_values import as_text
@@ -22,6 +24,9 @@ from grpo_guard.report.summary import RunSummary
 from grpo_guard.store.reader import RunReader
 
 PLOT_POINTS = 1_000
+
+# As the findings write it. They count groups from 1.
+_NAMED_GROUP = re.compile(r"round ([0-9]{1,9}), group ([0-9]{1,9})|group ([0-9]{1,9}) in round ([0-9]{1,9})")
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,17 @@ class PageLinks:
         if self.has_rollouts:
             return self.to("group", step=step)
         return self.to("run", **{"from": max(step - 20, 0), "to": step + 20, "at": "curves"})
+
+    def within(self, sentence: str) -> Markup:
+        """A sentence as HTML, in which each group that it names is a link."""
+        pieces: list[str] = []
+        position = 0
+        for named in _NAMED_GROUP.finditer(sentence) if self.has_rollouts else ():
+            href = self.to("group", round=named[1] or named[4], group=int(named[2] or named[3]) - 1)
+            pieces.append(text.printable(sentence[position : named.start()]))
+            pieces.append(Markup('<a href="{}">{}</a>').format(href, named[0]))
+            position = named.end()
+        return Markup().join([*pieces, text.printable(sentence[position:])])
 
     def to_group(self, step: int, group: Group) -> str:
         rollout_id = next((rollout.id for rollout in group.rollouts), None)

@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 # Of one text of a group. A browser lays out eight of these in well under a second.
 MAX_CHARACTERS = 200_000
+MAX_MARKS = 2_000
 PROMPT_GROUPS = 12  # that are shown with their text
 PROMPT_CHARACTERS = 4_000
 MAX_PROMPT_POINTS = 2_000
@@ -151,7 +152,13 @@ def _key(text: str | None) -> Key | None:
 
 def _finders(text: TextFilter) -> tuple[Finder | None, Finder | None]:
     """For the prompt, and for the completions."""
-    find = partial(match_spans, pattern=text.pattern) if text.pattern else None
+    pattern = text.pattern
+    if pattern is None:
+        return None, None
+
+    def find(searched: str) -> list[tuple[int, int]]:
+        return match_spans(searched, pattern)[:MAX_MARKS]
+
     return (find, None) if text.within == "prompt" else (None, find)
 
 

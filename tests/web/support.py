@@ -103,7 +103,7 @@ def write_run(folder, *, keeps_text=True, learning_rate=1e-6):
     writer.append(
         streams.FINDINGS, Finding("reward_collapse", "critical", 37, 40, FALL, "Lower the rate.", numbers=numbers)
     )
-    writer.append(streams.FINDINGS, Finding(ATTACK, "warning", 37, 40, ATTACK, ATTACK))
+    writer.append(streams.FINDINGS, Finding(ATTACK, "warning", 37, 40, f"{ATTACK} (round 7, group 2)", ATTACK))
     writer.append_all(streams.ACTIONS, [Action("veto", 60, ATTACK), Action("stop", STEPS, FALL)])
     writer.append(streams.COMMANDS, CommandReply("a", 12, "set", True, ATTACK, {"beta": 0.1}))
     before, after = (replace(rounds[step - 1], groups=rounds[step - 1].groups[1:2]) for step in (36, 79))

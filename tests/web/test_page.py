@@ -183,6 +183,9 @@ def test_a_shaky_click_opens_the_step_and_back_returns_to_the_place(visit, where
 @both
 def test_a_link_opens_the_group_that_it_means(visit, where):
     page = visit(where, "run")
+    page.click("text=round 7, group 2")
+    expect(page.locator("#group")).to_contain_text("answer 7-1-0")
+    page.go_back()
     page.click("#postmortem h3 a")
     expect(page.locator("#group")).to_contain_text("answer 36-1-0")
     page = visit(where, "rollouts", "show=random&order=old")

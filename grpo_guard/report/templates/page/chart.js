@@ -5,11 +5,11 @@
 // hides the faint lines, and `namesLines`, `hidesNames` and `hidesLegend` say how much of a legend there is.
 const DRAG_PIXELS = 6; // a press that moves less is a click
 const STEP_TICKS = Array.from({ length: 15 }, (_, power) => [1, 2, 5].map((digit) => digit * 10 ** power)).flat();
-const SERIES_COLOURS = 10;
+const PALETTE_SIZE = 10;
 const liveCharts = new Set();
 
 const themeColour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-const seriesColour = (index) => `series-${index % SERIES_COLOURS}`;
+const seriesColour = (index) => `series-${index % PALETTE_SIZE}`;
 
 function chart(spec) {
   const node = el(`figure.chart${spec.wide ? ".wide" : ""}`, {
@@ -75,6 +75,10 @@ class Chart {
       [line.values, line.lows, line.highs].map(line.steps.length <= 2 ? (all) => all ?? [] : inView(line)),
     );
     this.scale = scaleFor(spec.scale, [...columns, (spec.target ?? []).map(([, value]) => value)]);
+    if (spec.labelsMarks && spec.marks.length) {
+      const [low, high] = this.scale.range;
+      this.scale.range = [low, high + 0.14 * (high - low)]; // room for two lanes of labels
+    }
     this.draw(isForced);
     queueMicrotask(() => this.showKeyStep()); // after uPlot's own
     this.describe();

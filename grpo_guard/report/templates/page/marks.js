@@ -31,18 +31,18 @@ function drawMarks(plot, spec, scale) {
   // What was found before the first step stands at the first.
   const marks = (spec.marks ?? []).filter((mark) => mark.step <= to && (mark.step >= from || spec.startsAtFirst));
   const hasManyVetoes = marks.filter((mark) => mark.isVeto).length > MAX_DRAWN_VETOES;
-  const colours = Object.fromEntries(Object.keys(MARK_DASHES).map((kind) => [kind, themeColour(kind)]));
+  const palette = Object.fromEntries(Object.keys(MARK_DASHES).map((kind) => [kind, themeColour(kind)]));
   context.globalAlpha = spec.labelsMarks ? 0.8 : 0.45;
   for (const mark of marks) {
     const height = mark.isVeto && hasManyVetoes ? 7 * ratio : box.height;
-    rule([xOf(mark.step), box.top], [xOf(mark.step), box.top + height], colours[mark.kind], MARK_DASHES[mark.kind]);
+    rule([xOf(mark.step), box.top], [xOf(mark.step), box.top + height], palette[mark.kind], MARK_DASHES[mark.kind]);
   }
   context.globalAlpha = 1;
   if (spec.labelsMarks)
     drawLabels(
       context,
       box,
-      marks.map((mark) => ({ text: mark.label, x: xOf(mark.step), colour: colours[mark.kind] })),
+      marks.map((mark) => ({ text: mark.label, x: xOf(mark.step), colour: palette[mark.kind] })),
     );
   context.restore();
 }

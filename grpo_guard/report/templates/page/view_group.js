@@ -26,8 +26,8 @@ async function groupView({ params }, run) {
     target.value = target.value === "" ? at.step : clamp(Math.round(+target.value), at.first, at.last);
     go(stepLink(+target.value), "adjust");
   };
-  const tools = el(
-    "div.tools",
+  const toolbar = el(
+    "div.toolbar",
     el("h1", { tabindex: -1 }, `${split === "eval" ? "Evaluation at step" : "Step"} ${whole(at.step)}`),
     el(
       "span.quiet.grow",
@@ -104,7 +104,7 @@ async function groupView({ params }, run) {
       "]": stepLink(at.later),
     },
     body: [
-      tools,
+      toolbar,
       notes,
       el(
         "div.group-layout",
@@ -203,7 +203,7 @@ function groupBody(group, run, params) {
         ),
     ),
     el(
-      "div.tools",
+      "div.toolbar",
       el("h2", countOf(group.rollouts.length, "rollout")),
       el(
         "span.quiet.grow",

@@ -16,7 +16,7 @@ async function learningView({ params }, run) {
     );
   const body = [
     source.isServer && patternSection(params, run),
-    el("div.tools", el("h2", "Behaviors"), study.isPending && waiting("Reading the rollouts…"), again),
+    el("div.toolbar", el("h2", "Behaviors"), study.isPending && waiting("Reading the rollouts…"), again),
     study.error && notice(study.error.message),
     learning?.behaviors.map((behavior) => behaviorCard(behavior, run)),
     learning && el("p.quiet", learning.note),
@@ -41,7 +41,7 @@ function patternSection(params, run) {
     "section",
     { id: "own-pattern" },
     el(
-      "div.tools",
+      "div.toolbar",
       field,
       toggleField("matchCase", "Aa", "Match case"),
       toggleField("plain", "Plain text", "Take it as it is, and not as a regular expression"),

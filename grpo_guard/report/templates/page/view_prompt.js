@@ -37,7 +37,7 @@ async function promptView({ params }, run) {
     ),
     el("div.charts", curve),
     el(
-      "div.tools",
+      "div.toolbar",
       el("h2", "Its best and worst answers"),
       groups.length < count && el("span.quiet.grow", `Of ${groups.length} groups, evenly spread.`),
     ),

@@ -82,14 +82,14 @@ async function rolloutsView({ params }, run) {
     "div.card.filters",
     { role: "search" },
     el(
-      "div.tools",
+      "div.toolbar",
       textField("match", "Search", { placeholder, className: "grow.code" }),
       choiceField("within", "Where to search", { "": "in completions", prompt: "in prompts" }),
       toggleField("matchCase", "Aa", "Match case"),
       source.isServer && toggleField("plain", "Plain text", "Take it as it is, and not as a regular expression"),
     ),
     el(
-      "div.tools",
+      "div.toolbar",
       source.isServer &&
         textField("where", "Condition", {
           placeholder: "Condition, such as reward > 0.5 AND length < 100",
@@ -154,7 +154,7 @@ function searchStatus(search, run, params) {
     show("adjust");
   };
   return el(
-    "div.tools.search-status",
+    "div.toolbar.search-status",
     el("span", { role: "status" }, count, search.isPending && ` so far, with ${percent(search.progress)} searched`),
     search.isPending && el("i.spinner"),
     el("span.quiet.grow", notes.filter(Boolean).join(" ")),

@@ -30,7 +30,7 @@ async function overviewView(route, run) {
   ];
   const trends = figures.length
     ? [
-        el("div.tools", el("h2", "Curves"), answer.isPartial && waiting("Reading the rest…"), rangeFields(extent)),
+        el("div.toolbar", el("h2", "Curves"), answer.isPartial && waiting("Reading the rest…"), rangeFields(extent)),
         eventList(run, extent),
         el("div.charts", figures),
         el("p.quiet", { id: "hint" }, hints.filter(Boolean).join(" ")),

@@ -43,8 +43,8 @@ async function runsView({ params, picks }) {
   }
   const pickable = runs.filter((run) => run.verdict).map((run) => run.id);
   const hasAll = pickable.length > 0 && pickable.every((id) => picks.includes(id));
-  const tools = el(
-    "div.tools",
+  const toolbar = el(
+    "div.toolbar",
     textField("filter", "Filter by name, verdict or cause", { className: "grow" }),
     choiceField("order", "Order", {
       "": "Newest first",
@@ -79,7 +79,7 @@ async function runsView({ params, picks }) {
     runs.map((run) => runRow(run, picks, listing.now)),
     !runs.length && el("p.empty", "No run passes this filter."),
   );
-  return { title: "Runs", isPending: listing.isReading, body: [heading, tools, list, leftOut, chosen] };
+  return { title: "Runs", isPending: listing.isReading, body: [heading, toolbar, list, leftOut, chosen] };
 }
 
 function runRow(run, picks, now) {
@@ -155,14 +155,14 @@ async function compareView({ params, picks }) {
       ...spec,
       ...common,
       hidesNames: index > 0,
-      hidesLegend: index > 0 && runs.length > SERIES_COLOURS,
+      hidesLegend: index > 0 && runs.length > PALETTE_SIZE,
       wide: index === 0,
       height: index ? 160 : 260,
     }),
   );
   const isPending = answers.some((answer) => answer.isPartial);
   const heading = el(
-    "div.tools",
+    "div.toolbar",
     el("h1.grow", { tabindex: -1 }, `Comparing ${countOf(runs.length, "run")}`),
     isPending && waiting("Still reading…"),
     rangeFields(extent),
