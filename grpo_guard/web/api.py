@@ -141,7 +141,8 @@ class Api:
         return section_data(sections[question.section], RunReader(self._folder(run)), _links(run))
 
     def study(self, params: Params) -> Json:
-        return self._ask_of_a_sample("study", params)
+        with self._library.traffic.waiting():  # it takes too long to hold up the reading of runs
+            return self._ask_of_a_sample("study", params)
 
     def pattern(self, params: Params) -> Json:
         text = _parsed({**params, "match": params.get("pattern")}, questions.TextFilter)
@@ -196,8 +197,7 @@ class Api:
     def _ask_of_a_sample(self, function: str, params: Params, *arguments: object) -> Json:
         run = self._library.run(_parsed(params, questions.AboutRun).run)
         folder = self._folder(run)
-        with self._library.traffic.waiting():
-            answer: Json = self._studies.ask(function, folder, _age(RunReader(folder)), *arguments)
+        answer: Json = self._studies.ask(function, folder, _age(RunReader(folder)), *arguments)
         return answer
 
     def _folder(self, run: ViewedRun) -> Path:

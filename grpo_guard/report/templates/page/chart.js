@@ -136,6 +136,7 @@ class Chart {
       series: [{}, ...series],
       bands,
       legend: { show: false },
+      focus: { alpha: 0.12 },
       scales: { x: { time: false, range: () => this.range }, y: { range: () => this.scale.range } },
       axes: [
         {
@@ -261,10 +262,13 @@ class Chart {
       this.caption,
       [el("h3", this.spec.title), scaleNote, isAlone && el("span.value", valueOf(this.lines[0]))].filter(Boolean),
     );
+    // Pointing at a name fades the other lines, as a sweep has more runs than there are hues.
+    const single = (line) =>
+      this.plot.setSeries(line && 4 * this.lines.indexOf(line) + (line.means ? 4 : 3), { focus: true });
     const entry = (line) =>
       el(
         "span",
-        { title: line.label },
+        { title: line.label, onmouseenter: () => single(line), onmouseleave: () => single(null) },
         el("i.swatch", { style: `background: var(--${line.colour})` }),
         !this.spec.hidesNames && el("span.name", line.label),
         el("b", valueOf(line)),
