@@ -10,6 +10,8 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 from grpo_guard import guard
 from grpo_guard.demo.tasks import LISTS
 from grpo_guard.demo.tiny import build_trainer
@@ -44,6 +46,8 @@ def train(model, rank, port, attempt, commands):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME=socket.if_nameindex()[0][1])
     link._FAILED_STARTS = 0  # analysis on a thread, which dies with its rank
+    # On a resume, transformers 4 loads the optimizer onto "cpu:0", which torch does not know.
+    torch.serialization.register_package(9, lambda storage: None, lambda storage, location: storage)
     prompts_seen = []
 
     def first(prompts, completions, **_):
