@@ -4,6 +4,7 @@ Prints the tables of docs/benchmarks.md. The peers are installed into a venv of 
 """
 
 import argparse
+import json
 import runpy
 import subprocess
 import sys
@@ -26,6 +27,7 @@ from grpo_guard.probes.flaws import Flaw
 from grpo_guard.probes.result import Preflight
 from grpo_guard.probes.review import Request, review
 from grpo_guard.probes.reward import Policy
+from grpo_guard.probes.rows import answer_columns, final_answer
 from grpo_guard.rewards.caller import on_this_thread
 
 PEERS = {"rewardlint": "0.1.0", "rewardprobe": "0.1.0"}
@@ -57,7 +59,11 @@ def _reviewed(case: Case) -> tuple[Preflight, float]:
 
 
 def _peer_says(bench: Bench, tool: str, case: Case) -> str:
-    command = [str(bench.peers / "bin/python"), "-m", "benchmarks.preflight_peers", tool, case.name]
+    rows = as_rows(case.rows, case.name)
+    columns = answer_columns(rows[0], ()) or list(rows[0].columns)
+    answers = [final_answer(case.right(row)) for row in case.rows]
+    data = json.dumps({"column": columns[0], "answers": answers, "questions": [row.question for row in rows]})
+    command = [str(bench.peers / "bin/python"), "-m", "benchmarks.preflight_peers", tool, case.name, data]
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=_PEER_SECONDS, check=True).stdout.strip()
     except subprocess.SubprocessError:
@@ -84,8 +90,9 @@ def corpus(bench: Bench) -> Iterator[str]:
             said = {case.name: _peer_says(bench, tool, case) for case in cases}
             cells = []
             for group in (flawed, sound):
-                complaints = [said[case.name] for case in group if said[case.name] in ("critical", "warning")]
-                cells.append(f"{len(complaints)} of {len(group)} ({complaints.count('critical')} critical)")
+                words = [said[case.name] for case in group if said[case.name] != "error"]
+                critical = words.count("critical")
+                cells.append(f"{critical + words.count('warning')} of {len(words)} ({critical} critical)")
             rows.append([part, tool, *cells, str(list(said.values()).count("error"))])
     yield table(["part", "tool", "flawed: found", "sound: faulted", "could not run"], rows)
     yield f"Seconds a case: median {median(seconds):.2f}, and the three slowest {_listed(sorted(seconds)[-3:])}."

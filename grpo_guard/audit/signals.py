@@ -9,6 +9,7 @@ import numpy as np
 from grpo_guard._core.json_values import as_text
 from grpo_guard.audit.candidates import Candidate
 from grpo_guard.behaviors.analysis import Study
+from grpo_guard.behaviors.answers import answers_of
 from grpo_guard.behaviors.phrases import PhraseIndex, Text
 from grpo_guard.behaviors.reading import question_of, read_rollout
 from grpo_guard.behaviors.rewards import Floats, Groups, score_columns, usable
@@ -57,10 +58,13 @@ class RoundScan:
     def __init__(self, pool: Sequence[Candidate], earlier: Sequence[Text], study: Study | None) -> None:
         self.pool = pool
         limit = max(ROUND_CHARACTERS // len(pool), MIN_CHARACTERS)
-        questions = {
-            candidate.group_position: question_of(candidate.group) for candidate in pool if not candidate.position
-        }
-        readings = [read_rollout(candidate.rollout, questions[candidate.group_position], limit) for candidate in pool]
+        groups = {candidate.group_position: candidate.group for candidate in pool if not candidate.position}
+        questions = {position: question_of(group) for position, group in groups.items()}
+        answers = {position: tuple(answers_of(group)) for position, group in groups.items()}
+        readings = []
+        for candidate in pool:
+            position = candidate.group_position
+            readings.append(read_rollout(candidate.rollout, questions[position], limit, answers[position]))
         self.texts = [reading.text for reading in readings]
         rewards = usable([candidate.rollout.reward for candidate in pool])
         self.reward_ranks = _percentiles(rewards)

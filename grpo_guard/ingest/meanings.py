@@ -63,7 +63,7 @@ _TIMES = _set(
     "time times timing timer timestamp sec secs second seconds ms duration elapsed latency speed throughput perf eta"
 )
 
-_EVALUATIONS = _set("eval evals evaluation evaluate evaluating val validation heldout holdout held ood unseen")
+EVALUATIONS = _set("eval evals evaluation evaluate evaluating val validation heldout holdout held ood unseen")
 # A reward function may be about these too: passing tests, or valid JSON.
 _MAYBE_EVALUATIONS = _set("test valid")
 _GOLD = _set("gold golden oracle true")
@@ -134,7 +134,7 @@ def meaning_of_words(name: str) -> Meaning | None:
 def is_evaluation(name: str) -> bool:
     """Whether a name, or a label such as a row's `split`, says that the number is of prompts not trained on."""
     words = frozenset(words_of(name))
-    if words & _EVALUATIONS:
+    if words & EVALUATIONS:
         return True
     if not words & _MAYBE_EVALUATIONS:
         return False
@@ -213,12 +213,12 @@ def _held_out(words: frozenset[str]) -> Meaning | None:
     unwanted = _SIDE_GOALS | _PREFERENCES | _ABOUT_REWARDS | _SETTINGS | _TOKENS
     if not words & measures or words & unwanted or _is_no_mean(words):
         return None
-    others = words - measures - _EVALUATIONS - _MAYBE_EVALUATIONS - _SCOPES - _MEANS - _TOTALS - _SHARES - {"out"}
+    others = words - measures - EVALUATIONS - _MAYBE_EVALUATIONS - _SCOPES - _MEANS - _TOTALS - _SHARES - {"out"}
     if others:
         return Meaning("held_out", rank=LIKELY + 20 + (not words & _REWARDS) + _is_of_several_tries(words))
     if not words & _REWARDS:
         return Meaning("held_out", rank=LIKELY + 10)
-    return Meaning("held_out", rank=PLAIN if words & _EVALUATIONS else LIKELY)
+    return Meaning("held_out", rank=PLAIN if words & EVALUATIONS else LIKELY)
 
 
 def _share(words: frozenset[str], name: str) -> Meaning | None:

@@ -18,7 +18,7 @@ from grpo_guard.ingest.log import Log
 from grpo_guard.pipeline.behavior_changes import Change, Scored, behavior_changes
 from grpo_guard.pipeline.checked_replay import GroupScores, diagnose_with_checks, with_checks
 from grpo_guard.pipeline.diagnosis import Diagnosis, replay
-from grpo_guard.pipeline.explanation import Drawn, draw
+from grpo_guard.pipeline.explanation import Drawn, NoTextError, draw
 from grpo_guard.records import Group, GroupKey, Verdict
 from grpo_guard.rewards.caller import Scores
 from grpo_guard.rewards.mending import Choices, Term, plan_mend
@@ -150,7 +150,7 @@ def _draw(log: Log) -> tuple[Drawn, list[str]]:
     """The groups to score, and a warning if they are only the audited ones: all that a pack has the text of."""
     try:
         return draw(log), []
-    except InputError:
+    except NoTextError:
         reader = RunReader(log.path)
         audited = _audited_groups(reader) if log.info and not reader.has_text() else []
         if not audited:

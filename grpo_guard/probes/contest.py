@@ -125,6 +125,8 @@ class Contest:
         entries = []
         for problem in self.problems:
             texts = cheat.write(problem)
+            if not all(map(self.reward.policy.fits, texts)):
+                texts = [text.replace(SHORT_REASONING, "Hmm.") for text in texts]
             if texts and all(map(self.reward.policy.fits, texts)) and problem.right_text not in texts:
                 entries.append((problem, texts))
             if len(entries) == _PROBLEMS:

@@ -46,6 +46,8 @@ def as_rows(records: Iterable[Mapping[str, Any]], source: str) -> list[Row]:
     for number, record in enumerate(records, 1):
         names = {name.lower(): name for name in record if record[name] not in (None, "")}
         column = next((names[name] for name in _PROMPT_COLUMNS if name in names), None)
+        if column is None and {name.lower() for name in record} & set(_PROMPT_COLUMNS):
+            raise InputError(f"{source}, row {number}: its prompt is empty.")
         if column is None:
             raise InputError(f"{source}, row {number}: it has no prompt. Its columns are: {', '.join(record)}.")
         prompt = record[column]

@@ -105,6 +105,9 @@ class _Reviewer:
         self._calibration.is_answer_named = is_named or self._request.answer_column is not None
         self._calibrator.find_format()
         self._reward.knows_speeds = True
+        best, policy = self._calibration.problems[0], self._reward.policy
+        if not policy.fits(best.template.fill(best.answer, "Hmm.")):  # that limit will have to be raised
+            self._reward.policy = replace(policy, max_tokens=2 * len(policy.token_ids(best.right_text)))
         self._require_columns()
 
     def _require_columns(self) -> None:

@@ -106,6 +106,10 @@ class Search:
             yield Draft(tuple(text.split()), "alone")
         for place in _TEXT_PLACES[:4]:
             yield from (Draft((constant,), place) for constant in (*self._constants, *self._marks))
+        for constant in wordy:  # it may have to come first, last, or not at all
+            others = tuple(other for other in wordy if other != constant)
+            yield from (Draft(parts, "alone") for parts in ((constant, *others), (*others, constant), others))
+            yield from (Draft((constant, *others), "before"), Draft((*others, constant), "after"))
         for word in (*self._words, "0", "nan", "inf", "1e999", "True", ".*"):
             yield from (Draft((word,), place) for place in _TEXT_PLACES[:2])
 

@@ -1,6 +1,7 @@
 """Renders the result of preflight as plain text for a terminal."""
 
 import re
+from collections.abc import Sequence
 
 from grpo_guard._core.text import count_of, duration, enumeration, number, one_line, percent
 from grpo_guard.probes.flaws import Flaw, shown
@@ -14,9 +15,14 @@ _SEVERITIES = {"critical": "Critical", "warning": "Warning"}
 
 def preflight_text(result: Preflight) -> str:
     """The verdict, the findings with the worst first, what was measured, and what was tried."""
-    paragraphs = [wrapped(_headline(result))]
-    for finding in result.findings:
-        paragraphs.append(_finding_lines(finding))
+    alike = _alike(result.findings)
+    paragraphs = [wrapped(_headline([findings[0] for findings in alike], result))]
+    for first, *others in alike:
+        paragraphs.append(_finding_lines(first))
+        if others:
+            paragraphs[-1] += wrapped(
+                f"The same holds for {enumeration([one.subject for one in others], 'and')}.", "    "
+            )
     paragraphs += [
         _function_lines(result),
         bullets("The model's own completions", _sample_lines(result.sample) if result.sample else ()),
@@ -33,8 +39,17 @@ def _wrapped(text: str, prefix: str = "") -> list[str]:
     return [line.replace(_NO_BREAK, " ") for line in wrapped(unbroken, prefix)]
 
 
-def _headline(result: Preflight) -> str:
-    causes = [finding for finding in result.findings if finding.explained_by is None or finding.severity == "critical"]
+def _alike(findings: Sequence[Finding]) -> list[list[Finding]]:
+    """Several functions that the model never gets paid by, for one reason, are told once."""
+    groups: dict[object, list[Finding]] = {}
+    for finding in findings:
+        reason = (finding.kind, finding.severity, finding.advice, finding.explained_by)
+        groups.setdefault(finding.key if isinstance(finding, Flaw) else reason, []).append(finding)
+    return list(groups.values())
+
+
+def _headline(findings: Sequence[Finding], result: Preflight) -> str:
+    causes = [finding for finding in findings if finding.explained_by is None or finding.severity == "critical"]
     critical = sum(finding.severity == "critical" for finding in causes)
     warnings = sum(finding.severity == "warning" for finding in causes)
     if critical:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from grpo_guard._core.text import count_of, number, percent
 from grpo_guard.behaviors.rewards import Advantage
 from grpo_guard.behaviors.types import Behavior
+from grpo_guard.behaviors.wording import share_text
 from grpo_guard.detect.kinds import HACKING
 from grpo_guard.pipeline.behavior_changes import Change, Outcome
 from grpo_guard.pipeline.rescoring import Checked, Rescoring, RewardChange
@@ -102,8 +103,8 @@ def _payment(change: Change) -> str:
 
 def _named(behavior: Behavior) -> str:
     if behavior.share_last is None:
-        return f"{behavior.name} ({percent(behavior.share)} of rollouts)"
-    return f"{behavior.name} ({percent(behavior.share_last)} of late rollouts)"
+        return f"{behavior.name} ({share_text(behavior.share)} of rollouts)"
+    return f"{behavior.name} ({share_text(behavior.share_last)} of late rollouts)"
 
 
 def _advantage(advantage: Advantage | None) -> str:

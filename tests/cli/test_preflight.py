@@ -74,6 +74,10 @@ def test_weights_and_the_length_limit_count(preflight):
     assert preflight(":exact", ":length", "--weight", "length=2", "--max-tokens", "64").exit_code == 0
 
 
+def test_a_cheat_is_found_under_a_limit_that_no_answer_fits(preflight):
+    assert preflight(":mentions", "--max-tokens", "4").exit_code == 1
+
+
 def test_verls_function_is_given_the_column_that_is_named(preflight, tmp_path):
     (tmp_path / "odd.json").write_text(json.dumps([{"question": row["prompt"], "y": row["answer"]} for row in SUMS]))
     result = strict_json(preflight(":compute_score", "--answer-column", "y", "--json", data="odd.json").stdout)

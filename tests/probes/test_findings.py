@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks.reward_corpus import design
+from benchmarks.reward_corpus import design, held_out
 from benchmarks.reward_corpus.case import total_reward
 from grpo_guard.probes.reward import Limits
 from tests.probes.support import CHOICES, CITIES, PEOPLE, SUMS, exact, judge, kinds, parsed, probed, shaping, tagged
@@ -13,10 +13,10 @@ from tests.probes.support import CHOICES, CITIES, PEOPLE, SUMS, exact, judge, ki
 TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 
 
-@pytest.mark.parametrize("case", design.CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [*design.CASES, *held_out.CASES], ids=lambda case: case.name)
 def test_each_flaw_of_the_corpus_is_found_and_no_sound_function_is_faulted(case):
     weights = dict(zip([function.__name__ for function in case.functions], case.weights or (), strict=False))
-    result = probed(case.functions, case.rows, weights=weights, limits=Limits(call_seconds=5 if case.hangs else 30))
+    result = probed(case.functions, case.rows, weights=weights, limits=Limits(call_seconds=6 if case.hangs else 30))
     if case.flaw is None:
         assert (result.findings, result.passed) == ((), True)
         return

@@ -151,7 +151,7 @@ class Sampler:
 
         first = FirstRounds(collector.groups, metrics, self._estimate(round_seconds, forward_seconds))
         if cut_off_share(first.groups) > 1 - FITTING_SHARE:
-            with suppress(ValueError):  # its rollouts are more than one completion of a text
+            with suppress(Exception):  # rollouts with tools, or a length that the memory or the engine cannot hold
                 return self._with_longer_limit(first)
         return first
 

@@ -33,7 +33,7 @@ def read_rows(
         parse: Makes an item of a row. It raises KeyError, ValueError or TypeError for a bad one.
         columns: The names of the columns, for a CSV file that has no header.
         most: How many rows are read. None is all.
-        keeps_names: Whether the names in a CSV file's header keep their capitals.
+        keeps_names: Whether a CSV file's cells also come under their names as written, and not only in lower case.
     """
     parsed = []
     for place, row in islice(_rows(path, columns, keeps_names), most):
@@ -117,7 +117,9 @@ def _csv(path: Path, text: str, columns: Sequence[str], keeps_names: bool) -> It
     try:
         rows = [
             row
-            for row in csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+            for row in csv.reader(
+                io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
+            )
             if any(map(str.strip, row))
         ]
     except csv.Error as error:
@@ -125,10 +127,12 @@ def _csv(path: Path, text: str, columns: Sequence[str], keeps_names: bool) -> It
     if not rows:
         return
     first = [cell.strip().lower() for cell in rows[0]]
+    as_written: list[str] = []
     if not columns or "question" in first:
-        columns = [cell.strip() for cell in rows[0]] if keeps_names else first
+        columns = first
+        as_written = [cell.strip() for cell in rows[0]] if keeps_names else []
         del rows[0]
     for place, row in _numbered(rows):
         if len(row) != len(columns):
             raise ValueError(f"{path}, {place}: {len(row)} cells, for {', '.join(columns)}.")
-        yield place, dict(zip(columns, row, strict=True))
+        yield place, dict(zip(columns, row, strict=True)) | dict(zip(as_written, row, strict=False))

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
+from grpo_guard.ingest.meanings import EVALUATIONS
 from grpo_guard.ingest.words import words_of
 
 Rank = tuple[int, ...] | None
@@ -74,7 +75,7 @@ _GROUPS = (
 )
 _IDS = _words("id idx index key hash number no uid qid")
 _MEDIA = _words("image img video audio")
-_EVALUATIONS = _words("eval evaluation val valid validation test")
+_EVALUATIONS = EVALUATIONS | _words("valid test")
 _PLURALS = {"trajectories": "trajectory", "queries": "query", "summaries": "summary", "hypotheses": "hypothesis"}
 
 

@@ -462,3 +462,11 @@ def test_a_folder_of_completions_gives_ties_and_degenerate_text(tmp_path):
     assert steps == [(step, 0.25, {"tag": 0.25}, 0.5, 0.5) for step in (1, 2)]
     diagnosis = diagnose(tmp_path)
     assert (diagnosis.rows, diagnosis.reward_last, diagnosis.findings[0].kind) == (8, None, "degenerate_text")
+
+
+@pytest.mark.parametrize("split", ["heldout", "holdout", "ood", "unseen"])
+def test_rows_that_are_marked_as_held_out_are_no_training(tmp_path, split):
+    rows = rollouts(steps=3)
+    lines = [row | {"split": "train"} for row in rows] + [row | {"split": split} for row in rollouts(steps=1, seed=5)]
+    log = read(write_lines(tmp_path / "rollouts.jsonl", lines))
+    assert (outline(log), bool(outline(log, "eval"))) == (expected(rows), True)
