@@ -1,6 +1,7 @@
 """Answers the page's questions. `templates/page/source_server.js` asks them, each by the name of a method here."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -61,8 +62,10 @@ class Api:
         }
 
     def start(self) -> None:
-        """Get ready for the first search."""
+        """Get ready for the first search and the first list, while the reader goes to the browser."""
         self._rollouts.start()
+        self._library.runs()
+        threading.Thread(target=self._library.names, daemon=True).start()
 
     def close(self) -> None:
         self._rollouts.close()
