@@ -105,6 +105,7 @@ def _list_prompts(run: RunReader, out: Path | None, since_step: int, min_groups:
         write_atomic(out, b"".join(map(json_line, with_prompts(rows, run))))
         use = f"dataset.filter(grpo_guard.prompt_filter({str(out)!r}))"
         typer.echo(one_line(f"Wrote {count_of(len(rows), 'prompt')}. To drop those that always tie: {use}"))
+        typer.echo("To drop them from a run that is training, give the file to grpo-guard control PATH drop-prompts.")
 
 
 def _open_run(path: Path) -> RunReader:

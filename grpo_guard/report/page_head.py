@@ -140,11 +140,9 @@ def _why_it_ended(summary: RunSummary, said: _Said) -> str:
 
 
 def _change(departure: Departure, summary: RunSummary) -> str:
-    """A finding measures a change over other steps, so where one has figures for this metric, they stand alone."""
     label = wording.metric_label(departure.metric)
-    findings = (*summary.findings.problems, *summary.findings.cleared)
     if departure.after is None:
         return f"{label} was no longer finite"
-    if any(f"{departure.metric}_before" in finding.numbers for finding in findings):
+    if wording.has_figures_for(departure, summary):
         return f"{label} {'fell' if departure.after < departure.before else 'rose'}"
     return f"{label} went from {number(departure.before)} to {number(departure.after)}"

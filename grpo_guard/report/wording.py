@@ -11,7 +11,7 @@ from grpo_guard._core.text import bar, count_of, duration, number, one_line, per
 from grpo_guard.audit.prompt_ledger import WASTEFUL
 from grpo_guard.control.commands import STOPPED_ON_COMMAND
 from grpo_guard.detect.verdict import BAD_VERDICTS
-from grpo_guard.records import Action, ActionKind, CommandReply, Finding, Score
+from grpo_guard.records import Action, ActionKind, CommandReply, Departure, Finding, Score
 from grpo_guard.report.summary import CRASHED, FindingSummary, PromptSummary, RunSummary
 from grpo_guard.report.trends import Trend
 from grpo_guard.stats.descriptive import finite_mean
@@ -130,6 +130,12 @@ def format_finding(finding: Finding, already_said: str = "") -> str:
     sentences.insert(0, "See above." if is_repeated else finding.evidence)
     body = " ".join(filter(None, sentences))
     return f"{heading}: {body}" if body else f"{heading}."
+
+
+def has_figures_for(departure: Departure, summary: RunSummary) -> bool:
+    """Whether a finding gives figures for this change. It measures over other steps, so its figures stand alone."""
+    findings = (*summary.findings.problems, *summary.findings.cleared)
+    return departure.after is not None and any(f"{departure.metric}_before" in found.numbers for found in findings)
 
 
 def onset_word(finding: Finding) -> str:
