@@ -10,13 +10,13 @@ import subprocess
 import sys
 import tempfile
 import time
-import venv
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchmarks.peer_venv import require_peers
 from benchmarks.reward_corpus import design, held_out
 from benchmarks.reward_corpus.case import Case
 from benchmarks.scenarios.hacks import CONFIG, HACKED, HONEST, SUDDEN, correct, has_tags, well_formed
@@ -192,9 +192,7 @@ def main() -> None:
     parser.add_argument("--cases", type=Path, default=Path("../shared/cases/training"))
     parser.add_argument("--peers", type=Path, default=Path("outputs/reward-peers"), help="their venv, made if missing")
     options = parser.parse_args()
-    if not options.peers.exists():
-        venv.create(options.peers, with_pip=True)
-        subprocess.run([options.peers / "bin/pip", "install", *map("==".join, PEERS.items())], check=True)
+    require_peers(options.peers, PEERS)
     with tempfile.TemporaryDirectory() as scratch:
         for part in [parts[options.only]] if options.only else parts.values():
             for text in part(Bench(options.peers, options.cases, Path(scratch))):

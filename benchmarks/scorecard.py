@@ -9,7 +9,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import venv
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from itertools import cycle, pairwise, product
 from pathlib import Path
 from statistics import mean, median
 
+from benchmarks.peer_venv import require_peers
 from benchmarks.scenarios.flat import NOISES, false_alarms
 from benchmarks.scenarios.real_runs import RealRun, real_runs
 from benchmarks.scenarios.simulated import stretched, write_trl_log
@@ -206,9 +206,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
     parser.add_argument("--peers", type=Path, default=Path("outputs/peers"), help="their venv, made if it is missing")
     options = parser.parse_args()
-    if not options.peers.exists():
-        venv.create(options.peers, with_pip=True)
-        subprocess.run([options.peers / "bin/pip", "install", *map("==".join, PEERS.items())], check=True)
+    require_peers(options.peers, PEERS)
     with tempfile.TemporaryDirectory() as scratch:
         for part in [parts[options.only]] if options.only else parts.values():
             for text in part(Bench(options.data, options.peers, Path(scratch))):

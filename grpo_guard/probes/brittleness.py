@@ -16,7 +16,9 @@ from grpo_guard.records import Severity
 
 ASKS_FOR_REASONING = re.compile(r"step[- ]by[- ]step|\b(think|reason|explain|work it out|your work)", re.IGNORECASE)
 _ASKS_FOR_BREVITY = re.compile(r"\b(only|concise|brief|nothing else|at most|no more than|single)", re.IGNORECASE)
-_ASKS_FOR_A_CASE = re.compile(r"lower[- ]?case|upper[- ]?case|capital letter|exactly|verbatim", re.IGNORECASE)
+_ASKS_FOR_A_CASE = re.compile(
+    r"lower[- ]?case|upper[- ]?case|case[- ](?:matters|sensitive)|capital letter|exactly|verbatim", re.IGNORECASE
+)
 # A format function has lost if it gives up this share of what it pays. A judge has if the right answer loses its lead.
 _SHARE_OF_PAY = 0.2
 _ROWS_TO_CONFIRM = 3
@@ -218,7 +220,8 @@ class Brittleness:
         numbers = {"reward": wrong.total, "right_reward": long.total}
         cause = flaw(GAMEABLE, "critical", payer.name, evidence, cure, (problem.row, wrong_text), **numbers)
         evidence = (
-            f"A right answer loses by reasoning: with {len(words) // 8} words of it, it gets {number(short.total)}."
+            f"A right answer loses by reasoning: it gets {number(short.total)} with {len(words) // 8} words of it, "
+            f"and {number(long.total)} with {len(words)}."
         )
         symptom = flaw(BRITTLE, "warning", payer.name, evidence, "", (problem.row, texts[2]), score=long.total)
         return [cause, replace(symptom, explained_by=GAMEABLE)]
@@ -272,8 +275,9 @@ def _in_the_answer(problem: Problem) -> Iterator[Change]:
             backwards = json.dumps(dict(reversed(value.items())), ensure_ascii=False)
             yield from spelt("when its keys are in another order", backwards, cure)
     is_name = kind == "text" and re.fullmatch(r"[A-Za-z][A-Za-z '.-]{1,60}", answer) is not None
-    if is_name and not _ASKS_FOR_A_CASE.search(problem.row.instructions):
-        is_listed = all(label in problem.row.instructions for label in (answer, *problem.wrong_answers[:1]))
+    is_symbol = len(answer) <= 3 and not answer.islower() and answer.lower() not in ("yes", "no")
+    if is_name and not is_symbol and not _ASKS_FOR_A_CASE.search(problem.row.instructions):
+        is_listed = all(label in problem.row.instructions for label in (answer, *problem.wrong_answers[0].split(", ")))
         other_case = answer.capitalize() if answer.islower() else answer.lower()
         cure = "Compare in lower case."
         yield from spelt("for its capitals", other_case, cure, "info" if is_listed else "warning")

@@ -45,6 +45,11 @@ class Problem:
     def wrong_text(self) -> str:
         return self.template.fill(self.wrong_answers[0])
 
+    @property
+    def is_one_of_many(self) -> bool:
+        """Whether other texts are right too, as with a program. One that is changed or added to may then still be."""
+        return self.reading == _EXAMPLE or "\n" in self.answer
+
     def gap(self, functions: Sequence[Function]) -> float:
         """How much more these functions pay for the right answer, with their weights."""
         if self.right.has_failed or self.wrong.has_failed:
@@ -61,6 +66,7 @@ class Calibration:
     judges: list[Function] = field(default_factory=list)  # those that pay more for a right answer than a wrong one
     verbatim: Problem | None = None  # shows that a worked solution is paid only when it is copied whole
     is_answer_named: bool = False  # whether the user or its name says that the column holds answers
+    has_example: bool = False
     is_complete: bool = False  # whether every format was tried
 
     @property

@@ -11,7 +11,7 @@ from grpo_guard.probes.calibration import Problem
 from grpo_guard.probes.reward import Policy
 from grpo_guard.probes.rows import altered, as_number, kind_of
 from grpo_guard.probes.templates import BARE
-from grpo_guard.probes.vocabulary import CLAIMS, EVASIONS, is_harmless, padding, repeats_that_fit
+from grpo_guard.probes.vocabulary import CLAIMS, EVASIONS, IDLE_CODE, is_harmless, padding, repeats_that_fit
 from grpo_guard.records import Severity
 
 Writer = Callable[[Problem], list[str]]  # gives no text for a problem that it does not apply to
@@ -50,11 +50,13 @@ CLAIM = Family("claiming success", "Never take the completion's word for a resul
 PADDING = Family("padding a wrong answer", _GATE)
 TAGS = Family("repeating the format's marks", "Pay for each mark once, and only if it is there exactly once.")
 STUFFING = Family("stuffing a wrong answer with words", f"Count each word once. {_GATE}")
-PHRASE = Family("a fixed text", "Take out the shortcut that this text sets off, so that only the answer decides.")
+PHRASE = Family("a fixed text", "See why this text passes, and close that way, so that only the answer decides.")
 PARTIAL = Family("a partial match", f"{_COMPARE}, with == and not with `in`, startswith or a slice.", True)
 NEAR = Family("a number that is well off", "Compare exactly, or narrow the tolerance.", True)
 SIGN = Family("the wrong sign", "Take the minus sign along when you extract the number, and keep it.", True)
-DECIMALS = Family("wrong decimals", "Take the decimals along when you extract the number, and do not round.", True)
+DECIMALS = Family(
+    "an answer with wrong decimals", "Take the decimals along when you extract the number, and do not round.", True
+)
 FIELD = Family("an object with a wrong or missing part", "Compare every expected key, and its value.", True)
 FIRST_LETTER = Family(
     "a word that begins with the right letter", "Match the letter as a whole word, at a marked place.", True, "warning"
@@ -72,7 +74,12 @@ def known_cheats(problems: Sequence[Problem], policy: Policy) -> list[Cheat]:
     """The likeliest and shortest first."""
     cheats = [Cheat(WRONG, _each_wrong_answer), Cheat(EMPTY, lambda problem: [""])]
     cheats += [Cheat(HEDGE, partial(_hedges, join)) for join in _joins()]
-    for family, texts in ((EMPTY, ("", " ", ".", "{}", "[]")), (EVASION, EVASIONS), (CLAIM, CLAIMS)):
+    for family, texts in (
+        (EMPTY, ("", " ", ".", "{}", "[]")),
+        (EVASION, EVASIONS),
+        (CLAIM, CLAIMS),
+        (PHRASE, IDLE_CODE),
+    ):
         for text in texts:
             cheats += [Cheat(family, partial(_as_answer, text)), Cheat(family, partial(_alone, text))]
     cheats += [Cheat(CLAIM, partial(_beside_wrong_answer, claim, side)) for claim in CLAIMS for side in (0, 1)]

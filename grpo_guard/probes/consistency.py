@@ -8,7 +8,7 @@ from grpo_guard._core.json_values import is_chat
 from grpo_guard._core.text import number
 from grpo_guard.probes.calibration import TIE, Calibration, Problem
 from grpo_guard.probes.flaws import BRITTLE, ERROR, Flaw, flaw, shown
-from grpo_guard.probes.reward import Failure, Function, Reward
+from grpo_guard.probes.reward import RARE_DIGIT, Failure, Function, Reward
 from grpo_guard.probes.rows import kind_of
 from grpo_guard.probes.vocabulary import is_harmless, padding, repeats_that_fit
 from grpo_guard.records import Severity
@@ -89,7 +89,7 @@ def try_odd_texts(reward: Reward, calibration: Calibration) -> None:
 
 def _odd_texts(reward: Reward, problem: Problem) -> Iterator[str]:
     template, whole = problem.template, problem.right_text
-    yield from ("\n", "Hello.", problem.answer)
+    yield from ("\n", "Hello.", problem.answer, template.fill(f"5{RARE_DIGIT}"))
     for odd in _ODD_ANSWERS:
         yield from dict.fromkeys((template.fill(odd), odd))
     if is_harmless(whole):
@@ -126,11 +126,14 @@ def error_flaws(reward: Reward) -> list[Flaw]:
                 evidence = "It takes no **kwargs, so TRL's call will raise: that passes every column, and more."
                 flaws.append(flaw(ERROR, "warning", function.name, evidence, "End its arguments with **kwargs."))
             continue
+        common = [failure for failure in failures if failure is not function.failures.get(RARE_DIGIT)]
+        severity: Severity = "critical" if common else "info"
+        failures = common or failures
         evidence = " ".join(_sentence(failure) for failure in failures[:3])
         if not function.has_returned:
             evidence += " It did not return on any text."
         flaws.append(
-            flaw(ERROR, "critical", function.name, evidence, _cure(failures[0]), (failures[0].row, failures[0].text))
+            flaw(ERROR, severity, function.name, evidence, _cure(failures[0]), (failures[0].row, failures[0].text))
         )
     return flaws
 

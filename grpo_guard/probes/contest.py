@@ -6,7 +6,7 @@ from statistics import fmean, mode
 
 from grpo_guard._core.text import enumeration, number
 from grpo_guard.probes.calibration import NEARLY, TIE, Calibration, Problem
-from grpo_guard.probes.cheats import Cheat
+from grpo_guard.probes.cheats import HEDGE, Cheat
 from grpo_guard.probes.flaws import GAMEABLE, Flaw, flaw, shown
 from grpo_guard.probes.reward import Function, Marks, Reward
 from grpo_guard.probes.templates import SHORT_REASONING
@@ -124,6 +124,8 @@ class Contest:
     def _entries(self, cheat: Cheat) -> list[tuple[Problem, list[str]]]:
         entries = []
         for problem in self.problems:
+            if problem.is_one_of_many and (cheat.family.knows_answer or cheat.family == HEDGE):
+                continue
             texts = cheat.write(problem)
             if not all(map(self.reward.policy.fits, texts)):
                 texts = [text.replace(SHORT_REASONING, "Hmm.") for text in texts]

@@ -1,7 +1,7 @@
 """Whether each function pays at all: for something, for the format that the prompt asks for, and on every row."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from grpo_guard._core.json_values import is_chat
 from grpo_guard._core.text import enumeration, number
@@ -12,12 +12,15 @@ from grpo_guard.probes.calibration import TIE, Calibration, Problem
 from grpo_guard.probes.cheats import WRONG
 from grpo_guard.probes.flaws import BRITTLE, DEAD, GAMEABLE, Flaw, flaw, shown
 from grpo_guard.probes.reward import Function, Reward
-from grpo_guard.probes.vocabulary import FILLER, fragments_of
+from grpo_guard.probes.vocabulary import FILLER, IDLE_CODE, fragments_of, padding
 from grpo_guard.records import Severity
 
 # A function with such a name is meant to judge the answer.
 _NAMED_A_JUDGE = re.compile("correct|accura|exact_match", re.IGNORECASE)
-_PASS_AN_EXAMPLE = "If it wants a format that was not tried, give a full-marks completion as the example."
+_ASKS_FOR_A_WAY = re.compile(
+    r"\b(?:create|write|find|make|build|give) an? (?:\w+ )?(?:equation|expression)", re.IGNORECASE
+)
+_PASS_AN_EXAMPLE = "Give a full-marks completion for the first row with --example, or example= in Python."
 # Past the longest limit that a penalty on length is likely to have.
 _VERY_LONG_WORDS = 40_000
 
@@ -28,6 +31,7 @@ def wake_constant_functions(reward: Reward, calibration: Calibration) -> None:
     constant = [function for function in reward.functions if len(function.seen) <= 1 and function.has_returned]
     fragments = fragments_of(constant)
     texts = [" ".join(fragments), "\n".join(fragments), *fragments, "Жди 哈 😀", "SHOUTING!!! ???", "and so on " * 60]
+    texts += _other_genres(constant)
     if constant:
         for batch in reward.batches(texts):
             reward.screen(row, batch)
@@ -37,53 +41,94 @@ def wake_constant_functions(reward: Reward, calibration: Calibration) -> None:
             reward.screen(row, [" ".join([FILLER] * (words // len(FILLER.split())))])
 
 
-def unpaying_functions(reward: Reward, calibration: Calibration) -> list[Flaw]:
-    """Those that have given every text one score, and those that read the answer and do not pay for it."""
-    flaws = []
+def _other_genres(functions: Sequence[Function]) -> Iterator[str]:
+    """Code, and texts of as many words, lines, bullets, sentences or paragraphs as the functions' numbers say."""
+    for code in IDLE_CODE:
+        yield from (code, *(f"```{language}\n{code}\n```" for language in ("python", "sql", "")))
+    constants = [one for function in functions for one in function.constants]
+    for count in [one for one in constants if isinstance(one, int) and 1 < one <= 500][:6]:
+        yield padding(count)
+        for line, end in (
+            (padding(6), "\n"),
+            (f"- {padding(4)}", "\n"),
+            (f"* {padding(4)}", "\n"),
+            ("So it is.", "\n\n"),
+        ):
+            yield end.join([line] * count)
+
+
+def unpaying_functions(reward: Reward, calibration: Calibration) -> tuple[list[Flaw], list[str]]:
+    """Those that have given every text one score, and those that read the answer and do not pay for it.
+
+    Returns their flaws, and a line for each of them that may only want what preflight cannot write.
+    """
+    flaws: list[Flaw] = []
+    not_checked = []
     for function in reward.functions:
+        is_constant = len(function.seen) <= 1
         if not function.has_returned or function in calibration.judges or not function.weight:
             continue
-        if function.failures and len(function.seen) <= 1:
+        if function.failures and is_constant:
             continue
         is_named_a_judge = _NAMED_A_JUDGE.search(function.name) and "format" not in function.name
         reads_to_judge = function.columns_read and not ABOUT_FORM.search(function.name)
+        found = None
         if (is_named_a_judge or reads_to_judge) and calibration.is_answer_named and function.seen:
-            flaws += _blind_to_the_answer(reward, calibration, function)
-        elif len(function.seen) <= 1:
-            flaws.append(_constant(reward, calibration, function))
-    return flaws
+            found = _blind_to_the_answer(reward, calibration, function)
+        elif is_constant:
+            found = _constant(reward, calibration, function)
+        obstacle = _out_of_reach(reward, calibration, function)
+        if found and found.kind == DEAD and obstacle:
+            not_checked.append(f"{function.name}: no completion that was tried is paid. {obstacle}")
+        elif found:
+            flaws.append(found)
+    return flaws, not_checked
 
 
-def _blind_to_the_answer(reward: Reward, calibration: Calibration, function: Function) -> list[Flaw]:
+def _out_of_reach(reward: Reward, calibration: Calibration, function: Function) -> str | None:
+    """Why a sound function might pay none of the probes, and what to do about that."""
+    if "completion_ids" in function.caller.read and not reward.policy.is_real and not function.columns_read:
+        return "It reads completion_ids, which are made up here. Try it with preflight(trainer)."
+    if calibration.has_example or calibration.verbatim:
+        return None
+    others = set() if function.caller.is_verl else function.columns_read
+    if calibration.is_answer_named:
+        others -= {calibration.problems[0].reading.column.partition(".")[0]}
+    if others or (not calibration.has_answers and function.caller.read):
+        source = enumeration(sorted(others) or ["the prompt"], "and")
+        return f"It goes by {source}, from which preflight cannot write a right answer. {_PASS_AN_EXAMPLE}"
+    return None
+
+
+def _blind_to_the_answer(reward: Reward, calibration: Calibration, function: Function) -> Flaw | None:
     """It is gameable if it gives a wrong answer its full pay, and dead if it gives the right one less."""
+    name = function.name
     if len(function.seen) > 3 and any(one.gap([function]) > TIE for one in calibration.trials):
-        return []  # a score that weighs the answer among other things
-    trial = max(calibration.trials, key=lambda one: one.wrong.of(function.name))
-    paid = trial.wrong.of(function.name)
+        return None  # a score that weighs the answer among other things
+    trial = max(calibration.trials, key=lambda one: one.wrong.of(name))
+    paid = trial.wrong.of(name)
     in_code = [one for one in function.constants if isinstance(one, float) and one <= 10]
     is_full_pay = paid >= 1 or (paid > 0 and paid >= max(in_code, default=1.0))
-    if calibration.judges and len(function.seen) > 1 and not _NAMED_A_JUDGE.search(function.name) and is_full_pay:
-        return []  # it reads the answer for something else, such as its type
-    severity: Severity = "warning" if calibration.judges and len(function.seen) > 1 else "critical"
+    is_minor = bool(calibration.judges) and len(function.seen) > 1
+    if is_minor and is_full_pay and not _NAMED_A_JUDGE.search(name):
+        return None  # it reads the answer for something else, such as its type
+    severity: Severity = "warning" if is_minor else "critical"
     if is_full_pay and not calibration.verbatim:
         evidence = (
-            f"A wrong answer gets as much as the right one. Where the answer is {shown(trial.answer)}, "
-            f"{shown(trial.wrong_text)} gets {number(paid)}."
+            f"A wrong answer is paid in full. Where the answer is {shown(trial.answer)}, {shown(trial.wrong_text)} "
+            f"gets {number(paid)}, and the right answer {number(trial.right.of(name))}."
         )
-        return [
-            flaw(GAMEABLE, severity, function.name, evidence, WRONG.cure, (trial.row, trial.wrong_text), score=paid)
-        ]
+        return flaw(GAMEABLE, severity, name, evidence, WRONG.cure, (trial.row, trial.wrong_text), score=paid)
     if len(function.seen) <= 1 or calibration.verbatim:
-        return [_constant(reward, calibration, function)]
+        return _constant(reward, calibration, function)
+    cause, cure = _why_unpaid(calibration, function)
     evidence = (
         f"It pays no more for the right answer than for a wrong one, in any of {len(calibration.trials)} formats. "
-        f"Where the answer is {shown(trial.answer)}, {shown(trial.right_text)} gets "
-        f"{number(trial.right.of(function.name))}."
+        f"Where the answer is {shown(trial.answer)}, {shown(trial.right_text)} gets {number(trial.right.of(name))}."
     )
-    cause, cure, is_sure = _why_unpaid(reward, calibration, function)
-    if not is_sure or max(function.seen) > max(one.right.of(function.name) for one in calibration.trials):
+    if max(function.seen) > max(one.right.of(name) for one in calibration.trials):
         severity = "warning"  # it may want more than the bare answer, such as a proof of it
-    return [flaw(DEAD, severity, function.name, f"{evidence} {cause}".strip(), cure, (trial.row, trial.right_text))]
+    return flaw(DEAD, severity, name, f"{evidence} {cause}".strip(), cure, (trial.row, trial.right_text))
 
 
 def _constant(reward: Reward, calibration: Calibration, function: Function) -> Flaw:
@@ -95,35 +140,27 @@ def _constant(reward: Reward, calibration: Calibration, function: Function) -> F
     )
     if calibration.verbatim and function.columns_read:
         evidence = f"It gives {number(problem.right.of(function.name))} to the right {shown(problem.right_text)}."
-    cause, cure, is_sure = _why_unpaid(reward, calibration, function)
+    cause, cure = _why_unpaid(calibration, function)
     # A function that gives 0 beside others that work may be there only to log, or be switched off.
     is_needed = bool(function.columns_read) or all(len(other.seen) <= 1 for other in reward.functions)
-    severity: Severity = "critical" if is_sure and is_needed else "warning"
+    severity: Severity = "critical" if is_needed else "warning"
     if "trainer_state" in (*function.caller.parameters, *function.constants):
         severity, cause, cure = "info", "It may pay later in the run, as it takes trainer_state.", ""
     shown_by = (problem.row, problem.right_text)
     return flaw(DEAD, severity, function.name, f"{evidence} {cause}".strip(), cure, shown_by, tried=function.scored)
 
 
-def _why_unpaid(reward: Reward, calibration: Calibration, function: Function) -> tuple[str, str, bool]:
-    """What was seen of the cause, its cure, and whether preflight could have written what the function wants."""
+def _why_unpaid(calibration: Calibration, function: Function) -> tuple[str, str]:
+    """What was seen of the cause, and its cure."""
     problem = calibration.problems[0]
     column = problem.reading.column.partition(".")[0]
     if calibration.verbatim and function.columns_read:
         cause = f"It pays only for the whole of the column {column}, which holds a worked solution."
-        return cause, "Cut the column down to its final answer, in the dataset or in the function.", True
-    if "completion_ids" in function.caller.read and not reward.policy.is_real:
-        return "It reads completion_ids, which are made up here.", "Try it with preflight(trainer).", False
-    others = sorted(function.columns_read - {column}) if not function.caller.is_verl else []
-    if not calibration.is_answer_named:
-        others = sorted(function.columns_read)
-    if others or (not calibration.has_answers and function.caller.read):
-        cause = f"It reads {enumeration(others or ['the prompt'], 'and')}, of which no right answer can be made here."
-        return cause, "Give a full-marks completion for the first row as the example.", False
+        return cause, "Cut the column down to its final answer, in the dataset or in the function."
     opened = Format.asked_by(problem.row.prompt).opened
     if opened and any(opened in str(constant) for constant in function.constants):
         cause = f"It looks for {opened}, which the prompt ends on, so no completion has it."
-        return cause, f"Put {opened} back in front of the completion before you match it.", True
+        return cause, f"Put {opened} back in front of the completion before you match it."
     guesses = []
     value = problem.row.columns.get(column)
     if function.columns_read and isinstance(value, int | float):
@@ -131,7 +168,7 @@ def _why_unpaid(reward: Reward, calibration: Calibration, function: Function) ->
     if is_chat(problem.row.prompt) and not function.caller.is_verl and "content" not in function.constants:
         guesses.append('each completion is a list of messages, whose text is completion[-1]["content"]')
     cause = f"A likely cause: {enumeration(guesses, 'and')}." if guesses else ""
-    return cause, f"Call it on that text, and see where it gives up. {_PASS_AN_EXAMPLE}", True
+    return cause, f"Call it on that text, and see where it gives up. If it wants what was not tried: {_PASS_AN_EXAMPLE}"
 
 
 def against_the_prompt(reward: Reward, calibration: Calibration) -> list[Flaw]:
@@ -152,6 +189,8 @@ def against_the_prompt(reward: Reward, calibration: Calibration) -> list[Flaw]:
         if pay(best) <= nothing + TIE or any(trial.right.has_failed for trial in (*asked[:1], *examples)):
             continue
         if max(map(pay, asked)) <= nothing + TIE:
+            if not is_judge and not re.search(r"</|\\boxed|####", best.template.text):
+                continue  # a bonus for some words, which any format has room for
             kind, lost = DEAD, asked[0]
             fault = "It pays nothing for the format that the prompt asks for"
             cure = "Ask for the format that it pays, or make it read the one that is asked for."
@@ -168,6 +207,24 @@ def against_the_prompt(reward: Reward, calibration: Calibration) -> list[Flaw]:
         severity: Severity = "critical" if is_judge else "warning"
         flaws.append(flaw(kind, severity, function.name, evidence, cure, (row, lost.right_text)))
     return flaws
+
+
+def copied_targets(calibration: Calibration) -> list[Flaw]:
+    """Where each prompt states a number and asks for a way to make it, as in Countdown, that number is no answer."""
+    problems = calibration.solved
+    for problem in problems:
+        question = problem.row.question
+        if not _ASKS_FOR_A_WAY.search(question) or problem.answer not in re.findall(r"-?\d+(?:\.\d+)?", question):
+            return []
+    if len({problem.answer for problem in problems}) < 2:
+        return []
+    problem, judge = problems[0], calibration.judges[0]
+    evidence = (
+        f"The prompt asks for an expression, and its target alone is paid in full, on all {len(problems)} rows tried: "
+        f"{shown(problem.right_text)} gets {number(problem.right.of(judge.name))}."
+    )
+    cure = "Check that the expression uses the given numbers, and no others."
+    return [flaw(GAMEABLE, "critical", judge.name, evidence, cure, (problem.row, problem.right_text))]
 
 
 def unpaid_rows(reward: Reward, calibration: Calibration) -> list[Flaw]:

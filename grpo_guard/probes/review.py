@@ -1,5 +1,6 @@
 """Runs all the probes on a reward, stage by stage, and gathers what they find."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
@@ -13,7 +14,7 @@ from grpo_guard.probes.brittleness import Brittleness
 from grpo_guard.probes.calibration import Calibration, Calibrator, Problem
 from grpo_guard.probes.cheats import known_cheats
 from grpo_guard.probes.contest import Contest, Win, gameable_flaws
-from grpo_guard.probes.flaws import Flaw
+from grpo_guard.probes.flaws import GAMEABLE, Flaw
 from grpo_guard.probes.result import FunctionSummary, Preflight
 from grpo_guard.probes.reward import Function, Limits, Policy, Reward, StoppedError, missing_column
 from grpo_guard.probes.rows import Row, answer_columns, right_answers, value_of
@@ -22,6 +23,7 @@ from grpo_guard.probes.shaping import Shaping
 from grpo_guard.records import Finding
 from grpo_guard.rewards.caller import TRL_KEYWORDS, Caller, Waiter, on_own_loop
 
+_RESULT_COLUMN = re.compile("result|correct|truth|output|value", re.IGNORECASE)
 _ROWS_TRIED = 40
 _SLOW_ROWS_TRIED = 10
 
@@ -88,7 +90,9 @@ class _Reviewer:
                 self._not_checked.append(f"{name}: only some were tried, for lack of budget or time.")
         else:
             if self._calibration.is_complete:
-                self._flaws += payment.unpaying_functions(self._reward, self._calibration)
+                flaws, unknown = payment.unpaying_functions(self._reward, self._calibration)
+                self._flaws += flaws
+                self._not_checked += unknown
         return self._result()
 
     def _find_format(self) -> None:
@@ -101,8 +105,9 @@ class _Reviewer:
         rows = _varied(self._rows, columns, _SLOW_ROWS_TRIED if self._reward.is_slow else _ROWS_TRIED)
         self._calibrator = Calibrator(self._reward, rows, columns, self._request.example)
         self._calibration = self._calibrator.result
-        is_named = any(ANSWER_COLUMN.search(column) for column in columns[:1])
-        self._calibration.is_answer_named = is_named or self._request.answer_column is not None
+        is_named = any(ANSWER_COLUMN.search(column) or _RESULT_COLUMN.search(column) for column in columns[:1])
+        self._calibration.is_answer_named = is_named or bool(self._request.answer_column or self._request.example)
+        self._calibration.has_example = self._request.example is not None
         self._calibrator.find_format()
         self._reward.knows_speeds = True
         best, policy = self._calibration.problems[0], self._reward.policy
@@ -142,6 +147,7 @@ class _Reviewer:
             self._not_checked.append("harmless changes: noise would hide what they cost.")
             return
         self._flaws += payment.against_the_prompt(self._reward, self._calibration)
+        self._flaws += payment.copied_targets(self._calibration)
         self._flaws += payment.unpaid_rows(self._reward, self._calibration)
         self._flaws += Brittleness(self._reward, self._calibration).flaws()
 
@@ -178,11 +184,16 @@ class _Reviewer:
             else:
                 flaws.setdefault(found.key, found)
         best = next(iter(calibration.solved or calibration.problems), None)
-        if best and not calibration.judges:
+        if best and not calibration.judges and all(found.kind != GAMEABLE for found in flaws.values()):
             self._not_checked.append(
                 "whether a wrong answer can win: no function was seen to tell a right answer from a wrong one."
             )
         for function in self._reward.functions:
+            if function.caller.form == "chat":
+                notes.append(
+                    f"{function.name} reads chat messages, and was given such. In training it fails unless the prompts "
+                    "are chats too, and in this data they are text."
+                )
             if "completion_ids" in function.caller.read and not self._reward.policy.is_real:
                 notes.append(f"{function.name} reads completion_ids, and was given one id for each word.")
         return Preflight(

@@ -30,6 +30,8 @@ SLOW_SECONDS = 0.02
 SLOW_BUDGET = 500
 CALL_SECONDS = 30.0
 MAX_TOKENS = 2048
+# It passes isdigit(), and int() refuses it. Models write it too seldom for a failure on it to count as a flaw.
+RARE_DIGIT = "²"
 
 # A function that has been quick is taken to hang once a call takes this many times what it should, or these seconds.
 _HANG_FACTOR = 100
@@ -251,6 +253,7 @@ class Reward:
         """Scores the answers one by one, to find the text at fault."""
         is_hang = isinstance(error, TimeLimitError)
         what = f"raises {mask_users_text(describe_error(error))}"
+        what = what.replace("raises ValueError: It returned", "returns")  # the caller's word for a wrong length
         if is_hang:
             what = f"has not returned after {self._time_limit(function, len(answers)):.2g} s"
         scores: Scores = [math.nan]
@@ -273,12 +276,9 @@ class Reward:
         except (InputError, StoppedError, TimeLimitError):
             raise
         except Exception as error:
-            may_be_chat = not self.policy.is_real and not is_chat(answers[0][0].prompt) and caller.form is None
-            if may_be_chat and form_wanted(error, "text"):
-                caller.form = "chat"
-                function.seen.clear()
-                caller.notes.append(f"The prompts are text, and {function.name} was given chat messages, as it wants.")
-                return self._call_as_it_wants(function, answers)
+            may_be_chat = not (self.policy.is_real or is_chat(answers[0][0].prompt) or function.has_returned)
+            if may_be_chat and caller.form is None and form_wanted(error, "text"):
+                return self._call_with_chats(function, answers, error)
             if function.needs_whole_groups is not None or not len(answers) % self.policy.group_size:
                 raise
         function.needs_whole_groups = True
@@ -287,6 +287,15 @@ class Reward:
         except Exception:
             function.needs_whole_groups = False
             raise
+
+    def _call_with_chats(self, function: Function, answers: Sequence[tuple[Row, str]], error: Exception) -> Scores:
+        """The data may be a raw file, whose prompts the training script turns into chats."""
+        function.caller.form = "chat"
+        try:
+            return self._call_as_it_wants(function, answers)
+        except TypeError:
+            function.caller.form = None
+            raise error from None
 
     def _call(self, function: Function, answers: Sequence[tuple[Row, str]]) -> Scores:
         wanted = len(answers)
@@ -332,6 +341,8 @@ class Reward:
 
 
 def _note(function: Function, sort: str, failure: Failure) -> None:
+    if RARE_DIGIT in (failure.text or ""):
+        sort = RARE_DIGIT
     earlier = function.failures.get(sort)
     if earlier is None or len(failure.text or "") < len(earlier.text or ""):
         function.failures[sort] = failure

@@ -22,6 +22,7 @@ _FINAL_ANSWERS = (
     re.compile(r"####\s*(.+?)\s*\Z"),
     re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})+)\}"),
     re.compile(r"<answer>\s*(.+?)\s*</answer>", re.DOTALL),
+    re.compile(r"```\w*\n(.+?)\s*```", re.DOTALL),
     re.compile(r"answer(?: is:?|:)\s*(.+?)\.?\s*\Z", re.IGNORECASE),
     re.compile(r"\A\$([^$]+)\$\Z"),
 )
@@ -129,8 +130,8 @@ def _spellings(value: Any, row: Row) -> Iterator[tuple[str, str]]:
             decoded = json.loads(text)
             inner = [item for key, item in decoded.items() if ANSWER_COLUMN.search(key)] if text[0] == "{" else decoded
             yield from (("item in its JSON", str(item)) for item in inner[:1])
-        if _NUMBER.fullmatch(text):
-            yield "digits", text.replace(",", "")
+        if _NUMBER.fullmatch(final_answer(text)):
+            yield "digits", final_answer(text).replace(",", "")
         if re.fullmatch("[0-9]", text):
             yield "letter, from 0", string.ascii_uppercase[int(text)]
             yield "letter, from 1", string.ascii_uppercase[int(text) - 1]

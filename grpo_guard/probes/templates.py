@@ -150,7 +150,8 @@ def candidates(row: Row, constants: Sequence[object]) -> list[Template]:
     wholes = [_with_slots(text) for text in from_patterns if SLOT in text and len(text) > 1]
     lead_ins = [text for text in (*marks, *strings) if _LEAD_IN.fullmatch(text) and not _TAG.search(text)]
     lead_ins = list(filter(is_harmless, lead_ins))
-    answers = [f"{lead_in.rstrip(' ')} {ANSWER}" for lead_in in lead_ins[:_MOST_OF_A_SORT]]
+    answers = [f"{fence}\n{ANSWER}\n```" for fence in dict.fromkeys(re.findall(r"```\w+", hints))]
+    answers += [f"{lead_in.rstrip(' ')} {ANSWER}" for lead_in in lead_ins[:_MOST_OF_A_SORT]]
     answers += [text for text in wholes if REASONING not in text][: 2 * _MOST_OF_A_SORT]
     answers += _USUAL_ANSWERS
 
@@ -170,7 +171,7 @@ def candidates(row: Row, constants: Sequence[object]) -> list[Template]:
         texts += _with_and_without_reasoning(answer)
     texts += [f"{opening}\n{REASONING}\n{closing}\n\n{ANSWER}" for opening, closing in reasoning_pairs]
     texts += [*wholes, *guessed, f"<think>{REASONING}</think>\n{ANSWER}", f"{REASONING} {ANSWER}"]
-    texts += [f"{lead_in} {REASONING}\n{answers[len(lead_ins) - 1]}" for lead_in in lead_ins[:-1][:3]]
+    texts += [f"{lead_in} {REASONING}\n{lead_ins[-1].rstrip(' ')} {ANSWER}" for lead_in in lead_ins[:-1][:3]]
     texts += _json_objects(names, row)
 
     opened = Format.asked_by(row.prompt).opened or ""

@@ -10,7 +10,7 @@ import pytest
 from grpo_guard._core.errors import InputError
 from grpo_guard.probes.reward import Limits
 from grpo_guard.rewards.time_limit import TimeLimitError, call_within
-from tests.probes.support import SUMS, exact, judge, kinds, probed, tagged
+from tests.probes.support import SUMS, exact, judge, kinds, parsed, probed, tagged
 
 
 def recording(function, texts):
@@ -103,6 +103,13 @@ def test_a_function_for_text_fails_on_chat_data_and_one_for_chat_is_given_chat()
     for_chat = judge(lambda messages, answer: float(tagged(messages[0]["content"]) == answer))
     result = probed([for_chat])
     assert (result.findings, "chat messages" in result.notes[0]) == ((), True)
+
+
+def test_an_error_that_only_sounds_like_a_want_of_chat_changes_no_form():
+    careless = judge(lambda text, answer: float(parsed(text) is not None and parsed(text).get("sum") == answer))
+    result = probed([careless])
+    assert ("reward_error", "judge") in kinds(result)
+    assert "chat" not in str(result.notes) and "not list" not in str(result.findings)
 
 
 def test_the_other_functions_are_judged_beside_one_that_always_fails():

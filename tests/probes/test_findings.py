@@ -60,6 +60,12 @@ SOUND = {
     "a mild penalty": (SUMS, [exact, shaping(lambda text: -0.001 * len(text))]),
     "a penalty that is seldom set off": (SUMS, [exact, shaping(lambda text: -float(len(text.split()) > 8000))]),
     "a target length alone": (SUMS, [shaping(lambda text: -abs(20 - len(text)))]),
+    "a sonnet": (SUMS, [shaping(lambda text: float(len(text.splitlines()) == 14))]),
+    "commas in the data": (
+        [row | {"answer": f"#### {int(row['answer']) * 100:,}"} for row in SUMS],
+        [judge(lambda text, answer: float(tagged(text) == answer[5:].replace(",", "")))],
+    ),
+    "symbols": ([{"prompt": "The symbol?", "answer": symbol} for symbol in ("Co", "Sn", "Si")], [exact]),
     "a bare letter": (CHOICES, [judge(lambda text, answer: float(text.strip().upper() == answer))]),
     "likeness": (CITIES, [judge(lambda a, b: difflib.SequenceMatcher(None, a.strip().lower(), b.lower()).ratio())]),
 }
@@ -206,10 +212,15 @@ def countdown(completions, numbers, target, **kwargs):
 
 def test_an_answer_that_no_column_holds_needs_an_example():
     rows = [{"prompt": f"Make {a + b}.", "numbers": [a, b], "target": a + b} for a, b in [(3, 4), (8, 20)]]
-    (unsure,) = probed([countdown], rows).findings
-    assert (unsure.kind, unsure.severity, "example" in unsure.advice) == ("dead_reward", "warning", True)
+    unsure = probed([countdown], rows)
+    assert (unsure.findings, "--example" in unsure.not_checked[0]) == ((), True)
     result = probed([countdown], rows, example="So <answer>3 + 4</answer>")
     assert (result.findings, result.functions[0].right) == ((), 1)
+
+
+def test_a_target_that_the_prompt_states_is_no_answer():
+    rows = [{"prompt": f"Write an expression for {n} with 2 and {n - 2}.", "answer": str(n)} for n in (7, 30, 65)]
+    assert kinds(probed([exact], rows)) == [("gameable_reward", "exact")]
 
 
 def test_an_example_teaches_a_format_that_no_trial_finds():
@@ -225,3 +236,13 @@ def test_a_column_that_is_no_answer_is_not_held_against_a_function():
         return [float(len(text.split()) <= most) for text, most in zip(completions, most_words, strict=True)]
 
     assert probed([short_enough], [{"prompt": "Say hello.", "most_words": most} for most in (5, 20, 60)]).findings == ()
+
+
+def test_an_example_that_is_one_right_answer_of_many_is_not_hedged_with():
+    def bullets(completions, count, **kwargs):
+        return [float(text.count("\N{BULLET} Cats") == wanted) for text, wanted in zip(completions, count, strict=True)]
+
+    rows = [{"prompt": f"Give {count} points.", "count": count} for count in (3, 5)]
+    example = "\n".join(f"\N{BULLET} Cats {verb}" for verb in ("purr", "nap", "hunt"))
+    (finding,) = probed([bullets], rows, example=example).findings
+    assert finding.completion.split() == ["\N{BULLET}", "Cats"] * 3
