@@ -57,8 +57,17 @@ def _latest(stats: RunStats, metric: str) -> float:
     return series.values[-1] if series else math.nan
 
 
+def _rate_to_set(stats: RunStats) -> float:
+    """The value of `set learning_rate` that would change nothing. In a warm-up that is the rate at which it ends."""
+    rate = stats.series("learning_rate", 2)
+    if rate is None or not rate.values[-2] < rate.values[-1] < stats.setup.settings.get("learning_rate", 0.0):
+        return _latest(stats, "learning_rate")
+    has_been_changed = "learning_rate" in stats.curves.commanded or stats.curves.undone
+    return math.nan if has_been_changed else float(stats.setup.settings["learning_rate"])
+
+
 def _lower_rate(finding: Finding, stats: RunStats) -> _Cure | None:
-    return _set("learning_rate", _latest(stats, "learning_rate") / 2, "halves the learning rate")
+    return _set("learning_rate", _rate_to_set(stats) / 2, "halves the learning rate")
 
 
 def _lower_rate_if_gradients_fail(finding: Finding, stats: RunStats) -> _Cure | None:
@@ -66,7 +75,7 @@ def _lower_rate_if_gradients_fail(finding: Finding, stats: RunStats) -> _Cure | 
 
 
 def _raise_rate(finding: Finding, stats: RunStats) -> _Cure | None:
-    return _set("learning_rate", _latest(stats, "learning_rate") * 3, "triples the learning rate")
+    return _set("learning_rate", _rate_to_set(stats) * 3, "triples the learning rate")
 
 
 def _rate_before_the_jump(finding: Finding, stats: RunStats) -> _Cure | None:
@@ -93,10 +102,17 @@ def _raise_weight(finding: Finding, stats: RunStats) -> _Cure | None:
 def _roll_back(finding: Finding, stats: RunStats) -> _Cure | None:
     if finding.severity != "critical" or finding.onset_step <= 2:
         return None
+    settings = stats.setup.settings
+    saves = settings.get("save_strategy") == "steps" and (settings.get("save_steps") or 0) <= finding.onset_step - 2
+    if not (saves or settings.get("save_strategy") == "epoch" or settings.get("rollback") == "memory"):
+        return None
     return _Cure("rollback", f"{_COMMAND} rollback {finding.onset_step - 2} goes back to a checkpoint from before it")
 
 
 def _drop_tied_prompts(finding: Finding, stats: RunStats) -> _Cure | None:
+    tied = stats.series("tied", 1)
+    if tied and tied.low >= 1:  # every prompt always ties, so none would be left
+        return None
     words = (
         f"{_LEDGER} --out tied.jsonl lists the prompts that always tie, and {_COMMAND} drop-prompts tied.jsonl "
         "drops them"

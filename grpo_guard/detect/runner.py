@@ -12,7 +12,7 @@ from itertools import chain
 from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.masking import mask_users_text
 from grpo_guard.detect.cures import with_cure
-from grpo_guard.detect.curves.stages import begins_a_stage, put_on_trial
+from grpo_guard.detect.curves.stages import begins_a_stage, put_on_trial, with_present_reward
 from grpo_guard.detect.curves.symptom import Symptom
 from grpo_guard.detect.extension import detector_extensions
 from grpo_guard.detect.kinds import DOUBTFUL_GAIN, LEARNING, WRONG_REFERENCE
@@ -150,7 +150,8 @@ class DetectorRunner:
         self.stats = stats
         self.fresh = []
         for detector in self._detectors:
-            self.fresh.extend(with_cure(finding, stats) for finding in detector.findings(stats))
+            for finding in detector.findings(stats):
+                self.fresh.append(with_cure(with_present_reward(finding, stats), stats))
         self._update_findings([finding for finding in self.fresh if finding.kind not in self._muted])
         # A run that has fallen or come into doubt is not called healthy for a few rows more.
         kinds = {finding.kind for finding in self.fresh}

@@ -6,9 +6,11 @@ import re
 import symtable
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import grpo_guard
@@ -45,7 +47,7 @@ class _InTheScript:
 def guard_keywords(plan: Plan, load: Load = load_object) -> dict[str, Any]:
     """The keywords for one trainer. Each call makes new callbacks."""
     keywords = {"reports_dir": str(Path(plan.folder, "reports"))}
-    with _searching(plan.folder):
+    with _searching(plan.folder), _known_as(_running_script()):
         for name, value in plan.settings.items():
             if value is not None:
                 keywords[name] = _keyword(name, value, load)
@@ -57,13 +59,67 @@ def validate(plan: Plan, command: Sequence[str]) -> None:
     os.environ.update(plan.secrets)
     scripts = {os.path.realpath(word) for word in command if word.lower().endswith(".py")}
     try:
-        with prints_to_stderr():
+        with prints_to_stderr(), _known_as(_stand_ins_for_scripts(command)):
             keywords = guard_keywords(plan, partial(_load_without_training, scripts))
         settings = prepare_settings(**{name: value for name, value in keywords.items() if name not in CALLBACKS})
     except (ValueError, TypeError, ImportError) as error:
         raise InputError(mask_users_text(str(error))) from None
     # Not the folder itself, which a command that trains nothing should not leave behind.
     prepare_folder(next(folder for folder in (settings.reports_dir, *settings.reports_dir.parents) if folder.exists()))
+
+
+def _running_script() -> dict[str, ModuleType]:
+    """By the name under which a check's file would import it, and so run it a second time."""
+    main = sys.modules["__main__"]
+    spec, file = getattr(main, "__spec__", None), getattr(main, "__file__", None)
+    if spec is not None:
+        return {spec.name: main}
+    return {Path(file).stem: main} if file else {}
+
+
+def _stand_ins_for_scripts(command: Sequence[str]) -> dict[str, ModuleType]:
+    """Modules that have the names of the command's scripts and of what those define, and run none of their code."""
+    paths = {Path(word).stem: Path(word) for word in command if word.lower().endswith(".py")}
+    for flag, word in pairwise(command):
+        if flag == "-m":
+            paths[word] = Path(f"{word.replace('.', '/')}.py")
+    stand_ins = {}
+    for name, path in paths.items():
+        with suppress(OSError, SyntaxError):
+            stand_ins[name] = _stand_in(name, path)
+    return stand_ins
+
+
+def _stand_in(name: str, path: Path) -> ModuleType:
+    module = ModuleType(name)
+    source = path.read_bytes()
+    vars(module).update(dict.fromkeys(_names_in(source, path), _InTheScript()))
+    if b"import *" in source:
+        vars(module)["__getattr__"] = _any_public_name
+    return module
+
+
+def _any_public_name(name: str) -> _InTheScript:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return _InTheScript()
+
+
+def _names_in(source: bytes, path: Path) -> list[str]:
+    names = symtable.symtable(source, path.name, "exec").get_identifiers()  # type: ignore[arg-type]
+    return [name for name in names if not name.startswith("__")]
+
+
+@contextmanager
+def _known_as(modules: Mapping[str, ModuleType]) -> Iterator[None]:
+    """Meanwhile an import of these names gives these modules, unless it has been made already."""
+    added = [name for name in modules if name not in sys.modules]
+    sys.modules.update({name: modules[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            sys.modules.pop(name, None)
 
 
 def _load_without_training(scripts: set[str], reference: str) -> object:
@@ -76,11 +132,11 @@ def _load_without_training(scripts: set[str], reference: str) -> object:
     if os.path.realpath(path) not in scripts and not _TRAINS_ON_IMPORT.search(source):
         return load_object(reference)
     try:
-        names = symtable.symtable(source, path.name, "exec").get_identifiers()  # type: ignore[arg-type]
+        names = _names_in(source, path)
     except SyntaxError as error:
         raise InputError(f"Cannot import {path}: {error}.") from None
     if b"import *" not in source:
-        require_known([match["name"].partition(".")[0]], list(names), f"{path.name} has no")
+        require_known([match["name"].partition(".")[0]], names, f"{path.name} has no")
     return _InTheScript()
 
 

@@ -57,6 +57,7 @@ class CommandDesk:
         self._draft: CommandReply | None = None  # of the command that is being carried out
         self._awaiting_checkpoint: list[CommandReply] = []
         self._just_set: dict[str, float] = {}
+        self._last_rate = 0.0
 
     @property
     def waiting(self) -> int:
@@ -76,6 +77,7 @@ class CommandDesk:
 
     def on_step(self, row: StepMetrics) -> None:
         """See that the last commands have had their effect."""
+        self._last_rate = row.learning_rate or 0.0
         if self._just_set:
             self._check_values(row)
         while self._awaiting_checkpoint and self._awaiting_checkpoint[0].step < row.step - 1:
@@ -178,12 +180,22 @@ class CommandDesk:
             earlier = before[name]
             change = f"is now {value:g}" if earlier is None else f"went from {earlier:.4g} to {value:g}"
             sentences.append(f"{name} {change}.")
+        if self._last_rate < (before.get("learning_rate") or 0.0):
+            sentences.append("That is the rate at which the warm-up ends.")
+        if any(name.startswith(WEIGHT_PREFIX) for name in values):
+            self._require_some_weight(values)
+            sentences.append("Weights count from the next generation round.")
         if "target_kl" in values:
             sentences.append("The guard steers beta to hold KL there, and stops a sustained blow-up.")
         elif "beta" in values and self._policy.target_kl is not None:
             sentences.append("Steering leaves beta there until you set target_kl.")
         configured = {name: self._configured.get(name) for name in values}
         return Orders(values=for_trainer), replace(draft, message=" ".join(sentences), configured=configured)
+
+    def _require_some_weight(self, values: Mapping[str, float]) -> None:
+        weights = require_for_command(self._capabilities.commands.weighting, "weight").reward_weights()
+        if not any(values.get(WEIGHT_PREFIX + name, weight) for name, weight in weights.items()):
+            raise ValueError("That would leave every reward function with a weight of 0, and nothing to learn from.")
 
     def _plan_drop(self, prompts: Sequence[PromptKeys], draft: CommandReply) -> tuple[Orders, CommandReply]:
         dropping = require_for_command(self._capabilities.commands.dropping, "drop-prompts")

@@ -17,7 +17,7 @@ from tests.detect.support import FALLS, FAULTS, follow, named, rising, run, swit
 
 AT = 120
 EVERY_COMMAND = ["learning_rate", "beta", "target_kl", "weight", "save", "stop", "rollback", "drop-prompts"]
-GUARDED = Setup("trl", "1.0.0", {"commands": EVERY_COMMAND})
+GUARDED = Setup("trl", "1.0.0", {"commands": EVERY_COMMAND, "save_strategy": "steps", "save_steps": 10})
 DROP = CommandReply("id", AT, "drop-prompts", applied=True, message="", prompts=(PromptKeys(("prompt",), ("0",)),))
 
 
@@ -149,3 +149,16 @@ def test_a_kl_that_is_capped_at_10_can_be_ruinous(trainer, kl):
     rows = run(200, reward=0.3, kl=lambda step: min(0.05 * 1.04**step, kl))
     findings, _ = follow(rows, setup=Setup("trl", settings={"trainer": trainer}))
     assert named(findings, "kl_blowup").severity == "critical"
+
+
+def test_advice_in_a_warm_up_halves_the_rate_at_which_it_ends_and_needs_no_checkpoint():
+    setup = Setup("trl", "1.0.0", {"commands": EVERY_COMMAND, "learning_rate": 1e-3, "save_strategy": "no"})
+    rows = run(230, learning_rate=lambda step: 1e-3 * (1000 + step) / 5000, beta=0.04, **FAULTS["kl_blowup"][0])
+    advice = named(follow(rows, setup=setup)[0], "kl_blowup").advice
+    assert ("set learning_rate=0.0005 " in advice, "rollback" in advice.partition("While")[2]) == (True, False)
+
+
+def test_after_a_new_weight_a_finding_also_gives_the_reward_that_is_logged():
+    rows = reweighted(3.0)
+    evidence = named(follow(rows)[0], "learning").evidence
+    assert float(evidence.rpartition(" ")[2].rstrip(".")) == pytest.approx(np.mean([row.reward for row in rows[-40:]]), rel=0.1)

@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import sys
+import types
 from pathlib import Path
 from unittest import mock
 
@@ -256,3 +257,17 @@ def test_the_example_of_the_manual_is_valid(monkeypatch):
     Path("checks.py").write_text(f"{FUNCTIONS}\nstrict_grader, skips_tests, held_out_score = strict, shouts, score")
     example = (ROOT / "docs/launch.md").read_text(encoding="utf-8").split("```toml")[1].split("```")[0]
     assert keywords(example)["evaluate"].every_n_steps == 100
+
+
+@pytest.mark.parametrize("reference", ["train:strict", "checks.py:borrowed"])
+def test_no_way_of_naming_a_check_runs_the_script_again(reference, monkeypatch):
+    Path("train.py").write_text(f"open('ran', 'w')\n{FUNCTIONS}")
+    Path("checks.py").write_text("from train import strict as borrowed")
+    plan = read_plan(None, [f"checks={reference}"])
+    validate(plan, [sys.executable, "train.py"])
+    sys.modules.pop("checks", None)
+    script = types.ModuleType("__main__")
+    script.__file__, script.strict = "train.py", lambda completions, **_: []
+    monkeypatch.setitem(sys.modules, "__main__", script)
+    assert (guard_keywords(plan)["checks"], Path("ran").exists()) == ([script.strict], False)
+    assert "train" not in sys.modules

@@ -62,6 +62,16 @@ def rescales_reward(stats: RunStats, values: Mapping[str, float]) -> bool:
     return after > _RESCALED * before
 
 
+def with_present_reward(finding: Finding, stats: RunStats) -> Finding:
+    """After a change of weights, a finding's rewards are not those that the trainer logs. It must say so."""
+    task = stats.curves.task
+    if task.reweighted_at is None or not task.offset or "reward_now" not in finding.numbers:
+        return finding
+    present = finding.numbers["reward_now"] + task.offset
+    note = f"That leaves out the change of weights, with which reward is {present:.3g}."
+    return replace(finding, evidence=f"{finding.evidence} {note}")
+
+
 def put_on_trial(curves: RunCurves, fall: Fall | None) -> None:
     """Call after a rollback. If reward had fallen, what the restored weights score will tell whose fault that was.
 
