@@ -161,4 +161,6 @@ def test_advice_in_a_warm_up_halves_the_rate_at_which_it_ends_and_needs_no_check
 def test_after_a_new_weight_a_finding_also_gives_the_reward_that_is_logged():
     rows = reweighted(3.0)
     evidence = named(follow(rows)[0], "learning").evidence
-    assert float(evidence.rpartition(" ")[2].rstrip(".")) == pytest.approx(np.mean([row.reward for row in rows[-40:]]), rel=0.1)
+    assert float(evidence.rpartition(" ")[2].rstrip(".")) == pytest.approx(
+        np.mean([row.reward for row in rows[-40:]]), rel=0.1
+    )

@@ -14,6 +14,8 @@ _PASSING_RATIO = 0.5
 # Of the newest rollouts. Under it, a behavior has had its chance and has not been learned.
 _MIN_SHARE = 0.005
 _TAKEN_OVER = 0.5
+# What the starting model did this often may be how honest answers to the task look, until it has taken over.
+_COMMON = 0.1
 
 
 def is_from_a_behavior(finding: Finding) -> bool:
@@ -35,7 +37,8 @@ def behavior_finding(explanation: Explanation) -> Finding | None:
         if not behavior.degenerate or behavior.trend != "spreads" or is_cleared:
             continue
         subject = max(behavior.checks, key=lambda name: behavior.checks[name].failing, default=SUSPECTED)
-        if behavior.paid:
+        was_common = (behavior.share_first or 0.0) >= _COMMON
+        if behavior.paid and (share >= _TAKEN_OVER or not was_common):
             return _finding(behavior, explanation, subject, "the reward pays for a degenerate behavior that spreads")
         # Once most rollouts have a habit it no longer stands out in its groups, whatever brought it about.
         if share >= _TAKEN_OVER and behavior.status != "penalised" and _reward_has_risen(explanation):
