@@ -58,9 +58,9 @@ class RoundScan:
     def __init__(self, pool: Sequence[Candidate], earlier: Sequence[Text], study: Study | None) -> None:
         self.pool = pool
         limit = max(ROUND_CHARACTERS // len(pool), MIN_CHARACTERS)
-        groups = {candidate.group_position: candidate.group for candidate in pool if not candidate.position}
-        questions = {position: question_of(group) for position, group in groups.items()}
-        answers = {position: tuple(answers_of(group)) for position, group in groups.items()}
+        by_position = {candidate.group_position: candidate.group for candidate in pool if not candidate.position}
+        questions = {position: question_of(group) for position, group in by_position.items()}
+        answers = {position: tuple(answers_of(group)) for position, group in by_position.items()}
         readings = []
         for candidate in pool:
             position = candidate.group_position

@@ -67,7 +67,7 @@ class Calibration:
     verbatim: Problem | None = None  # shows that a worked solution is paid only when it is copied whole
     is_answer_named: bool = False  # whether the user or its name says that the column holds answers
     has_example: bool = False
-    is_complete: bool = False  # whether every format was tried
+    is_complete: bool = False  # whether every format and reading was tried on one row at least
 
     @property
     def has_answers(self) -> bool:
@@ -113,11 +113,11 @@ class Calibrator:
         result = self.result
         for row in self._reward.affordable(self._rows[:_SEARCHES]):
             trials = self._search(row)
+            result.is_complete |= not self._reward.was_cut_short
             if not result.trials or self._best_gap(trials) > TIE:
                 result.trials = trials
             if self._best_gap(trials) > TIE or not self._candidates():
                 break
-        result.is_complete = not self._reward.was_cut_short
         result.problems = [self._best(result.trials)]
         result.judges = [one for one in self._candidates() if result.problems[0].gap([one]) > TIE]
 
