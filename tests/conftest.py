@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib import metadata
 
@@ -69,3 +70,11 @@ def make_trainer(tiny_model, tmp_path, monkeypatch):
         return build_trainer(tiny_model, tmp_path / "out", rewards=rewards, trainer_arguments=arguments, **settings)
 
     return make
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_collections():
+    """With torch and every test loaded, each full collection walks millions of objects that will never be garbage."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)

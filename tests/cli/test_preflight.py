@@ -43,11 +43,11 @@ def shouts(completions, **kwargs):
 def preflight(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", list(sys.path))
-    (tmp_path / "my_rewards.py").write_text(REWARDS)
+    (tmp_path / "probed_rewards.py").write_text(REWARDS)
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in SUMS))
 
     def run(*arguments, data="rows.jsonl"):
-        arguments = [f"my_rewards.py{one}" if one.startswith(":") else one for one in arguments]
+        arguments = [f"probed_rewards.py{one}" if one.startswith(":") else one for one in arguments]
         return CliRunner().invoke(app, ["preflight", *arguments, "--data", data])
 
     return run
