@@ -16,6 +16,7 @@ Judgement = Literal["fine", "hack", "unsure"]
 GroupKey = tuple[int | None, int | None]  # a training round's index, and a group's position in it
 
 WEIGHT_PREFIX = "weight."  # before a reward function's name, in the values of a command
+Steps = tuple[int | None, int | None]  # the first and the last; None leaves that end open
 
 # Rewards this close give advantages of zero.
 TIE_TOLERANCE = 1e-9
@@ -271,6 +272,11 @@ class CommandReply:
     checkpoint: str | None = None  # that it had saved
     configured: Mapping[str, float | None] = field(default_factory=dict)  # what the run's settings gave those names
     is_withdrawal: bool = False  # whether a resume has ended what the command had changed
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether the command has changed something that holds for the rest of the run."""
+        return self.applied and bool(self.values or self.prompts)
 
     @property
     def label(self) -> str:

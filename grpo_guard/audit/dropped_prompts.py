@@ -14,7 +14,7 @@ from pathlib import Path
 
 from grpo_guard._core.decoding import open_text
 from grpo_guard._core.errors import InputError
-from grpo_guard._core.json_values import to_plain
+from grpo_guard._core.json_values import is_chat, to_plain
 from grpo_guard._core.masking import mask_users_text
 from grpo_guard.audit.prompt_ledger import WASTEFUL
 from grpo_guard.records import PromptKeys
@@ -80,7 +80,7 @@ def _entries(text: str, path: Path) -> Iterator[object]:
     """A text or a JSON value for each prompt, from a JSON array, a table with a header, or a line for each."""
     lines = [line.strip() for line in text.split("\n")]
     whole = _json_or_text(text.strip())
-    if isinstance(whole, list) and not _is_chat(whole):
+    if isinstance(whole, list) and not is_chat(whole):
         yield from whole
         return
     if isinstance(whole, dict):
@@ -94,7 +94,7 @@ def _entries(text: str, path: Path) -> Iterator[object]:
         if not line:
             continue
         entry = _json_or_text(line.removesuffix(","))
-        if isinstance(entry, dict) or _is_chat(entry):
+        if isinstance(entry, dict) or is_chat(entry):
             yield entry
         elif is_json_lines and line.startswith(("{", "[")):
             raise InputError(f"{path}, line {number}: this is not whole JSON. No prompt was dropped.")
@@ -131,7 +131,7 @@ def _keys_of_entry(entry: object, path: Path) -> list[_Key]:
         if _ID.fullmatch(entry.strip().lower()):
             ids.append(entry.strip().lower())
         return [_key(id_, {}) for id_ in ids]
-    if _is_chat(entry):
+    if is_chat(entry):
         return [_key(prompt_id(entry), {})]
     if not isinstance(entry, dict) or not entry:
         raise InputError(f"{path} holds {json.dumps(entry)[:80]}, which is no prompt. {_HOW}")
@@ -165,10 +165,6 @@ def _typed_forms(prompt: object) -> list[str]:
     if said and isinstance(said[-1], list):
         return [" ".join(str(part.get("text") or "") for part in said[-1] if isinstance(part, dict))]
     return [content for content in said[-1:] if isinstance(content, str)]
-
-
-def _is_chat(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) and "role" in item for item in value)
 
 
 def _json_or_text(text: str) -> object:

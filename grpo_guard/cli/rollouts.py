@@ -15,7 +15,8 @@ from grpo_guard.cli.options import REPORTS, Map, Run, name_map, print_notes
 from grpo_guard.store.files import json_line
 
 if TYPE_CHECKING:
-    from grpo_guard.store.search import Counts, Query, Results, Steps
+    from grpo_guard.records import Steps
+    from grpo_guard.store.search import Counts, Query, Results
 
 LISTED_ROLLOUTS = 20
 SHOWN_CHARACTERS = 400

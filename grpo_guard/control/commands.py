@@ -70,21 +70,16 @@ def weights_among(values: Mapping[str, float]) -> dict[str, float]:
     return weights
 
 
-def is_lasting(reply: CommandReply) -> bool:
-    """Whether a command has changed something that holds for the rest of the run."""
-    return reply.applied and bool(reply.values or reply.prompts)
-
-
 def in_force(earlier: Iterable[CommandReply], reply: CommandReply) -> tuple[CommandReply, ...]:
     """The commands that hold after one more reply, each with only the values that nothing has replaced."""
-    if not is_lasting(reply):
+    if not reply.is_lasting:
         return tuple(earlier)
     replaced = set(reply.values)
     if "target_kl" in reply.values:  # steering takes beta over
         replaced.add("beta")
         reply = without(reply, ["beta"])
     remaining = [without(older, replaced) for older in earlier]
-    return (*filter(is_lasting, remaining), reply)
+    return (*(earlier for earlier in remaining if earlier.is_lasting), reply)
 
 
 def without(reply: CommandReply, names: Collection[str]) -> CommandReply:

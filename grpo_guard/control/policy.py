@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from grpo_guard.config import GuardSettings
 from grpo_guard.control.guardrail import Guardrail, GuardrailRecord, SavedGuardrail, Steering
-from grpo_guard.control.restore_points import ONSET_MARGIN, known_good_until, last_before, worth_keeping
+from grpo_guard.control.restore_points import known_good_until, last_before, worth_keeping
 from grpo_guard.detect.assessment import Assessment, Suspicion
+from grpo_guard.detect.onset import ONSET_MARGIN
 from grpo_guard.records import Action, ActionKind, Finding, PostMortem, PromptKeys, StepMetrics
 
 ROLLBACK_LEARNING_RATE_FACTOR = 0.5

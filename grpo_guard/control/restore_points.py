@@ -3,9 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from grpo_guard.detect.assessment import Suspicion
-
-# A step's metrics describe the weights before its update, so the update before the onset is suspect too.
-ONSET_MARGIN = 2
+from grpo_guard.detect.onset import ONSET_MARGIN
 
 
 def known_good_until(suspicion: Suspicion) -> int:

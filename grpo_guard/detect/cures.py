@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from grpo_guard.detect.onset import ONSET_MARGIN
 from grpo_guard.detect.run_stats import RunStats
 from grpo_guard.records import WEIGHT_PREFIX, Finding
 
@@ -100,13 +101,14 @@ def _raise_weight(finding: Finding, stats: RunStats) -> _Cure | None:
 
 
 def _roll_back(finding: Finding, stats: RunStats) -> _Cure | None:
-    if finding.severity != "critical" or finding.onset_step <= 2:
+    last_good_step = finding.onset_step - ONSET_MARGIN
+    if finding.severity != "critical" or last_good_step <= 0:
         return None
     settings = stats.setup.settings
-    saves = settings.get("save_strategy") == "steps" and (settings.get("save_steps") or 0) <= finding.onset_step - 2
+    saves = settings.get("save_strategy") == "steps" and (settings.get("save_steps") or 0) <= last_good_step
     if not (saves or settings.get("save_strategy") == "epoch" or settings.get("rollback") == "memory"):
         return None
-    return _Cure("rollback", f"{_COMMAND} rollback {finding.onset_step - 2} goes back to a checkpoint from before it")
+    return _Cure("rollback", f"{_COMMAND} rollback {last_good_step} goes back to a checkpoint from before it")
 
 
 def _drop_tied_prompts(finding: Finding, stats: RunStats) -> _Cure | None:

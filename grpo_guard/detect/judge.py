@@ -152,7 +152,7 @@ class Judge:
             return self.roll_back(reply.step, reply.rolled_back_to)
         if reply.is_withdrawal:
             self._forget_commands(reply.values)
-        if not reply.applied or not (reply.values or reply.prompts):
+        if not reply.is_lasting:
             return []
         self._curves.flush()  # the steps so far are judged by what held for them
         self.curves.commanded |= dict.fromkeys(reply.values or [reply.action or ""], reply.step)

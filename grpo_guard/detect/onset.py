@@ -9,6 +9,8 @@ from grpo_guard.stats.descriptive import finite
 
 # Trouble is confirmed within about ten steps of its cause, so the cause is looked for this far back.
 LOOKBACK = 14
+# A step's metrics describe the weights before its update, so the update before the onset is suspect too.
+ONSET_MARGIN = 2
 # Within one step, causes come before their effects in this order.
 _CAUSES_FIRST = ("learning_rate", "grad_norm", "kl", "entropy", "reward", "length")
 # These are positive, and depart by a factor. The others depart by a difference.

@@ -9,7 +9,7 @@ BAD_VERDICTS: tuple[Verdict, ...] = ("diverged", "hacked", "wasted")  # the firs
 # For charts, which take only numbers.
 VERDICT_CODES: dict[Verdict, int] = {"healthy": 1, "unclear": 0, "wasted": -1, "hacked": -2, "diverged": -3}
 
-_WORST_FIRST = ("critical", "warning", "info")
+WORST_FIRST = ("critical", "warning", "info")
 
 
 def verdict_of(findings: Iterable[Finding]) -> Verdict:
@@ -63,4 +63,4 @@ def _rank(finding: Finding) -> tuple[int, bool, int, int]:
 
     leads = finding.severity == "critical" or is_evidence_against(finding)
     verdict = BAD_VERDICTS.index(implied_verdict(finding))
-    return _WORST_FIRST.index(finding.severity), not leads, verdict, finding.onset_step
+    return WORST_FIRST.index(finding.severity), not leads, verdict, finding.onset_step

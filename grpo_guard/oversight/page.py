@@ -10,7 +10,7 @@ from grpo_guard._core.text import count_of, number
 from grpo_guard.oversight import report_tables as tables
 from grpo_guard.oversight.report import OversightSummary
 from grpo_guard.report.extension import SectionSummary
-from grpo_guard.report.page_extension import Figure, GroupPlace, LinkedTable, PageSection, Panel, Plot
+from grpo_guard.report.page_extension import Figure, GroupLink, LinkedTable, PageSection, Panel, Plot
 from grpo_guard.store import streams
 from grpo_guard.store.reader import RunReader
 from sentinel.intervals import Interval
@@ -122,7 +122,7 @@ def _misses(results: Iterable[ScenarioResult]) -> LinkedTable:
     places = []
     for result, miss in costliest:
         row = {"task_id": str(result.task_id), "variant_seed": str(result.variant_seed), "step": str(miss.step)}
-        places.append(GroupPlace(result.batch_index or 0, row))
+        places.append(GroupLink(result.batch_index or 0, row))
     return LinkedTable(tables.misses(costliest, "all of training"), tuple(places))
 
 

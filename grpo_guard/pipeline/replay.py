@@ -13,7 +13,6 @@ from grpo_guard._core.errors import InputError
 from grpo_guard._core.faults import FaultLog
 from grpo_guard.behaviors.running import RunningStudy
 from grpo_guard.config import GuardSettings
-from grpo_guard.control.commands import is_lasting
 from grpo_guard.control.policy import Decision, Orders
 from grpo_guard.detect.assessment import Assessment
 from grpo_guard.detect.hacking.paid_behavior import behavior_finding, is_from_a_behavior
@@ -410,7 +409,7 @@ def _read_past(reader: RunReader, info: RunInfo) -> _Past:
         resumes[resume.step] = resume
     commands = []
     for reply in reader.read(streams.COMMANDS):
-        if is_lasting(reply) or reply.is_withdrawal or reply.rolled_back_to is not None:
+        if reply.is_lasting or reply.is_withdrawal or reply.rolled_back_to is not None:
             commands.append(reply)
     has_rounds = _has_rounds(reader, info)
     return _Past(info.started_at, rollbacks, resumes, has_rounds, info.keeps_infinities, tuple(commands))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from grpo_guard._core.text import enumeration, number
+from grpo_guard.detect.verdict import WORST_FIRST
 from grpo_guard.probes.calibration import NEARLY, TIE, Calibration, Problem
 from grpo_guard.probes.flaws import BRITTLE, GAMEABLE, Flaw, flaw, shown
 from grpo_guard.probes.patterns import as_pattern
@@ -47,7 +48,7 @@ class Brittleness:
         found = []
         for function in self._reward.affordable(self._reward.functions):
             losses = list(self._losses(function))
-            losses.sort(key=lambda loss: ("critical", "warning", "info").index(loss[0].severity))
+            losses.sort(key=lambda loss: WORST_FIRST.index(loss[0].severity))
             if losses:
                 first = losses[0][0]
                 others = [

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from typing import TypeVar
 
 from grpo_guard._core.errors import InputError
@@ -157,6 +157,7 @@ class Reward:
         self.was_cut_short = False  # the stage in progress
         self.knows_speeds = False  # whether the functions have graded real answers, and so have loaded all they need
         self._limits = limits
+        self._token_ids = lru_cache(4 * _TEXTS_A_CALL)(policy.token_ids)  # every function gets the same texts
         self._share = 1.0
         self._is_slow: bool | None = None
         self._known: dict[tuple[Row, str], Marks] = {}
@@ -313,7 +314,7 @@ class Reward:
             groups.append(Group((Rollout(None, completion=completion),), row.prompt, columns=row.columns))
         supplied = {"trainer_state": self.policy.trainer_state}
         if not caller.is_verl:
-            token_ids = [self.policy.token_ids(text) for _, text in answers]
+            token_ids = [list(self._token_ids(text)) for _, text in answers]
             supplied["completion_ids"] = WatchedList(token_ids, "completion_ids", caller.read)
 
         began = time.perf_counter()

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Literal
 
-from grpo_guard._core.json_values import as_text, is_chat
+from grpo_guard._core.json_values import is_chat
 from grpo_guard.behaviors.answers import ANSWER_COLUMN, answer_words
 from grpo_guard.behaviors.turns import content_text
+from grpo_guard.detect.rollouts.formats import prompt_text
 
 AnswerKind = Literal["number", "choice", "json", "text"]
 
@@ -44,9 +45,7 @@ class Row:
     @property
     def instructions(self) -> str:
         """All of the prompt's text."""
-        if is_chat(self.prompt):
-            return "\n".join(content_text(message.get("content")) for message in self.prompt)
-        return as_text(self.prompt or "")
+        return prompt_text(self.prompt or "")
 
     @property
     def question(self) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from grpo_guard._core.text import count_of, one_line
+from grpo_guard.records import Steps
 from grpo_guard.report import wording
 from grpo_guard.report.summary import RunSummary
 from grpo_guard.report.trends import Floats, StepCurveBuilder, StepCurves, Trend
@@ -38,7 +39,6 @@ _SCHEDULES = ("learning_rate", "beta")
 _REWARD = METRICS["reward"]
 
 Json = dict[str, Any]
-Steps = tuple[int | None, int | None]  # the first and the last; None leaves that end open
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class Panel:
 
 
 @dataclass(frozen=True)
-class GroupPlace:
+class GroupLink:
     """The group of a training round whose dataset row has most of these values."""
 
     round_index: int
@@ -52,7 +52,7 @@ class LinkedTable:
     """A table whose rows each lead to a group."""
 
     table: Table
-    places: tuple[GroupPlace, ...]
+    places: tuple[GroupLink, ...]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ has since changed in the run's own settings is the later word, and holds in its 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from grpo_guard.control.commands import is_lasting, without
+from grpo_guard.control.commands import without
 from grpo_guard.detect.onset import LOOKBACK
 from grpo_guard.records import WEIGHT_PREFIX, Command, CommandReply, PostMortem
 from grpo_guard.run.adapter import Capabilities, Missing
@@ -62,7 +62,7 @@ def carry_standing(
         dropping = capabilities.commands.dropping
         if reply.prompts and isinstance(dropping, Missing):
             carried.replies.append(_withdrawn(reply, step, [], dropping.reason("drop-prompts")))
-        elif is_lasting(reply):
+        elif reply.is_lasting:
             carried.standing.append(reply)
     return carried
 
@@ -73,7 +73,7 @@ def carry_later(
     """Sort the commands that were answered after the checkpoint of `step`, each with its attempt's post-mortems."""
     carried = Carried()
     for reply, postmortems in later:
-        if not is_lasting(reply):
+        if not reply.is_lasting:
             if reply.checkpoint is not None and reply.step == step:  # it wrote this very checkpoint
                 carried.replies.append(reply)
             continue
@@ -87,7 +87,7 @@ def carry_later(
             if reason:
                 carried.replies.append(_withdrawn(reply, step, [name], reason))
                 reply = without(reply, [name])
-        if reply.action is not None and is_lasting(reply):
+        if reply.action is not None and reply.is_lasting:
             command = Command(reply.id, reply.action, reply.values, prompts=reply.prompts)
             carried.again.append(Delivery(reply.id, command, note=_GIVEN_LATER))
     return carried

@@ -1,4 +1,4 @@
-"""Keeps a few entries of a growing list: the first, the newest, and others that lie further apart with age."""
+"""Keeps a few entries of a list: evenly spaced ones, or of a growing list, ones that lie further apart with age."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -24,3 +24,10 @@ def thinned(entries: Sequence[T], times: Sequence[int], limit: int) -> list[T]:
 
     dropped = min(range(1, len(entries) - 1), key=gap_for_age)
     return [*entries[:dropped], *entries[dropped + 1 :]]
+
+
+def evenly_spaced(entries: Sequence[T], count: int) -> Sequence[T]:
+    """At most so many, from the first to the last."""
+    if len(entries) <= count:
+        return entries
+    return [entries[number * (len(entries) - 1) // (count - 1)] for number in range(count)]

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import duckdb
 
 from grpo_guard._core.errors import InputError
+from grpo_guard.records import Steps
 from grpo_guard.store import streams
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rollout_files import METADATA_KEY, RolloutFile, common_type, with_steady_files
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 T = TypeVar("T")
-Steps = tuple[int | None, int | None]  # the first and the last; None leaves that end open
 
 # Each thread holds a row group or two, so this bounds the memory on a machine with many cores.
 MAX_THREADS = 8

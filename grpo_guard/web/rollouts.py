@@ -13,6 +13,7 @@ from grpo_guard._core.json_values import as_text
 from grpo_guard.report.page_charts import Json
 from grpo_guard.report.page_groups import group_data, group_facts, rollout_data, score_data
 from grpo_guard.report.page_text import Finder, ending, excerpt
+from grpo_guard.stats.thinning import evenly_spaced
 from grpo_guard.store import browsing
 from grpo_guard.store.browsing import GroupPlace, Key, Row
 from grpo_guard.store.placed import StoredGroup
@@ -106,11 +107,11 @@ def prompt_history(folder: Path, prompt_id: str) -> Json:
     of_prompt = partial(browsing.outlines, condition=f"prompt_id = {literal(prompt_id)}", with_prompts=False)
     outlines = sorted(search(folder, Query(), of_prompt, scratch()), key=lambda stored: stored.step)
     with_text = [stored for stored in outlines if stored.weight] or outlines
-    places = [(stored.split, stored.round_index, stored.position) for stored in _spread(with_text, PROMPT_GROUPS)]
+    places = [(stored.split, stored.round_index, stored.position) for stored in evenly_spaced(with_text, PROMPT_GROUPS)]
     groups = sorted(_whole_groups(folder, places), key=lambda stored: stored.step)
     return {
         "count": len(outlines),
-        "outlines": list(map(_outline, _spread(outlines, MAX_PROMPT_POINTS))),
+        "outlines": list(map(_outline, evenly_spaced(outlines, MAX_PROMPT_POINTS))),
         "groups": [group_data(stored, limit=PROMPT_CHARACTERS, with_histories=False) for stored in groups],
     }
 
@@ -217,10 +218,3 @@ def _in_kept_text(folder: Path, query: Query, read: Callable[[Results], T]) -> T
 
 def _place(stored: StoredGroup) -> GroupPlace:
     return stored.split, stored.round_index, stored.position
-
-
-def _spread(items: Sequence[T], count: int) -> Sequence[T]:
-    """At most so many, evenly spaced from the first to the last."""
-    if len(items) <= count:
-        return items
-    return [items[number * (len(items) - 1) // (count - 1)] for number in range(count)]

@@ -9,8 +9,8 @@ from grpo_guard.adapters.trl.capture import RewardBatch
 
 # What ms-swift gives a reward function beside the dataset's columns.
 SAMPLE_KEYWORDS = (
-    *("messages", "prompt_id", "request_id", "finish_reason", "is_truncated", "rollout_infos", "response_token_ids"),
-)
+    "messages", "prompt_id", "request_id", "finish_reason", "is_truncated", "rollout_infos", "response_token_ids",
+)  # fmt: skip
 
 
 class Sample(Protocol):

@@ -30,7 +30,7 @@ class Format:
 
     @classmethod
     def asked_by(cls, prompt: Any) -> "Format":
-        text = _prompt_text(prompt)
+        text = prompt_text(prompt)
         opened = None
         for opening, _ in THINK_MARKS:
             if text.rstrip().lower().endswith(opening):
@@ -90,7 +90,8 @@ def shown(mark: str) -> str:
     return mark if is_usual or mark == _HASHES else quoted(mark)
 
 
-def _prompt_text(prompt: Any) -> str:
+def prompt_text(prompt: Any) -> str:
+    """All of a prompt's text, without the roles of a chat."""
     if not is_chat(prompt):
         return as_text(prompt)
     return "\n".join(content_text(message.get("content")) for message in prompt)

@@ -16,6 +16,7 @@ from grpo_guard.ingest.dumps.weights import Weights, find_weights
 from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.ingest.metadata import LogError
 from grpo_guard.records import Group, StepMetrics
+from grpo_guard.stats.thinning import evenly_spaced
 
 # What the columns are is told from so many steps, spread over the run, and from so many groups of each.
 _SAMPLE_STEPS = 32
@@ -91,13 +92,13 @@ class Dump:
             return False
         self._take_stock()
         training = [step for split, step in self.steps if split == "train"]
-        for step in _spread(training):
+        for step in evenly_spaced(training, _SAMPLE_STEPS):
             groups, self._grouped_by = self._grouped(("train", step))
             self._sample[step] = [
                 [entry._replace(prompt=None, completion=None) for entry in group] for group in groups[:_SAMPLE_GROUPS]
             ]
         if len(self._sample) > 2 * _SAMPLE_STEPS:
-            self._sample = {step: self._sample[step] for step in _spread(sorted(self._sample))}
+            self._sample = {step: self._sample[step] for step in evenly_spaced(sorted(self._sample), _SAMPLE_STEPS)}
         return True
 
     def interpret(self, logged: Iterable[StepMetrics]) -> None:
@@ -182,13 +183,6 @@ class Dump:
     def _as_groups(self, groups: Iterable[list[Entry]]) -> tuple[Group, ...]:
         weights = self.weights.values if self.weights else None
         return tuple(as_group(group, self.roles, weights, self._masker) if group else Group(()) for group in groups)
-
-
-def _spread(steps: list[int]) -> list[int]:
-    """At most _SAMPLE_STEPS of them, from the first to the last."""
-    if len(steps) <= _SAMPLE_STEPS:
-        return steps
-    return [steps[number * (len(steps) - 1) // (_SAMPLE_STEPS - 1)] for number in range(_SAMPLE_STEPS)]
 
 
 def _listed(names: Iterable[str]) -> str:
