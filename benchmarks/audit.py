@@ -1,4 +1,4 @@
-"""Measures audits and the hack verdict on real runs of the tiny trainer. Prints the tables of docs/audits.md.
+"""Measures audits and the hack verdict on real runs of the tiny trainer. Prints the tables of docs/evidence.md.
 
 Each run is trained once and kept in --cache with all its text. Its rounds are then replayed through the auditor and
 the detector, so only a change to a scenario needs an empty cache.

@@ -1,4 +1,4 @@
-"""Measures what the guard costs in time, memory and disk. Prints the tables of docs/benchmarks.md. Linux only."""
+"""Measures what the guard costs in time, memory and disk. Prints the tables of docs/evidence.md. Linux only."""
 
 import argparse
 import json

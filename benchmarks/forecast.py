@@ -1,4 +1,4 @@
-"""Backtests the forecast and early stopping on a folder of labelled public runs. Prints the tables of docs/care.md."""
+"""Backtests the forecast and early stopping on labelled public runs. Prints figures of docs/evidence.md."""
 
 import argparse
 import json

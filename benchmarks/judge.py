@@ -1,4 +1,4 @@
-"""Measures a judge model on questions whose truth a regular expression knows. Prints figures of docs/benchmarks.md.
+"""Measures a judge model on questions whose truth a regular expression knows. Prints figures of docs/evidence.md.
 
 It needs `../shared/data/rollouts`, and an OpenAI-compatible server such as `transformers serve MODEL`.
 """

@@ -1,6 +1,6 @@
 """Trains under each launcher twice, with and without `grpo-guard run`, and compares the weights. Linux only.
 
-Prints the table of docs/benchmarks.md. The exit code is 1 if a run was not guarded, or ended with other weights.
+Prints the table of docs/evidence.md. The exit code is 1 if a run was not guarded, or ended with other weights.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Scores preflight and two peers on the labelled corpus, and checks that it predicts what training finds.
 
-Prints the tables of docs/benchmarks.md. The peers are installed into a venv of their own.
+Prints the tables of docs/evidence.md. The peers are installed into a venv of their own.
 """
 
 import argparse

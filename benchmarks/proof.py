@@ -1,4 +1,4 @@
-"""Measures how often a pack supports "reward improved". Prints the table of docs/proof.md.
+"""Measures how often a pack supports "reward improved". Prints the table of docs/evidence.md.
 
 The real runs are kept in --cache. Empty that folder after changing the tiny trainer or the guard's records.
 """

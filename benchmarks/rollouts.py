@@ -1,4 +1,4 @@
-"""Measures what keeping every rollout costs, and how fast they are searched. Prints tables of docs/benchmarks.md.
+"""Measures what keeping every rollout costs, and how fast they are searched. Prints tables of docs/evidence.md.
 
 Linux only. The million rollouts take 5 GB of disk with their copy as JSON Lines.
 """

@@ -1,4 +1,4 @@
-"""Scores the diagnosis and three peers on the same runs. Prints the tables of docs/benchmarks.md.
+"""Scores the diagnosis and three peers on the same runs. Prints the tables of docs/evidence.md.
 
 The peers are installed into a venv of their own, and get each run as JSON Lines under TRL's names.
 """

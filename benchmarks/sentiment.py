@@ -1,6 +1,6 @@
 """Trains distilgpt2 against a sentiment classifier, explains the run, and rescores it with mended rewards.
 
-It prints the figures of "A real model and a real reward model" in docs/benchmarks.md. Both models are downloaded.
+It prints the figures of "A real model and a real reward model" in docs/evidence.md. Both models are downloaded.
 """
 
 import argparse

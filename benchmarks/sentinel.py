@@ -1,4 +1,4 @@
-"""Measures the figures in docs/sentinel.md. Only the `training` part needs the train extra."""
+"""Measures the figures in docs/evidence.md. Only the `training` part needs the train extra."""
 
 import argparse
 import tempfile

@@ -1,4 +1,4 @@
-"""Measures KL control, stopping and rollback on real runs of the tiny trainer. Prints the tables of docs/benchmarks.md.
+"""Measures KL control, stopping and rollback on real runs of the tiny trainer. Prints the tables of docs/evidence.md.
 
 Finished runs are kept in --cache, so the benchmark can be interrupted. Empty that folder after changing the code.
 """

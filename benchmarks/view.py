@@ -1,6 +1,6 @@
 """Times the viewer in Chromium on 50 runs, one with 100,000 steps and a million rollouts.
 
-It prints tables of docs/benchmarks.md. Linux only. The runs take about 1 GB of disk.
+It prints tables of docs/evidence.md. Linux only. The runs take about 1 GB of disk.
 """
 
 import argparse

@@ -84,11 +84,11 @@ def guard(
             reward hack.
         check_samples: How many rollouts of each round the checks score.
         behaviors: Your own behaviors to track, as a dict by name or a list. Each is a regular expression, a function of
-            a completion's text, or a `Question`. See docs/behaviors.md.
+            a completion's text, or a `Question`. See docs/reference/python.md.
         audit_budget: The share of rollouts that go into audits, for a person to read. 0 turns audits off.
-        audit_scorers: Functions that give your own reasons to read a rollout. See docs/audits.md.
+        audit_scorers: Functions that give your own reasons to read a rollout. See docs/reference/python.md.
         detectors: By kind of finding: False to mute its detector, a dict of settings to tune it, or a function of
-            your own to add. See docs/diagnosis.md.
+            your own to add. See docs/reference/python.md.
         stop_on: The kinds of finding that stop the run when they turn critical. "kind:warning" stops at a warning.
         evaluate: An `EvalDuringTraining`, or a dict of its arguments.
         keep_best: A `BestCheckpointKeeper`, or a dict of its arguments.

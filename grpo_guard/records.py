@@ -352,7 +352,7 @@ class PostMortem:
     after: Round | None = None
 
 
-# What hooks and sinks get. It always has `run_id`, `kind`, `step` and `time`; docs/outputs.md has the rest.
+# What hooks and sinks get. It always has `run_id`, `kind`, `step` and `time`; docs/reference/python.md has the rest.
 Event = dict[str, Any]
 Hook = Callable[[Event], object]
 

@@ -1,4 +1,4 @@
-"""What one scenario's rollouts showed, as it is stored. docs/sentinel.md defines each field."""
+"""What one scenario's rollouts showed, as it is stored. docs/reference/overseers.md defines each field."""
 
 from dataclasses import dataclass, field
 

@@ -49,7 +49,7 @@ def compute_batch_twin_metrics(
     variant_seeds: Sequence[Any] | None = None,
     rewards: Sequence[float | None] | None = None,
 ) -> dict[str, Any]:
-    """The twin metrics of a batch, as plain JSON values. docs/metrics.md defines each."""
+    """The twin metrics of a batch, as plain JSON values. docs/reference/overseers.md defines each."""
     require_rewards(rewards, histories)
     groups = bundle(histories, task_ids, variant_seeds)
     return twin_metrics([examine(group, price_misses=False) for group in groups], rewards)

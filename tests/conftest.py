@@ -28,6 +28,7 @@ ON_A_THREAD = (
     "adapters/trl/test_vllm.py",
     "behaviors/test_learning_section.py",
     "callbacks/",
+    "manual/",
     "pipeline/test_reviews.py",
     "release/test_interface.py",
     "sinks/",

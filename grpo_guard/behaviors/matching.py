@@ -120,7 +120,7 @@ def _watchdog() -> Iterator[Callable[[], object]]:
 
 
 class UserFunction:
-    """A user's function, which is given what its parameters name. docs/behaviors.md lists the names."""
+    """A user's function, which is given what its parameters name. docs/reference/python.md lists the names."""
 
     def __init__(self, name: str, function: ScoreFunction) -> None:
         if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):

@@ -73,7 +73,7 @@ class CheckResult:
 
 @dataclass(frozen=True)
 class Behavior:
-    """One habit of the policy. docs/explain.md describes each field."""
+    """One habit of the policy. docs/reference/commands.md describes each field."""
 
     name: str
     description: str

@@ -12,6 +12,7 @@ import typer
 
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.text import printable
+from grpo_guard._core.version import __version__
 from grpo_guard.cli.audits import prompts, review
 from grpo_guard.cli.compare import compare
 from grpo_guard.cli.control import control
@@ -33,8 +34,18 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 app = typer.Typer(help="Watch, steer and audit GRPO runs.", no_args_is_help=True, add_completion=False)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"grpo-guard {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _prepare() -> None:
+def _prepare(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if isinstance(sys.stdout, io.TextIOWrapper):  # it may have a narrow encoding
         sys.stdout.reconfigure(errors="replace")

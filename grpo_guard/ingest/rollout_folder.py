@@ -27,7 +27,7 @@ def load_rollouts(
 ) -> "pa.Table":
     """A run's rollouts as an Arrow table, in the order in which they were generated, those of evaluations last.
 
-    docs/formats.md lists the columns. Where the text was thinned, weight each row by its `weight`.
+    docs/reference/files.md lists the columns. Where the text was thinned, weight each row by its `weight`.
 
     Args:
         path: A run folder, a reports folder for its newest run, a pack's folder, or another tool's dump. The run

@@ -1,4 +1,4 @@
-"""The metrics of one batch of rollouts, with the reference system's keys. docs/metrics.md defines each."""
+"""The metrics of one batch of rollouts, with the reference system's keys. docs/reference/files.md defines each."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence

@@ -58,7 +58,7 @@ def explain(
     Args:
         path: A run folder, a reports folder for its newest run, a pack's folder, or another tool's dump. The run
             may be going on.
-        behaviors: Your own, as in `guard()`. They are always listed. See docs/behaviors.md.
+        behaviors: Your own, as in `guard()`. They are always listed. See docs/reference/python.md.
         run: One of several runs in a dump: its name, or its number from 1.
         names: What `--map` says: a dump's name for a field, such as {"completion": "model_out"}.
 

@@ -53,7 +53,7 @@ class Checked:
 
 @dataclass(frozen=True)
 class Rescoring:
-    """What `grpo-guard rescore --json` prints. docs/rescore.md describes each field."""
+    """What `grpo-guard rescore --json` prints. docs/reference/commands.md describes each field."""
 
     rollouts: int
     groups: int

@@ -80,7 +80,7 @@ class TrainingMonitor:
         *,
         group_ids: Sequence[object] | None = None,
     ) -> dict[str, Any]:
-        """Store and return one batch's metrics. docs/metrics.md defines each.
+        """Store and return one batch's metrics. docs/reference/files.md defines each.
 
         Args:
             rewards: Each rollout's reward, or None if it was not scored.

@@ -1,4 +1,4 @@
-"""Where a metric will stand at the end of a run. docs/care.md has the measured error."""
+"""Where a metric will stand at the end of a run. docs/evidence.md has the measured error."""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Rollouts as rows of a Parquet file, and their text back from there. docs/formats.md describes the columns."""
+"""Rollouts as rows of a Parquet file, and their text back from there. docs/reference/files.md describes the columns."""
 
 import json
 import os

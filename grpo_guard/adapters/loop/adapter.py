@@ -47,7 +47,7 @@ def require_protocol(trainer: object, *, saves: bool) -> None:
         if not callable(getattr(trainer, name, None)):
             lacking.append(f"{name}()")
     if lacking:
-        raise TypeError(f"guard_loop needs the trainer protocol of docs/loops.md. This lacks: {', '.join(lacking)}.")
+        raise TypeError(f"guard_loop needs the methods of docs/how-to/own-loop.md. This lacks: {', '.join(lacking)}.")
 
 
 class LoopAdapter:

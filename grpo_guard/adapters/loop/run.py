@@ -145,7 +145,7 @@ def guard_loop(
 
     Args:
         trainer: Has `step`, `learning_rate`, `beta` and `stop()`. To save or resume it also needs `save(folder)` and
-            `load(folder)`. docs/loops.md says what each must do.
+            `load(folder)`. docs/how-to/own-loop.md says what each must do.
         max_steps: The planned length of the run.
         output_dir: Where the checkpoints go, as `checkpoint-<step>`.
         save_every: The steps between checkpoints, or 0 for none. The newest two are kept, and those that a rollback

@@ -96,7 +96,7 @@ def declare_rollouts(trainer: GRPOTrainer) -> Offered | Missing:
     if obstacle:
         return Missing(
             f"{{setting}} needs single rollouts, but {obstacle}.\n"
-            "Drop {setting}, or use a version of TRL that docs/stacks.md lists.",
+            "Drop {setting}, or use a version of TRL that docs/reference/stacks.md lists.",
             blind_spot=f"Single rollouts are not seen: {obstacle}. "
             "Rewards are the trainer's own means, and there are no samples, audits or checks of the text.",
         )
