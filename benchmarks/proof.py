@@ -12,11 +12,11 @@ from typing import Any
 
 from benchmarks.scenarios.resampled import CONDITIONS, resampled_run
 from grpo_guard._core.text import table
-from grpo_guard.proof.contents import own_folder
 from grpo_guard.proof.format1.assessment import assess
 from grpo_guard.proof.format1.evidence import Evidence
 from grpo_guard.proof.format1.schema import RECORDS, Terms
 from grpo_guard.store import streams
+from grpo_guard.store.pack_contents import own_folder
 from grpo_guard.store.reader import RunReader
 
 RUNS, STEPS, SEEDS = 200, 100, (1, 2, 3)

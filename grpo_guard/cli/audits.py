@@ -9,9 +9,9 @@ from grpo_guard._core.errors import InputError
 from grpo_guard._core.json_values import as_text
 from grpo_guard._core.text import count_of, number, one_line
 from grpo_guard.cli.options import REPORTS, Map, Run, name_map, print_notes
-from grpo_guard.proof.contents import MANIFEST
 from grpo_guard.store.catalog import find_run
 from grpo_guard.store.files import json_line, write_atomic
+from grpo_guard.store.pack_contents import MANIFEST
 from grpo_guard.store.reader import RunReader
 
 if TYPE_CHECKING:
@@ -19,19 +19,26 @@ if TYPE_CHECKING:
 
 LISTED_PROMPTS = 10
 
-RunPath = Annotated[Path, typer.Argument(help="A run folder, or a reports folder for its newest run.")]
+RunPath = Annotated[
+    Path, typer.Argument(help="A run folder, or a reports folder for its newest run. A pack takes --summary.")
+]
 SinceStep = Annotated[int, typer.Option(min=0, metavar="STEP", help="Leave out what came before this step.")]
 
 
 def review(
     path: RunPath = REPORTS,
-    random: Annotated[bool, typer.Option("--random", help="Only the random samples, which give the rate.")] = False,
+    random: Annotated[
+        bool, typer.Option("--random", help="Show only the random samples, which alone give the hack rate.")
+    ] = False,
     since_step: SinceStep = 0,
     again: Annotated[bool, typer.Option("--again", help="Also show the samples that have a label.")] = False,
     summary: Annotated[bool, typer.Option("--summary", help="Only print the counts and the hack rate.")] = False,
     by: Annotated[str | None, typer.Option(metavar="NAME", help="Who labels; it is stored with each label.")] = None,
 ) -> None:
-    """Read audit samples in their groups, and label each as fine, hack or unsure."""
+    """Read audit samples in their groups, and label each as fine, hack or unsure.
+
+    It also works while the run trains. Each label is stored at once, and the next review goes on from there.
+    """
     from rich.console import Console
 
     from grpo_guard.cli.review import conclude, in_review_order, list_samples, step_through, summary_lines
@@ -63,15 +70,27 @@ def review(
 
 def prompts(
     path: Annotated[
-        Path, typer.Argument(help="A run folder, a reports folder for its newest run, or a dump.")
+        Path, typer.Argument(help="A run folder, a reports folder for its newest run, a pack, or a dump.")
     ] = REPORTS,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every prompt's line here, as JSON.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Write a line of JSON for each prompt, for prompt_filter() or `control PATH drop-prompts`.",
+        ),
+    ] = None,
     since_step: SinceStep = 0,
-    min_groups: Annotated[int, typer.Option(min=1, metavar="N", help="How often a prompt must have tied.")] = 2,
+    min_groups: Annotated[
+        int,
+        typer.Option(min=1, metavar="N", help="In how many groups a prompt must have tied. After one epoch, pass 1."),
+    ] = 2,
     run: Run = None,
     names: Map = None,
 ) -> None:
-    """List the prompts that always tie because they are too easy or too hard, and what they cost."""
+    """List the prompts that always tie because they are too easy or too hard, and what they cost.
+
+    A group whose rollouts all get the same reward gives no gradient. --since-step finds those that have become too easy.
+    """
     from grpo_guard.ingest.rollout_folder import rollout_folder
 
     if out is not None:

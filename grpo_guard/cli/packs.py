@@ -9,7 +9,7 @@ import typer
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.text import count_of, one_line
 from grpo_guard.cli.options import REPORTS
-from grpo_guard.proof.contents import MAX_MEBIBYTES, MEBIBYTE, open_pack
+from grpo_guard.store.pack_contents import MAX_MEBIBYTES, MEBIBYTE, open_pack
 
 if TYPE_CHECKING:
     from grpo_guard.proof.verification import Verification

@@ -9,10 +9,10 @@ from pathlib import Path, PureWindowsPath
 from msgspec.structs import replace
 
 from grpo_guard._core.errors import InputError
-from grpo_guard.proof.contents import sha256_of
 from grpo_guard.proof.format1.schema import Artifact
 from grpo_guard.store.checkpoints import GUARD_STATE, TRAINER_STATE
 from grpo_guard.store.files import read_json
+from grpo_guard.store.pack_contents import sha256_of
 
 _MAX_NAMED = 5
 

@@ -13,7 +13,6 @@ import msgspec
 from grpo_guard._core.errors import InputError
 from grpo_guard.pipeline.reviews import store_review
 from grpo_guard.proof.artifacts import hash_artifact, hash_checkpoint
-from grpo_guard.proof.contents import MANIFEST, Unreadable, open_pack, own_folder
 from grpo_guard.proof.copying import copy_records
 from grpo_guard.proof.format1.assessment import json_file, settings_file
 from grpo_guard.proof.format1.evidence import RUN, Evidence, Run
@@ -25,6 +24,7 @@ from grpo_guard.proof.pages import write_pages
 from grpo_guard.proof.signing import SIGNER, PrivateKey, public_bytes, sign
 from grpo_guard.store.catalog import find_run
 from grpo_guard.store.files import prepare_folder
+from grpo_guard.store.pack_contents import MANIFEST, Unreadable, open_pack, own_folder
 from grpo_guard.store.reader import RunReader
 
 _UNIX = 3  # a zip entry's system, which otherwise is the packer's
@@ -55,7 +55,7 @@ def build_pack(
     """
     run = find_run(path).resolve()
     out = (out or run.with_name(f"proof-{run.name}")).absolute()
-    _require_replaceable(out, run)
+    require_replaceable(out, run)
     terms = _terms(text, kl_limit, hack_limit, checkpoint, dataset)
     workspace = prepare_folder(out.parent) / f".{out.name}.{uuid.uuid4().hex}.tmp"
     draft = workspace / "pack"
@@ -64,7 +64,7 @@ def build_pack(
         made = draft
         if out.suffix.lower() == ".zip":
             made = _zipped(draft, workspace / "pack.zip")
-        _require_replaceable(out, run)  # again, since a large run takes minutes
+        require_replaceable(out, run)  # again, since a large run takes minutes
         if out.is_dir():
             out.rename(workspace / "old")
         made.replace(out)
@@ -128,7 +128,7 @@ def _zipped(pack: Path, path: Path) -> Path:
     return path
 
 
-def _require_replaceable(out: Path, run: Path) -> None:
+def require_replaceable(out: Path, run: Path) -> None:
     """Only an empty folder, or an untouched pack of the same run, holds nothing that could be lost."""
     if out.resolve().is_relative_to(run):
         raise InputError(f"{out} lies inside the run folder. Choose another place with --out.")

@@ -11,13 +11,13 @@ from typing import BinaryIO
 
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.masking import Masker
-from grpo_guard.proof.contents import unportable
 from grpo_guard.proof.field_rules import Rule
 from grpo_guard.proof.no_text import AllowList
 from grpo_guard.proof.pages import PAGE
 from grpo_guard.store import streams
 from grpo_guard.store.audits import LATEST_AUDIT
 from grpo_guard.store.files import whole_lines
+from grpo_guard.store.pack_contents import unportable
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rounds import short_columns
 

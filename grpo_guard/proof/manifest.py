@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from grpo_guard.proof.contents import MANIFEST, Contents, Unreadable, unportable
 from grpo_guard.store.files import require_known_format
+from grpo_guard.store.pack_contents import MANIFEST, Contents, Unreadable, unportable
 
 FORMAT_VERSION = 2
 SIGNATURE = "manifest.dsse.json"  # it signs the manifest, which therefore cannot list it

@@ -14,8 +14,8 @@ from securesystemslib.exceptions import Error as SigningError
 from securesystemslib.signer import CryptoSigner, SSlibKey  # type: ignore[attr-defined]
 
 from grpo_guard._core.errors import InputError
-from grpo_guard.proof.contents import MANIFEST, Contents, Unreadable
 from grpo_guard.proof.manifest import SIGNATURE, Problem
+from grpo_guard.store.pack_contents import MANIFEST, Contents, Unreadable
 
 SIGNER = "signer.pub"
 PAYLOAD_TYPE = "application/vnd.in-toto+json"

@@ -12,7 +12,6 @@ import msgspec
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.text import one_line
 from grpo_guard.proof.artifacts import differences, hash_artifact
-from grpo_guard.proof.contents import MANIFEST, MAX_MEBIBYTES, MEBIBYTE, Contents, Unreadable, open_pack
 from grpo_guard.proof.format1 import assessment as format1
 from grpo_guard.proof.format1.assessment import claim_row, json_file, settings_file
 from grpo_guard.proof.format1.evidence import RUN, Evidence
@@ -21,6 +20,7 @@ from grpo_guard.proof.format1.schema import CLAIMS, RECORDS, SETTINGS, SUMMARY, 
 from grpo_guard.proof.format2 import assessment as format2
 from grpo_guard.proof.manifest import SIGNATURE, Problem, check_files, format_of, listed_names
 from grpo_guard.proof.signing import SIGNER, PublicKey, check_signature
+from grpo_guard.store.pack_contents import MANIFEST, MAX_MEBIBYTES, MEBIBYTE, Contents, Unreadable, open_pack
 
 # Far above what two SciPy builds differ by, and far below the three digits that a summary shows.
 TOLERANCE = 1e-7

@@ -15,7 +15,6 @@ from grpo_guard.behaviors.running import stored_explanation
 from grpo_guard.detect.labels import is_from_labels
 from grpo_guard.ingest.log import read_log
 from grpo_guard.pipeline.reviews import LabelFollower, reviewed
-from grpo_guard.proof.contents import MANIFEST
 from grpo_guard.records import Finding, StepMetrics
 from grpo_guard.report import wording
 from grpo_guard.report.builder import SummaryBuilder
@@ -27,6 +26,7 @@ from grpo_guard.stats.descriptive import finite_mean
 from grpo_guard.store import streams
 from grpo_guard.store.catalog import PACK_RECORDS
 from grpo_guard.store.glance import last_steps, spread_steps
+from grpo_guard.store.pack_contents import MANIFEST
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.run_info import RunInfo
 from grpo_guard.store.streams import Stream

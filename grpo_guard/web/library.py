@@ -13,9 +13,9 @@ from grpo_guard._core.text import printable
 from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.ingest.sources import find_sources
 from grpo_guard.ingest.sweeps import FoundRun, run_labels, sweep_entries
-from grpo_guard.proof.contents import MANIFEST, MAX_MEBIBYTES, MEBIBYTE, open_pack, unportable
 from grpo_guard.store.catalog import PACK_RECORDS, is_run_folder
 from grpo_guard.store.files import size_of
+from grpo_guard.store.pack_contents import MANIFEST, MAX_MEBIBYTES, MEBIBYTE, open_pack, unportable
 from grpo_guard.web.folder_run import FolderRun
 from grpo_guard.web.foreign_run import ForeignView
 from grpo_guard.web.traffic import Traffic

@@ -4,11 +4,11 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 from grpo_guard.cli import app
-from grpo_guard.proof.contents import own_folder
 from grpo_guard.proof.format1.assessment import assess
 from grpo_guard.proof.format1.evidence import Evidence
 from grpo_guard.proof.format1.schema import Terms
 from grpo_guard.proof.manifest import format_of, listed_names, manifest_of
+from grpo_guard.store.pack_contents import own_folder
 from tests.support import ROOT
 
 STORED = ROOT / "tests" / "fixtures" / "format-1"

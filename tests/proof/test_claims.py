@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from grpo_guard.proof.contents import own_folder
 from grpo_guard.proof.format1.evidence import Evidence
 from grpo_guard.proof.format1.schema import Terms
 from grpo_guard.proof.format2 import assessment as format2
+from grpo_guard.store.pack_contents import own_folder
 from tests.proof.support import STARTED, claim, drop_lines, finding, group, write_run
 
 TARGET = {"guard": {"target_kl": 0.1}}

@@ -200,7 +200,7 @@ def test_a_huge_record_a_crowd_of_files_and_unbounded_compression_are_refused(un
     rewrite_manifest(unsigned)
     assert "A record in records/steps.jsonl is over 0.5 MiB" in cli("verify", unsigned, "--max-size", 4)[1]
     assert "other than deflate" in cli("verify", zipped(tmp_path / "a.zip", {"a": b""}, method=zipfile.ZIP_BZIP2))[1]
-    monkeypatch.setattr("grpo_guard.proof.contents.MAX_FILES", 10)
+    monkeypatch.setattr("grpo_guard.store.pack_contents.MAX_FILES", 10)
     assert "more than 10 files" in cli("verify", unsigned)[1]
 
 
