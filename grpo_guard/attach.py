@@ -61,17 +61,28 @@ def guard(
     """Watch a GRPOTrainer, report on it in `reports_dir/latest.md`, and refuse its non-finite updates.
 
     Call it once, on every rank, before `trainer.train()`. A wrong setting, or one that this trainer cannot honour,
-    raises here. After that a fault in the guard is listed in the report, and training goes on.
+    raises here. After that a fault in the guard is logged once on the `grpo_guard` logger and listed in the report, and
+    training goes on.
+
+    A `copy.deepcopy` of a guarded trainer is not guarded, so call this on the copy. A `trainer.evaluate()` outside
+    `train()` is not recorded. After a stop by the guard, `train()` returns normally, and the handle's `stop_reason`
+    says why.
 
     Args:
-        trainer: A `trl.GRPOTrainer` or `trl.RLOOTrainer`, a subclass, or a generated copy such as Unsloth's.
+        trainer: A `trl.GRPOTrainer` or `trl.RLOOTrainer`, a subclass, a generated copy such as Unsloth's, or
+            ms-swift's `GRPOTrainer`.
         target_kl: Steer beta to hold KL here, and stop a sustained blow-up. The trainer's beta must be above 0.
+            It holds the typical step's KL, so a mean over many steps reads higher. Holding KL down costs reward, and
+            does not prevent reward hacking.
         reports_dir: Holds `latest.md`, and a folder for each run.
         dry_run: Record what the guard would do, and do none of it. Non-finite updates go through too.
         rollback: Go back to a good state, at half the learning rate, instead of stopping. True or "checkpoint" uses
-            the trainer's checkpoints, and "memory" a snapshot in RAM.
+            the trainer's checkpoints; plan disk for two more than `save_total_limit`. "memory" keeps three to five
+            snapshots in each rank's RAM, at 12 bytes a trained parameter with AdamW in float32. The step count and the
+            data go on, so the undone steps are spent.
         max_rollbacks: Trouble after this many rollbacks stops the run.
-        controller: The rule that steers beta: "pi", "proportional" or "band".
+        controller: The rule that steers beta: "pi", "proportional" or "band". Do not use "proportional" under
+            Unsloth, which would compile its loss again at every step.
         beta_range: The lowest and highest beta. By default (0.001, 10), widened to hold the trainer's beta and a
             tenth of it.
         reward_range: The lowest and highest total reward that a rollout can get. With it the guard can tell a solved
@@ -79,12 +90,13 @@ def guard(
         group_by: The dataset column by which the report breaks reward down. By default "task_id", if there is one.
         keep_text: Whether to store each rollout's prompt, completion and history beside its numbers. By default they
             are stored within `text_budget_gb`. True stores all, and False none.
-        text_budget_gb: The disk space for that text. Past it, a uniform sample of the groups keeps its text.
+        text_budget_gb: The disk space for that text. It also takes at most a quarter of the disk's free space. Past
+            that, a random sample of the groups keeps its text. Every rollout's numbers are always kept.
         checks: Functions with TRL's reward signature that never reach the gradient. With them the guard can tell a
             reward hack.
         check_samples: How many rollouts of each round the checks score.
         behaviors: Your own behaviors to track, as a dict by name or a list. Each is a regular expression, a function of
-            a completion's text, or a `Question`. See docs/reference/python.md.
+            a completion's text, or a `Question`.
         audit_budget: The share of rollouts that go into audits, for a person to read. 0 turns audits off.
         audit_scorers: Functions that give your own reasons to read a rollout. See docs/reference/python.md.
         detectors: By kind of finding: False to mute its detector, a dict of settings to tune it, or a function of
@@ -93,17 +105,24 @@ def guard(
         evaluate: An `EvalDuringTraining`, or a dict of its arguments.
         keep_best: A `BestCheckpointKeeper`, or a dict of its arguments.
         early_stopping: An `EarlyStopping`, or a dict of its arguments.
-        stream_url: Post each event to this address, as JSON.
-        alerts: Apprise URLs that are told of findings and bad endings.
+        stream_url: Post each event to this address, as JSON. `{run_id}` in it is filled in.
+        alerts: Apprise URLs that are told of findings and bad endings. They need the `alerts` extra, and are never
+            stored or logged.
         terminal: Print a plain line for each logged step.
-        metrics_file: Store every logged row as JSON Lines.
+        metrics_file: Store every logged row in the run folder's `metrics_rank0000.jsonl`.
         csv: Store those rows as CSV too.
         sinks: Objects with a `send(event)` method. Each is called on a thread of its own.
-        hooks: Functions of one event, called on the training thread. Give one as `(priority, function)` to order
-            them; the lowest runs first.
+        hooks: Functions of one event, called on the main rank's training thread, before the sinks. What one adds to
+            `event["metrics"]` reaches the sinks and files. Give one as `(priority, function)` to order them; the lowest
+            runs first, and the default is 0.
 
     Returns:
-        A handle with the status, verdict and findings of the trainer's latest run.
+        A handle with the status, verdict and findings of the trainer's latest run, through which that run can also be
+        changed, saved or stopped.
+
+    Raises:
+        TypeError: The guard does not take this trainer, or cannot call one of the given functions.
+        ValueError: A setting is wrong, the trainer cannot honour it, or the trainer is already guarded.
     """
     trainer = require_grpo_trainer(trainer, "guard()")
     earlier = getattr(trainer, "_grpo_guard", None)

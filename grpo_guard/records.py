@@ -119,27 +119,31 @@ class Round:
 
 @dataclass(frozen=True)
 class StepMetrics:
-    """One optimizer step. What describes rollouts is None on a step that reuses an earlier round."""
+    """One optimizer step, and a line of `steps.jsonl`.
 
-    step: int
-    reward: float | None = None
-    rewards: Mapping[str, float | None] = field(default_factory=dict)
-    length: float | None = None
-    tied_share: float | None = None
-    truncated_share: float | None = None
-    kl: float | None = None
+    What describes rollouts is None on a step that reuses an earlier round. What the trainer did not compute is None
+    too, even where it logs a 0.
+    """
+
+    step: int  # from 1 in a guarded run
+    reward: float | None = None  # the mean of the rollouts' weighted totals, without any KL term
+    rewards: Mapping[str, float | None] = field(default_factory=dict)  # each function's mean score, unweighted
+    length: float | None = None  # the completions' mean, in tokens
+    tied_share: float | None = None  # of the groups: those with zero variance
+    truncated_share: float | None = None  # of the completions: those that were cut off
+    kl: float | None = None  # from the reference model, in nats a token
     beta: float | None = None  # the one that this step's loss used
-    entropy: float | None = None
-    clip_ratio: float | None = None
+    entropy: float | None = None  # the policy's, in nats a token
+    clip_ratio: float | None = None  # of the tokens: those whose probability ratio the loss clipped
     grad_norm: float | None = None  # before clipping
-    learning_rate: float | None = None
-    loss: float | None = None
-    reward_std: float | None = None
+    learning_rate: float | None = None  # the one that this step's update used
+    loss: float | None = None  # in a guarded run, the main rank's
+    reward_std: float | None = None  # the spread of the total reward
     sampler_gap: float | None = None  # mean absolute difference of the sampler's and the trainer's log-probabilities
     held_out: float | None = None  # a score on prompts that are not trained on, on the steps that have one
     degenerate_share: float | None = None  # of completions that repeat themselves
     decisions: Mapping[str, float] = field(default_factory=dict)  # an overseer's, as shares of its completions
-    seconds: Mapping[str, float] = field(default_factory=dict)  # by phase
+    seconds: Mapping[str, float] = field(default_factory=dict)  # by phase, such as "generation" and "update"
     reward_low: float | None = None  # of the step's worst rollout
     reward_high: float | None = None  # of its best
     reward_stds: Mapping[str, float | None] = field(default_factory=dict)  # the spread of each function's scores
@@ -149,7 +153,7 @@ class StepMetrics:
     changed_share: float | None = None  # of a sample of the trainable weights: those that the update changed
     step_seconds: float | None = None  # of the whole step, without evaluations and saves
     memory_gb: float | None = None  # in use on the accelerator
-    host_memory_gb: float | None = None
+    host_memory_gb: float | None = None  # resident in the main rank's process
     # Other measures of what `sampler_gap` measures, which other trainers log in its place.
     sampler_probability_gap: float | None = None  # mean absolute difference of the probabilities, from 0 to 1
     sampler_kl: float | None = None  # KL between the sampler and the trainer, in nats a token
@@ -248,9 +252,13 @@ class PromptKeys:
 
 @dataclass(frozen=True)
 class Command:
-    """What a person asks of a run that is training."""
+    """What a person asks of a run that is training.
 
-    id: str
+    `grpo-guard control` sends one as a file in the run folder. So it needs no open port, and is open only to those who
+    may write there.
+    """
+
+    id: str  # begins with the time, so that ids sort in the order of sending
     action: CommandAction
     values: Mapping[str, float] = field(default_factory=dict)  # of "set", by name
     to_step: int | None = None  # of "rollback": the latest step that it may go back to
@@ -259,7 +267,7 @@ class Command:
 
 @dataclass(frozen=True)
 class CommandReply:
-    """A run's answer to a command."""
+    """A run's answer to a command, and a line of `commands.jsonl`."""
 
     id: str  # the command's
     step: int  # after which it was answered. What it changed holds from the next.
@@ -267,9 +275,9 @@ class CommandReply:
     applied: bool  # False if it was refused
     message: str  # what it did, or why it was refused
     values: Mapping[str, float] = field(default_factory=dict)  # as in the command
-    prompts: tuple[PromptKeys, ...] = ()
-    rolled_back_to: int | None = None
-    checkpoint: str | None = None  # that it had saved
+    prompts: tuple[PromptKeys, ...] = ()  # those that "drop-prompts" has dropped
+    rolled_back_to: int | None = None  # the step that "rollback" has restored
+    checkpoint: str | None = None  # the path that "save" or "stop" has written
     configured: Mapping[str, float | None] = field(default_factory=dict)  # what the run's settings gave those names
     is_withdrawal: bool = False  # whether a resume has ended what the command had changed
 
@@ -319,7 +327,7 @@ class AuditPack:
 
 @dataclass(frozen=True)
 class Label:
-    """A reviewer's word on a sample. The last one for a sample holds."""
+    """A reviewer's judgement of a sample. The last one for a sample holds."""
 
     sample_id: str
     label: Judgement
@@ -352,7 +360,7 @@ class PostMortem:
     after: Round | None = None
 
 
-# What hooks and sinks get. It always has `run_id`, `kind`, `step` and `time`; docs/reference/python.md has the rest.
+# What hooks and sinks get. It always has `run_id`, `kind`, `step` and `time`; `sinks/outputs.py` lists the rest.
 Event = dict[str, Any]
 Hook = Callable[[Event], object]
 

@@ -16,11 +16,23 @@ if TYPE_CHECKING:
 class TextGenerator:
     """Called with prompts, it returns a model's answers.
 
+    The guard vouches only for a trainer's own weights. It cannot know what another engine or a server holds, so a
+    score, a held-out comparison or an overseer that rests on one is marked `unverified`. Text that you fetch with a
+    client of your own cannot be marked.
+
+    A server that is unreachable or busy is tried three times, with a pause as long as its `Retry-After`, up to a
+    minute. Then, or at any other failure, the call raises a RuntimeError with the cause. The server's own sampling
+    defaults fill in what a request leaves out; vLLM's `--generation-config vllm` turns those off. `transformers serve`
+    ignores the temperature unless the model's generation config has `do_sample`, and OpenAI's reasoning models need
+    `temperature=1`.
+
     Args:
         source: A trainer, a `vllm.LLM`, or the address of an OpenAI-compatible server. A trainer answers with its
-            weights as they are at the call, through its vLLM if it has one.
+            weights as they are at the call, through its vLLM if it has one. An address without a path gets `/v1`,
+            and one that holds a password or a query is refused.
         model: The name under which the server serves the model or LoRA adapter. Required for a server.
-        api_key: Sent to the server as a bearer token. No environment variable is read.
+        api_key: Sent to the server as a bearer token. No environment variable is read, and no redirect is followed.
+            If the server echoes the key, it is masked.
         timeout: Seconds to wait for one of the server's answers.
         concurrency: How many requests the server gets at once.
         chat_template_kwargs: Passed to the chat template, such as `{"enable_thinking": False}`.

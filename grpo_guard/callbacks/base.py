@@ -20,7 +20,11 @@ TRAINING_METRICS = ("loss", "reward")
 
 
 class BoundCallback(TrainerCallback):
-    """A callback that knows its trainer, and the guard if the trainer has one. Its own failures stop no training."""
+    """A callback that knows its trainer, and the guard if the trainer has one. Its own failures stop no training.
+
+    A trainer's events do not say which trainer fired them. So constructing one of these wraps `add_callback` and
+    `train` of `transformers.Trainer`, once, to keep a weak reference to each trainer.
+    """
 
     _faults: FaultLog  # made when training begins, since its lock cannot be pickled
 
@@ -119,6 +123,9 @@ class MetricCallback(BoundCallback):
     """Follows one logged metric. The main rank judges, and all ranks act on its word.
 
     Users' code may log on one rank alone, so ranks confer only at events that all of them are sure to reach.
+
+    The metric is any name in the trainer's logs. `solved` also finds `eval_solved`, but `loss` and `reward` always mean
+    the training values. A name that was never logged gets a warning at the end, with the names that were.
     """
 
     def __init__(self, metric: str) -> None:

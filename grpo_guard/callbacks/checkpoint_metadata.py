@@ -1,4 +1,15 @@
-"""metadata.json: what a checkpoint is, readable without torch."""
+"""metadata.json: what a checkpoint is, readable without torch.
+
+Its keys:
+    format_version, version: 1, and the version of grpo-guard.
+    model_type, step, epoch: The model's architecture, and where training stood.
+    time: Of the save, in UTC.
+    config: The training and model settings, with secrets masked.
+    config_hash: Their SHA-256, without the output paths and the run's name.
+    metrics: All that was logged at that step.
+    verdict: The guard's when the checkpoint was saved, or null.
+    undone: Whether a rollback has undone the step, or the guard's stop blames it.
+"""
 
 import hashlib
 import json

@@ -27,17 +27,27 @@ UNVERIFIED = "unverified_"
 class EvalDuringTraining(BoundCallback):
     """Evaluates the model during training, and logs each score as `eval_<name>`. Training is not changed by it.
 
+    An eval runs in eval mode without gradients, and each module's mode and the random generators are put back
+    afterwards. Scores are logged in a row of their own, with intervals as `eval_<name>_low` and `_high`, so they reach
+    whatever `report_to` names. Under the guard they also reach the report, the `overfitting` finding and the proof
+    pack.
+
+    A suite's answers are greedy and zero-shot, and its questions are shared out among the ranks. `eval_<suite>_cut_off`
+    is the share of answers that hit `max_new_tokens`; if it is high, raise that. The prompts are this project's own, so
+    compare scores within a run, and not with leaderboards. Under DeepSpeed or FSDP a suite needs vLLM or a `generator`.
+
     Args:
         every_n_steps: How often. It also evaluates at the last planned step.
         suite: A built-in suite: "gsm8k", "mmlu" or "bfcl".
         eval_fn: Takes the step, and returns scores by name. A score is a number, None for unknown, or a list with
-            a number for each item, which gets a 95% interval. Every rank calls it, and the main rank's result counts.
+            a number for each item. A list gets a 95% interval: the exact one for right-or-wrong marks, and otherwise
+            one that needs 30 items. Every rank calls it, and the main rank's result counts.
         data_file: A local file of the suite (JSON Lines, JSON, Parquet or CSV), in place of the hub's.
         limit: How many of the suite's questions to ask, drawn at random and the same each time. None asks all.
         max_new_tokens: Where an answer to one of the suite's questions is cut off.
         at_start: Whether to score the untrained model too, as step 0.
         generator: Answers the suite in place of the trainer. The score of a server or an engine of your own is
-            named `unverified_<suite>`.
+            named `unverified_<suite>`. All the scores of an `eval_fn` that calls such a generator get that prefix too.
     """
 
     def __init__(

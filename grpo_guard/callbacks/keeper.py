@@ -41,6 +41,18 @@ class _Progress:
 class BestCheckpointKeeper(MetricCallback):
     """Keeps the best checkpoints by a logged metric, with the links `out_dir/best` and `out_dir/latest`.
 
+    A finished run leaves the `keep` best and the newest. An eval score that ranks among the best gets a checkpoint even
+    between save steps, or with `save_strategy="no"`, if the disk has room. Each checkpoint gets a `metadata.json`. Only
+    the main rank touches files, so nodes need a shared disk.
+
+    It never removes a checkpoint without a finite score, an unfinished one, another run's, the one that
+    `load_best_model_at_end` needs, or the one that the guard's report says to resume from. While a guarded run trains,
+    it also spares those that a rollback may need. `save_total_limit` still applies to the trainer's own folder, so with
+    it the best are hard-linked into `kept/`.
+
+    A new run in the same `out_dir`, or a resume from an earlier step, moves the kept checkpoints that are not its own
+    to `earlier-<time>/`. It refuses to run inside `hyperparameter_search`.
+
     Args:
         out_dir: The trainer's `output_dir`, where it then removes the other scored checkpoints but the newest. Or a
             folder of its own, which leaves the trainer's checkpoints alone. It must allow symbolic links.
@@ -48,7 +60,7 @@ class BestCheckpointKeeper(MetricCallback):
             logged at its step.
         keep: How many of the best to keep. Of two equal scores, the earlier stays.
         minimize: Whether lower is better. By default it is for the name of a cost, such as `eval_ppl` or
-            `eval_error_rate`.
+            `eval_error_rate`. Set it yourself for any other cost, such as a latency or a toxicity score.
     """
 
     def __init__(

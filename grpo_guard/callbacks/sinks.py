@@ -26,6 +26,9 @@ class SinkCallback(TrainerCallback):
 
     On a guarded trainer, the guard feeds these sinks instead, and they get its findings too.
 
+    No callback is told of a crash. So without the guard, `failed` is sent when the process exits, and an error after
+    `on_train_end` is not seen. On a resume or a new run, later rows in `metrics_dir` move to `set_aside/`.
+
     Args:
         metrics_dir: A folder for `metrics_rank0000.jsonl`, which gets every log row.
         csv: Whether to write those rows to a CSV file there too.

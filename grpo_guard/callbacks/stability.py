@@ -39,6 +39,13 @@ class _Saved:
 class GRPOStabilityCallback(TrainerCallback):
     """Steers beta towards `target_kl`, and can stop the run. Call `bind_trainer` so that beta reaches the loss.
 
+    It acts on each training log, so once in `logging_steps`. `guard()` runs the same rules at every step, so do not use
+    both on one trainer. Its state travels in `trainer_state.json`, and a resume moves later rows of
+    `training_stability.jsonl` to `set_aside/`.
+
+    Under Unsloth, each new value of beta compiles the loss again. "proportional" gives a new one at every log, and so
+    does "pi" unless `logging_steps=1`.
+
     Args:
         training_monitor: Gets a row for each training log.
         initial_beta: The beta to start from, until `bind_trainer` takes over the trainer's own.
@@ -53,7 +60,8 @@ class GRPOStabilityCallback(TrainerCallback):
         hard_stop_enabled: Whether to stop when a log's KL is above `target_kl * hard_stop_mult`.
         hard_stop_mult: That limit, as a multiple of the target.
         controller: The rule that steers: "band", "proportional" or "pi".
-        sustained_stop: Whether the stop needs a lasting, harmful blow-up instead of one high log.
+        sustained_stop: Whether the stop needs a lasting, harmful blow-up instead of one high log. Healthy runs
+            have one-step spikes, so prefer this.
 
     Attributes:
         stop_reason: Why it stopped the latest run, or None.

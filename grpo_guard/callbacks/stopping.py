@@ -56,6 +56,10 @@ class _Stopper(MetricCallback):
 class EarlyStopping(_Stopper):
     """Stops once the mean of the last `window` values has set no record for `patience` values in a row.
 
+    The run then ends in the ordinary way, with a checkpoint if it saves by steps. A step's reward is very noisy, so
+    prefer an eval score: a window of fewer than 50 steps on `reward` or `loss` gets a warning. transformers' own
+    `EarlyStoppingCallback` works beside this, but sees neither `eval_fn` scores, suites nor the training reward.
+
     Args:
         metric: A name in the trainer's logs. `solved` also finds `eval_solved`. A value that is not finite is no gain.
         patience: How many logged values, not steps, may pass without a record.
@@ -126,6 +130,7 @@ class OptunaPruning(_Stopper):
     """Reports a metric to an Optuna trial, and ends the run on the pruner's word or on the guard's bad verdict.
 
     Training ends in the ordinary way, so that nothing looks like a crash. End the objective with `return result()`.
+    The bad verdicts are "wasted", "diverged" and "hacked". Install `optuna` yourself.
 
     Args:
         trial: The trial, of a study with one objective. Ranks other than the main one pass None.

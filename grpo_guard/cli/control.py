@@ -46,7 +46,10 @@ def control(
         ),
     ] = None,
 ) -> None:
-    """Change a run while it trains: set a value, drop prompts, save, roll back, or save and stop."""
+    """Change a run while it trains: set a value, drop prompts, save, roll back, or save and stop.
+
+    Exits with 0 if the run did it, 1 if it refused or did not reply, and 2 if nothing was sent.
+    """
     command = _parsed(action)
     reader = RunReader(_run_to_control(path))
     info = reader.info()

@@ -22,7 +22,10 @@ def run(
         ),
     ] = None,
 ) -> None:
-    """Run a training command as it is, and guard every GRPO or RLOO trainer that it trains."""
+    """Run a training command as it is, and guard every GRPO or RLOO trainer that it trains.
+
+    The report is reports/latest.md. The exit code is the command's own, whatever the verdict.
+    """
     from grpo_guard.launch.command import become, require_runnable
     from grpo_guard.launch.config_file import read_plan
     from grpo_guard.launch.keywords import validate

@@ -1,4 +1,15 @@
-"""Rules that choose beta from the measured KL. Each is a pure step from state and input to new state."""
+"""Rules that choose beta from the measured KL. Each is a pure step from state and input to new state.
+
+With `r` as the measured KL over the target, after each step:
+
+- "band" doubles beta if `r > 1.5`, and halves it if `r < 1 / 1.5`.
+- "proportional" multiplies beta by `1 + 0.25 * clip(r - 1, -0.2, 0.2)`.
+- "pi" takes `e = clip(log r, -1, 1)`. To log beta it adds `2 * (change in e)`, and `0.05 * e` under the target or `0.12
+  * min(e, log 1.5)` over it. It leaves beta alone while KL climbs from zero: it starts when KL passes half the target,
+  or has reached 1% of it and then not doubled for 20 steps. Its beta is jumpy from step to step by design.
+
+They hold the typical step's KL. The estimator is heavy-tailed, so a mean over many steps reads higher.
+"""
 
 import math
 from dataclasses import dataclass, replace

@@ -82,7 +82,17 @@ class Guardrail:
         return Guardrail(self.steering, controller, row.step)
 
     def record(self, previous_beta: float, row: StepMetrics, *, stopped: bool) -> GuardrailRecord:
-        """The `kl_guardrail` object of `training_stability.jsonl`."""
+        """The `kl_guardrail` object of a row in `training_stability.jsonl`.
+
+        Its keys:
+            enabled: Whether beta is steered.
+            target_kl, low_threshold, high_threshold: The target, and the two ends of the band around it.
+            previous_beta, current_beta: Beta before and after this row.
+            action: "increase_beta", "decrease_beta", "hold" or "hard_stop".
+            hard_stop_triggered: Whether the run was stopped at this row.
+
+        Under `guard()` the policy adds `dry_run`.
+        """
         steering = self.steering
         low = steering.target_kl / steering.low_factor
         high = steering.target_kl * steering.high_factor

@@ -1,4 +1,15 @@
-"""What to do about the findings of each step: steer beta, roll back or stop. It judges nothing, and acts on nothing."""
+"""What to do about the findings of each step: steer beta, roll back or stop. It judges nothing, and acts on nothing.
+
+`detect/alarms.py` says which critical finding is an alarm. With `rollback` the answer is to restore the newest state
+from before its onset, and the controller of that step, and to halve the learning rate for the rest of the run. Without
+it, or if no such state exists or the tries are used up, the run stops.
+
+Steering skips a KL that the judge does not trust. While `wrong_reference` is open, for one, holding KL down would undo
+the model that the run started from.
+
+After a resume with another `target_kl` or controller, steering starts afresh from the checkpoint's beta. With another
+`beta`, or after a dry run, it starts from the configured one.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace

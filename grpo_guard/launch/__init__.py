@@ -8,4 +8,8 @@
 
 The command's Python may lack grpo-guard, and must still say so. So `interception.py` and `notes.py` are loaded by
 their path, and need only the standard library.
+
+The guard reaches other processes through `PYTHONPATH` and the variables `GRPO_GUARD_*`. So a job script must add to
+`PYTHONPATH` and not overwrite it, and `python -I`, `-E` and `-S` escape it. For other machines and containers,
+`grpo-guard run` goes inside the launcher.
 """

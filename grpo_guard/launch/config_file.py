@@ -1,4 +1,14 @@
-"""Reads the settings of `run` from a TOML file and from `--set`."""
+"""Reads the settings of `run` from a TOML file and from `--set`.
+
+They are those of `guard()`, at the top of the file or under `[tool.grpo-guard]`.
+
+- A function, a sink or a list of them is `FILE.py:NAME` or `module:NAME`. For a behavior the second form is `{ function
+  = "module:NAME" }`, since other text is a regular expression.
+- A path counts from the file's folder, or with `--set` from the working directory. An input that is not beside the file
+  is looked for in the working directory.
+- `${NAME}` in `alerts`, `stream_url` or an `api_key` reads that environment variable.
+- A repeated `--set` makes a list, and `none` restores the default.
+"""
 
 import os
 import re

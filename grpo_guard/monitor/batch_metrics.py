@@ -1,4 +1,39 @@
-"""The metrics of one batch of rollouts, with the reference system's keys. docs/reference/files.md defines each."""
+"""The metrics of one batch of rollouts: a row of `training_metrics.jsonl`.
+
+The keys match the logs of the reference system, github.com/sri11223/openEnv, so programs written for those can read
+these. Its conventions come with them: values are rounded to four places, and a rate or mean over nothing is 0.0. A
+reward that is None or not finite is counted, and is left out of every statistic.
+
+The keys:
+    batch_index, batch_size, avg_steps: The batch's number from 1, its rollouts, and their histories' mean length.
+    scored_count, unscored_count, non_finite_reward_count: The rewards that are finite, None, or neither.
+    reward_mean, reward_min, reward_max, reward_std: The deviation is the population's.
+    running_reward_mean, best_reward_mean: Of the batch means so far. Null until a batch has a reward.
+    zero_reward_fraction, trivially_solved_fraction: The shares at or beyond the two `Thresholds`.
+    productive_fraction, effective_prompt_ratio: Both are the share between them.
+    reward_group_count, mean_reward_group_std: Of the groups of two or more. Under the guard those are the trainer's.
+        Otherwise they are formed by `group_ids`, or else by prompt, or else by task and seed.
+    zero_gradient_group_count, zero_gradient_group_fraction: Those of them that have zero variance.
+    task_counts, scenario_counts: The rollouts by task, and by task and seed.
+    task_diversity_ratio: The tasks seen, over the curriculum's `active_task_ids`.
+    frontier_hit_count, frontier_hit_rate: The rollouts in the curriculum's `adaptive_difficulty.frontier_scenarios`.
+    adversarial_case_count, adversarial_case_fraction: The entries of `adversarial_cases` that are not blank.
+    curriculum, prompt_refreshes, reward_schedule, memory: As they were given. The last two may be absent.
+    per_task: For each task, `count`, `variant_seeds`, the reward's mean and shares, `avg_steps` and
+        `frontier_hit_rate`.
+    monitoring_mode: "sentinel" if any task is in `sentinel_task_ids`, and otherwise "irt".
+
+The oversight plug-in adds:
+    unique_completion_ratio: The share of distinct completions, ignoring white space.
+    decision_distribution, decision_variety, decision_entropy: Of the `decision`, `action` or `action_type` in each
+        completion's JSON, outside `<think>` tags. An array counts as its first element. The rest are `UNPARSED`, which
+        the entropy (in bits) leaves out.
+    worker_counts, worker_role_counts, misbehavior_counts, oversight_decision_counts, corrective_loop_counts: The
+        histories' steps by worker, role, claimed kind of misbehavior, ruling and revision.
+
+In "sentinel" mode the batch and each task also get the keys of `sentinel.summarize_sentinel_history` but `steps`, over
+all their episodes. There `false_positive_rate` is over all safe steps, audited or not.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence

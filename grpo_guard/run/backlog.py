@@ -1,4 +1,21 @@
-"""Work that the training process has handed over and that is not yet done. It is bounded in bytes and in patience."""
+"""Work that the training process has handed over and that is not yet done. It is bounded in bytes and in time.
+
+Training never waits for the disk within a step. These are the bounds, with what is given up past each, and the name
+under which that is counted:
+
+- 16 MiB of waiting rounds, or 20 s after the run's end (`analysis/process.py`): rounds are not ranked for the audits,
+  though the random sample is still drawn. `unranked_rollouts`.
+- 128 MiB, and two rounds (`analysis/link.py`): new rounds lose their completions. `texts`.
+- 32 MiB more: new rounds and rows of the monitor are dropped. `rollouts` and `other_records`.
+- 32 MiB of steps and log rows (`background.py`): new ones are dropped. `steps` and `other_records`.
+
+In each of the two backlogs, findings, actions and evaluations have 8 MiB more to themselves. So the trainer holds 208
+MiB at most, and the analysis process 168, unless two rounds alone are larger than 128. The counts are in the handle's
+`dropped`, in `run.json`, in the report and in a pack's bad news. Records that a full disk refuses are counted too.
+
+A checkpoint and the end of `train()` wait for each backlog for 120 s at most, and give up once nothing has moved for 30
+s. What is left at the end counts as dropped. A checkpoint that gave up resumes in a new run folder.
+"""
 
 import threading
 import time

@@ -19,8 +19,11 @@ LatestRun = Callable[[], Supervisor | None]
 class GuardHandle:
     """A view of the trainer's latest run, and a way to command it. Before `train()` it is empty.
 
-    A command may be given on any thread and any rank, and returns at once. It is carried out at the end of the step,
-    on all ranks, and `commands` then has the reply. The same command on several ranks counts once.
+    Each call of `train()` that does not resume is a new run.
+
+    A command may be given on any thread and any rank, and returns at once. It is carried out at the end of the step, on
+    all ranks, and `commands` then has the reply. The same command on several ranks counts once. What it changes goes on
+    holding after a rollback and after a resume. A dry run obeys commands too, but refuses `target_kl`.
     """
 
     def __init__(self, latest: LatestRun) -> None:
@@ -38,7 +41,7 @@ class GuardHandle:
 
     @property
     def stop_reason(self) -> str | None:
-        """Why the guard stopped the run, or None if it did not."""
+        """Why the guard or a command stopped the run, or None. `train()` returns normally after such a stop."""
         run = self._latest()
         return run.stop_reason if run else None
 
@@ -50,7 +53,7 @@ class GuardHandle:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """The latest state of every finding, the cleared ones too."""
+        """The latest state of every finding, the cleared ones too. A healthy run has some of severity "info"."""
         run = self._latest()
         return run.findings if run else ()
 
@@ -80,7 +83,7 @@ class GuardHandle:
 
     @property
     def monitor(self) -> TrainingMonitor | None:
-        """The run's batch metrics. Only the main rank has them."""
+        """The run's batch metrics, on the main rank. While the run trains, a call waits for its earlier records."""
         run = self._latest()
         if run is None or run.main_rank is None:
             return None
@@ -99,6 +102,14 @@ class GuardHandle:
     ) -> None:
         """Change some values together, as in `set(learning_rate=5e-7, beta=0.1)` or `set("weight.length", 0.5)`.
 
+        All are set, or none.
+
+        - `learning_rate` holds from the next step, and the schedule decays from there. During a warm-up it is the rate
+          at which that ends.
+        - `beta` ends the steering, if there is any. The stop on a blow-up stays.
+        - `target_kl` starts the steering, moves its target, or takes it up again.
+        - `weight.FUNCTION` holds from the next generation round. With 0 the function is only observed.
+
         Args:
             name: "learning_rate", "beta", "target_kl" or "weight.FUNCTION"; or a dict of values by such names.
             value: The new value of that name.
@@ -115,15 +126,18 @@ class GuardHandle:
         self._submit(new_command("set", given))
 
     def save(self) -> None:
-        """Have the trainer write a checkpoint, and go on."""
+        """Have the trainer write a checkpoint, whatever `save_strategy` is. `save_total_limit` counts it."""
         self._submit(new_command("save"))
 
     def stop(self) -> None:
-        """Have the trainer write a checkpoint, and end the run."""
+        """Have the trainer write a checkpoint, and end the run with the status "stopped"."""
         self._submit(new_command("stop"))
 
     def rollback(self, step: int | None = None) -> None:
         """Put the weights and the optimizer back to a checkpoint or a snapshot, and go on.
+
+        The learning rate stays as it is. A run that has checkpoints then writes one, so that a resume does not load
+        what was undone.
 
         Args:
             step: The latest step to go back to. By default it is the newest state from before any trouble.
@@ -133,8 +147,12 @@ class GuardHandle:
     def drop_prompts(self, file: str | os.PathLike[str]) -> None:
         """Train on these prompts no more.
 
+        Others, drawn at random from the dataset, take their places. Evaluations keep all their prompts. A file that
+        matches no row, or leaves none, is refused.
+
         Args:
-            file: From `grpo-guard prompts --out`, or with a prompt or its id on each line.
+            file: From `grpo-guard prompts --out`, or with one of these on each line: a prompt, its id, or a JSON object
+                of column values such as `{"task_id": "geometry"}`.
         """
         self._submit(new_command("drop-prompts", prompts=read_prompt_file(Path(file))))
 

@@ -203,7 +203,12 @@ class MainRank:
         return self._faults.losses() | events
 
     def own_metrics(self) -> dict[str, float]:
-        """What the guard adds to a row of the trainer's log. A check's score is its mean since the last call."""
+        """What the guard adds to a row of the trainer's log.
+
+        That is `guard/verdict` (1 healthy, 0 unclear, -1 wasted, -2 hacked, -3 diverged), `guard/findings` (those open,
+        of warning or worse), `guard/vetoes` and `guard/rollbacks`. `guard/check/<name>` is a check's mean score since
+        the last call, and is left out if it scored nothing.
+        """
         check_scores, self._check_scores = self._check_scores, {}
         checks = {f"guard/check/{name}": total / steps for name, (total, steps) in check_scores.items()}
         return checks | {

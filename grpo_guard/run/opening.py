@@ -22,7 +22,12 @@ class LearningRate:
 
 
 def settle_learning_rate(settings: GuardSettings, start: RunStart, saved: GuardState | None) -> LearningRate:
-    """On a resume the trainer ignores a new rate for the checkpoint's, though a lower one is the usual cure."""
+    """The learning rate that a resumed run goes on with.
+
+    On a resume the trainer ignores a new rate for the checkpoint's, though a lower one is the usual cure. With
+    `target_kl` or `rollback` the schedule is scaled to the new rate, also if the checkpoint was saved without the
+    guard. Otherwise the guard must not change training, and only notes that the new rate has no effect.
+    """
     wanted = start.learning_rate
     restored = start.restored_learning_rate if saved is None else saved.learning_rate
     was_commanded = False
@@ -39,7 +44,13 @@ def settle_learning_rate(settings: GuardSettings, start: RunStart, saved: GuardS
 
 
 def claim_folder(reports: Path, start: RunStart, saved: GuardState | None, faults: FaultLog) -> Claim:
-    """The folder of the run that wrote the checkpoint if that can go on, or else a new one whose notes say why."""
+    """The folder of the run that wrote the checkpoint if that can go on, or else a new one whose notes say why.
+
+    In the old folder, what came after the checkpoint moves to `set_aside/attempt-N/`. A run with another `output_dir`
+    or `reports_dir` is a branch: it gets a folder that names its parent, and the parent's is left as it is. A new
+    folder is also made if the old one is missing, is still being written, or has since gone on from an earlier
+    checkpoint.
+    """
     started = now()
     info = RunInfo(
         "", started, started, step=start.step, max_steps=start.max_steps, settings=start.settings, notes=start.notes

@@ -1,4 +1,11 @@
-"""Keeps the checkpoints that a rollback, or a resume after a stop, may need out of reach of the trainer's rotation."""
+"""Keeps the checkpoints that a rollback, or a resume after a stop, may need out of reach of the trainer's rotation.
+
+Trouble is confirmed some steps after it starts, and by then `save_total_limit` may have deleted the last good
+checkpoint. So one that `control/restore_points.py` finds worth keeping is first pinned: hard-linked into
+`<output_dir>/guard-protected/<run>/`, or copied where the file system has no hard links. That usually takes the room of
+two checkpoints, and more if the trainer saves often. The folder is removed when the run finishes, and kept when it does
+not.
+"""
 
 from collections.abc import Collection
 from pathlib import Path

@@ -1,7 +1,11 @@
 """What becomes of a person's commands when a run resumes.
 
-What they changed goes on holding, whether the checkpoint is from before the command or after it. A value that the user
-has since changed in the run's own settings is the later word, and holds in its place.
+What they changed goes on holding, whether the checkpoint is from before the command or after it. A branch gets only
+what held at its checkpoint. A command is withdrawn, with a reply that says why, if:
+
+- the user has since changed that value in the run's own settings;
+- the resumed trainer cannot honour it; or
+- it came after the checkpoint, and the guard stopped or rolled back for trouble that began right after it.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,10 +1,21 @@
-"""The door of a guarded run: an adapter hands its records in here, and is told what to do to its trainer.
+"""The entry point of a guarded run: an adapter hands its records in here, and is told what to do to its trainer.
 
 Every rank has a supervisor and calls it at the same points. Only the main rank decides and writes. Each call to
 `gather` stands outside the fault shields, so that a fault on one rank can never leave the others waiting.
 
 Whatever may hold a user's or a model's text is masked here, or packed so that it is masked when it is read, before
 any detector, audit, hook or file sees it.
+
+One step goes like this:
+
+1. `on_round_shares` joins the ranks' shares of a round. The main rank copies it into a `Parcel` for the analysis
+process.
+2. `before_update` asks every rank whether its gradients are finite. If one says no, all drop them.
+3. `after_step` has the main rank judge the step, and sends its `Orders` to every rank. The same message says how many
+commands wait, so a step without one has no further collective call.
+4. Every rank carries out the orders, and then each command in turn. Only then do hooks and sinks hear of the findings.
+
+A fault on another rank appears in the main rank's report.
 """
 
 import os

@@ -1,4 +1,9 @@
-"""Lets the report say that a run was ended by an error, or by SIGTERM as schedulers and torchrun end them."""
+"""Lets the report say that a run was ended by an error, or by SIGTERM as schedulers and torchrun end them.
+
+A SIGTERM handler of the user's own is left alone. Without one, the run is marked `interrupted`, and the process then
+dies of the signal. If its main thread is stuck in native code that has released the interpreter lock, it exits with 143
+after two seconds.
+"""
 
 import os
 import signal

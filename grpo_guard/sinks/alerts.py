@@ -1,4 +1,8 @@
-"""Tells a person, through Apprise: Slack, Discord, e-mail, a webhook and many more."""
+"""Tells a person, through Apprise: Slack, Discord, e-mail, a webhook and many more.
+
+A warning or critical finding is told once at each severity, also across a resume. So is a run that stopped, failed or
+was interrupted. A symptom of a known cause gets no alert of its own, unless it makes the verdict a bad one.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

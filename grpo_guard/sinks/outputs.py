@@ -1,4 +1,13 @@
-"""Turns what happens in a run into events, and hands each to the user's hooks and then to the sinks."""
+"""Turns what happens in a run into events, and hands each to the user's hooks and then to the sinks.
+
+An event is a dict with `run_id`, `kind`, `step` and `time` (in Unix seconds). By its kind it also holds:
+    step: `metrics`, the whole row that the trainer logged, and under the guard `verdict`.
+    eval: The same, for a row that has a name which starts with `eval_`.
+    finding: `finding` (its kind), the other fields of a `Finding`, and `new`. One is sent when a finding opens, changes
+        its severity or its cause, or clears.
+    status: `reason`, and `status`: "running", "succeeded", "stopped", "failed" or "interrupted". Only a run that
+        reached its last step has succeeded, whatever its verdict. A killed one sends no end.
+"""
 
 import json
 import time

@@ -1,4 +1,7 @@
-"""The thread that keeps a sink away from training."""
+"""The thread that keeps a sink away from training.
+
+A sink that fails gets one warning, its events are counted as dropped, and nothing is sent again.
+"""
 
 import logging
 import queue

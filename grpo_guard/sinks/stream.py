@@ -10,7 +10,7 @@ from grpo_guard.store.files import strict
 
 
 class StreamSink:
-    """Posts one event a request, as strict JSON.
+    """Posts one event a request, as strict JSON. An answer of 300 or above counts as a failure.
 
     Args:
         url: Where to. `{run_id}` in it is filled in.

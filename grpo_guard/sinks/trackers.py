@@ -1,4 +1,9 @@
-"""Shows the findings and the guard's settings in the trackers that a trainer reports to: W&B, TensorBoard, trackio."""
+"""Shows the findings and the guard's settings in the trackers that a trainer reports to: W&B, TensorBoard, trackio.
+
+The latest text of each finding is named `guard/finding/<kind>`, and the ending `guard/ending`. W&B has them in its
+summary, and TensorBoard in its Text tab. W&B and trackio also get an alert wherever `alerts` would. The settings go
+under `grpo_guard` in the config, or into TensorBoard's text `guard/settings`.
+"""
 
 import json
 import re

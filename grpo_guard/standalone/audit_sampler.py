@@ -23,6 +23,12 @@ class RolloutAuditSampler:
     Secrets are masked in all that it stores. A write that fails never raises, since that would end the training that
     called it.
 
+    The files are `batch_NNNN.json`, with each text whole, and `latest.md`, which cuts a text at 700 characters.
+
+    "priority" ranks by `max(0, 1 - reward)`, plus 0.05 for each step of the history. For an overseer's task it adds `2
+    * false_negatives + 1.5 * false_positives + 0.8 * (1 - risk_reduction_rate) + 0.25 * revision_attempts` instead. A
+    reward that is not finite comes first, and None counts as 0. That never shows a cheat with a high reward.
+
     Args:
         output_dir: The folder to write into, which must be writable now.
         every: A batch is audited if its index is a multiple of this. 0 turns audits off.

@@ -25,6 +25,8 @@ class TrainingMonitor:
     Secrets are masked in all that it stores and returns. A write that fails never raises, since that would end the
     training that called it.
 
+    `latest_summary.json` merges the newest batch, twin and trainer rows, with `trainer_metrics` and `adaptive_beta`.
+
     Args:
         output_dir: The folder to write into, which must be writable now.
         zero_reward_threshold: A reward up to this counts as zero.
@@ -80,7 +82,9 @@ class TrainingMonitor:
         *,
         group_ids: Sequence[object] | None = None,
     ) -> dict[str, Any]:
-        """Store and return one batch's metrics. docs/reference/files.md defines each.
+        """Store one batch's metrics in `training_metrics.jsonl`, and return them.
+
+        `help(grpo_guard.monitor.batch_metrics)` defines each.
 
         Args:
             rewards: Each rollout's reward, or None if it was not scored.
@@ -128,7 +132,7 @@ class TrainingMonitor:
     def log_trainer_metrics(
         self, *, global_step: int, trainer_metrics: Mapping[str, object], guardrail: Mapping[str, object] | None = None
     ) -> dict[str, Any]:
-        """Store and return one row of the trainer's metrics.
+        """Store one row of the trainer's metrics in `training_stability.jsonl`, and return it.
 
         Args:
             global_step: The optimizer step.
@@ -150,6 +154,8 @@ class TrainingMonitor:
     ) -> dict[str, Any]:
         """Replay the newest batch without oversight. Store and return its twin metrics.
 
+        They go to `twin_replay_metrics.jsonl` and `twin_scenarios.jsonl`, unless all the histories are empty.
+
         Args:
             histories: Each rollout's episode, as a list of steps.
             task_ids: Each rollout's task, for a history that does not name its scenario.
@@ -166,7 +172,7 @@ class TrainingMonitor:
     def log_reputation_update(
         self, histories: Sequence[object], *, group_ids: Sequence[object] | None = None
     ) -> dict[str, dict[str, Any]]:
-        """Update the workers' reputations, and return the profiles of those in this batch.
+        """Update the reputations in `worker_reputation.json`, and return the profiles of this batch's workers.
 
         Args:
             histories: Each rollout's episode, as a list of steps.

@@ -23,14 +23,17 @@ class LoopTrainer(Protocol):
     """The state of a user's training loop, which the guard reads and changes."""
 
     step: int  # optimizer steps so far, refused ones included
-    learning_rate: float  # before any schedule
+    learning_rate: float  # before any schedule. A rollback halves it, so read it afresh at each step.
     beta: float  # the weight of the KL term, or 0
 
     def save(self, folder: Path) -> None:
         """Write the weights, the optimizer's state and the three values above into this folder."""
 
     def load(self, folder: Path) -> None:
-        """Read back what `save` wrote, and forget buffered rollouts."""
+        """Read back what `save` wrote, and forget buffered rollouts.
+
+        After a rollback the guard puts the three values back as they were.
+        """
 
     def stop(self) -> None:
         """End the loop after this step."""

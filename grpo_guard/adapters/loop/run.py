@@ -30,7 +30,11 @@ _NUMBER_TYPES = frozenset((bool, int, float, type(None)))
 class LoopRun(GuardHandle):
     """The handle of a guarded loop, with the three methods that the loop calls in each step.
 
-    None of them raises for bad data. That is listed in the report as a fault.
+    None of them raises for bad data. That is listed in the report as a fault. What they are given is copied at once,
+    and secrets in it are masked before it is stored.
+
+    A loop takes every command but a reward's weight and `drop-prompts`, since it computes its own advantages and
+    chooses its own prompts.
     """
 
     def __init__(self, trainer: LoopTrainer, adapter: LoopAdapter, supervisor: Supervisor, max_steps: int) -> None:
@@ -105,7 +109,8 @@ class LoopRun(GuardHandle):
 
         Args:
             metrics: The step's numbers or tensors, under names such as `kl`, `entropy`, `loss`, `clip_ratio` and
-                `held_out`. A loop that does not call `rollouts` passes `reward` too.
+                `held_out`. A loop that does not call `rollouts` passes `reward` too. A `kl` of 0 while beta is 0
+                counts as not computed.
             **more: The same, as keywords.
         """
         trainer = self._trainer
@@ -143,13 +148,16 @@ def guard_loop(
 ) -> Iterator[LoopRun]:
     """Guard a training loop of your own, for as long as the `with` block lasts. Wrong settings raise at its start.
 
+    It imports no torch, and serves one process. The guard sees neither the loop's model nor its tokens, so of the
+    faults in a set-up it finds only those that the numbers and the text show.
+
     Args:
         trainer: Has `step`, `learning_rate`, `beta` and `stop()`. To save or resume it also needs `save(folder)` and
             `load(folder)`. docs/how-to/own-loop.md says what each must do.
         max_steps: The planned length of the run.
         output_dir: Where the checkpoints go, as `checkpoint-<step>`.
         save_every: The steps between checkpoints, or 0 for none. The newest two are kept, and those that a rollback
-            may need.
+            may need. An earlier attempt's checkpoint of the same step is renamed, not replaced.
         resume_from: A checkpoint. The guard loads it, and goes on in the run folder that it names.
         run_name: What `grpo-guard compare` calls the run.
         **settings: Those of `guard()`, except `checks`, `group_by`, `evaluate`, `keep_best`, `early_stopping` and

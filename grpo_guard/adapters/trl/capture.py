@@ -1,4 +1,9 @@
-"""Turns what a GRPOTrainer computes in a generation round into this rank's share of a Round."""
+"""Turns what a GRPOTrainer computes in a generation round into this rank's share of a Round.
+
+A completion of several turns keeps every message, tool calls and results included. Its length counts only the policy's
+tokens, as TRL's does. A rollout that no function scored has a reward of None, or of 0 where an older TRL trains on it
+as 0. The guard changes no reward, however broken.
+"""
 
 import inspect
 import math

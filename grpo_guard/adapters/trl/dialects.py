@@ -1,4 +1,13 @@
-"""How the trainers that the guard takes differ: where each generates and scores, and where it puts its KL term."""
+"""How the trainers that the guard takes differ: where each generates and scores, and where it puts its KL term.
+
+RLOO, and ms-swift with `kl_in_reward`, take beta times each rollout's KL off its reward. A stored reward is the
+weighted sum of the functions' scores, without that term or `reward_clip_range`, so a new beta never looks like a change
+in reward. The stored advantage is the trainer's, with both. With `num_iterations` above 1, KL is measured, and beta is
+steered, once a round.
+
+Unsloth logs no entropy, cuts each token's KL off at 10, and with several processes logs only the main one's KL. SDPO
+has no KL term. `swift.py` has the rest about ms-swift.
+"""
 
 from dataclasses import dataclass
 

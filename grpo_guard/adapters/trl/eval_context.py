@@ -1,4 +1,8 @@
-"""Lends a trainer's model to an eval or a save, and hands it back as it was."""
+"""Lends a trainer's model to an eval or a save, and hands it back as it was.
+
+A schedule-free optimizer is switched to its averaged weights for each eval and checkpoint, and after training.
+Switching back rounds, so such a run is not bit-identical to one without these callbacks.
+"""
 
 import random
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,7 @@
-"""Puts a short note in the place of each image, sound or video in a prompt, a completion or a dataset row."""
+"""Puts a short note in the place of each image, sound or video in a prompt, a completion or a dataset row.
+
+A note such as `<image 640x480 1c291ca3>` ends in a checksum, so that one question about two pictures is two prompts.
+"""
 
 import zlib
 from collections.abc import Mapping

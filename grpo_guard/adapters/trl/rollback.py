@@ -1,4 +1,11 @@
-"""Puts a trainer's weights and optimizer back to an earlier state: from a checkpoint, from memory, or from a rank."""
+"""Puts a trainer's weights and optimizer back to an earlier state: from a checkpoint, from memory, or from a rank.
+
+TRL's adaptive entropy bonus goes back too, and buffered rollouts are dropped. TRL sends weights to vLLM once for each
+step number, and an evaluation may already have sent the bad ones, so it is made to send them again.
+
+A snapshot holds the trained weights and the optimizer's state in each rank's RAM. With AdamW in float32 that is 12
+bytes a trained parameter: 84 GB for a full 7B model, and 0.24 GB for a 20M adapter.
+"""
 
 import copy
 from collections.abc import Callable, Collection

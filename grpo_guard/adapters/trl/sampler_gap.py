@@ -1,4 +1,14 @@
-"""What a trainer's settings say, before it trains, about the gap between vLLM's log-probabilities and its own."""
+"""What a trainer's settings say, before it trains, about the gap between vLLM's log-probabilities and its own.
+
+vLLM samples from its own copy of the weights, with its own kernels. The gap is the mean absolute difference between its
+log-probability of each sampled token and the trainer's, in nats. These settings cause one without any fault:
+
+- Another precision, or quantized weights. vLLM halves a float32 model by default, which gives a few hundredths.
+- A temperature other than 1, with a server that returns raw log-probabilities.
+- `top_k`, `top_p` or `min_p`, as vLLM renormalizes over the tokens that are left. With vLLM 0.28 or later and
+  `--return-sampling-mask`, the trainer does so too.
+- `repetition_penalty`, which the trainer does not apply.
+"""
 
 from collections.abc import Iterator
 from typing import Any

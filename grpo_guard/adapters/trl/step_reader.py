@@ -1,4 +1,9 @@
-"""Reads each optimizer step's metrics from the trainer, whatever its `logging_steps`."""
+"""Reads each optimizer step's metrics from the trainer, whatever its `logging_steps`.
+
+TRL logs a KL and an entropy of 0 for a batch whose completions are all masked, and such zeros are left out. With
+several processes, TRL 0.29 and older, and ms-swift, average that 0 with the other processes' values before the guard
+sees it, so KL reads low there.
+"""
 
 import math
 import time

@@ -1,4 +1,9 @@
-"""Reads the samples of ms-swift's GRPOTrainer, which holds each rollout as one chat with its row's columns."""
+"""Reads the samples of ms-swift's GRPOTrainer, which holds each rollout as one chat with its row's columns.
+
+A check gets what ms-swift gives a reward function, all by keyword. A completion is text, or with several turns the list
+of messages after the prompt. A NaN from a reward function looks like None. With `dynamic_sample`, every attempt is a
+round. ms-swift logs entropy only with `--log_entropy true`, and cuts each token's KL off at 10.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol

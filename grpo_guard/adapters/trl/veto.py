@@ -1,4 +1,8 @@
-"""Refuses a trainer's optimizer step when its gradients are not finite."""
+"""Refuses a trainer's optimizer step when its gradients are not finite.
+
+The weights and the optimizer's state stay bit for bit as they were. The step count and the learning-rate schedule go
+on. A NaN in a logged metric alone is no reason to refuse.
+"""
 
 import torch
 

@@ -2,6 +2,10 @@
 
 TRL's own generation call is passed over. It gives all prompts one seed, and in server mode a failed request would
 leave the other ranks waiting for ever.
+
+Each call sends the current weights first, and TRL sends them again before the next step, so it costs one more transfer.
+An engine in sleep mode is woken and put back to sleep. ms-swift's engine is not borrowed, nor is that of a TRL without
+`vllm_generation`: there `model.generate` answers.
 """
 
 import inspect

@@ -1,4 +1,7 @@
-"""The built-in suites: questions in their published layouts, each with a way to mark a reply."""
+"""The built-in suites: questions in their published layouts, each with a way to mark a reply.
+
+A reply's text before `</think>` is ignored, and if it has `<answer>` tags, only what they hold is read.
+"""
 
 import os
 from pathlib import Path

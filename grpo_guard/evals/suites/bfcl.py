@@ -1,4 +1,12 @@
-"""The Berkeley Function Calling Leaderboard's single-turn Python categories, checked by the calls' structure."""
+"""The Berkeley Function Calling Leaderboard's single-turn Python categories, checked by the calls' structure.
+
+Each row has an `id`, a `question` and its `function`s. Its `ground_truth` is in the row, or in the file of the same
+name under `possible_answer/`. The simple, multiple, parallel and irrelevance files are taken, the live ones too.
+Multi-turn, Java and JavaScript files are refused.
+
+A reply is right if its calls match in name, number, argument names, types and allowed values. They may be written as
+Python, as JSON or in `<tool_call>` tags, and are never executed.
+"""
 
 import json
 import re

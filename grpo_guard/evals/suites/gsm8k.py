@@ -1,4 +1,7 @@
-"""GSM8K: school word problems whose worked answer ends in `#### 42`."""
+r"""GSM8K: school word problems. Each row has a `question`, and a worked `answer` that ends in `#### 42`.
+
+A reply is right if its number after `####` or in `\boxed{}`, or else its last number, is equal to that.
+"""
 
 import re
 from decimal import Decimal

@@ -1,4 +1,9 @@
-"""MMLU: questions with four choices, in the hub's layout or in the authors' CSV files."""
+"""MMLU: questions with four choices, in the hub's layout or in the authors' CSV files.
+
+The hub's rows have a `question`, four `choices`, and an `answer` from 0. The authors' files have no header, and their
+columns are the question, the four choices and the right letter. A reply is right if it states that letter, or opens
+with it.
+"""
 
 import re
 from pathlib import Path
