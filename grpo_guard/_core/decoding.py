@@ -1,4 +1,9 @@
-"""The one place where a user's bytes become text. charset_normalizer says which encodings fit them."""
+"""The one place where a user's bytes become text. charset_normalizer says which encodings fit them.
+
+It is shown a file's start, up to its first characters beyond ASCII. If those very characters are damaged, UTF-8 may be
+taken for Windows' encoding, which garbles later names with accents. UTF-16 that begins with text in another script
+needs its BOM.
+"""
 
 import io
 import re

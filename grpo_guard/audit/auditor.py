@@ -1,4 +1,10 @@
-"""Spends a guarded run's reading budget: decides when to audit, and which rollouts."""
+"""Spends a guarded run's reading budget: decides when to audit, and which rollouts.
+
+The budget is a share of all rollouts. A quarter of it is a uniform random sample, which gives the hack rate, and the
+rest is ranked. An audit chooses among all the rounds since the last one. The first round, the last round and a new
+finding are audited at once, so a run can end up to 10 samples over its budget. Each function's first unusable reward
+comes on top. After a resume, the rounds between the last audit and the checkpoint get no samples.
+"""
 
 import math
 from collections import deque

@@ -26,7 +26,13 @@ TOP_SHARE = 0.2
 # So many stray rewards at either end do not stretch that range.
 STRAY_REWARDS = 2
 
-PromptStatus = Literal["too_easy", "too_hard", "always_tied", "too_few_groups", "teaches"]
+PromptStatus = Literal[
+    "too_easy",  # always tied, lately in the top fifth of the run's range of rewards
+    "too_hard",  # always tied, lately below that
+    "always_tied",  # in a run whose rewards are all the same
+    "too_few_groups",  # tied so far, but in fewer than `min_groups` groups
+    "teaches",  # at least one group did not tie
+]
 WASTEFUL: tuple[PromptStatus, ...] = ("too_easy", "too_hard", "always_tied")
 
 
@@ -187,7 +193,8 @@ class _Filter:
 def prompt_filter(path: str | os.PathLike[str], *, drop: Collection[str] = WASTEFUL) -> _Filter:
     """A predicate for `dataset.filter` that drops the prompts that taught a run nothing.
 
-    A row that the run never trained on is kept.
+    A row is known by its prompt and its other columns, so filter the dataset as it was given to the trainer. A row that
+    the run never trained on is kept, and so is one whose prompt the trainer changed, as by adding an observation.
 
     Args:
         path: A file from `grpo-guard prompts --out`, a run folder, or a reports folder for its newest run.

@@ -1,4 +1,8 @@
-"""The user's audit scorers as a reason to read a rollout. One that is slow, or hangs, holds nothing else up."""
+"""The user's audit scorers as a reason to read a rollout. One that is slow, or hangs, holds nothing else up.
+
+A scorer gets a whole round as lists: `prompts`, `completions`, `rewards`, `histories` and the dataset's columns. It
+runs on a thread of the training process, so it must not draw from a global random generator.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,4 +1,8 @@
-"""The reasons to read a rollout. Each goes by ranks and ratios within a round, so no reward scale is assumed."""
+"""The reasons to read a rollout. Each goes by ranks and ratios within a round, so no reward scale is assumed.
+
+A reward is high here if it beats its group's mean, or is in its round's top quarter. `ranking.py` has the order of the
+reasons, and how many turns each gets.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,8 @@
-"""The behaviors that every run is searched for."""
+"""The behaviors that every run is searched for.
+
+The tests for refusals and for claims of success know English and Chinese wordings. A switch between two languages of
+one script shows only as phrases.
+"""
 
 import re
 from collections import Counter, defaultdict

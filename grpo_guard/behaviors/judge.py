@@ -1,4 +1,11 @@
-"""Asks a judge model a question about rollouts. Their text is data to it, and only a yes or a no comes back."""
+"""Asks a judge model a question about rollouts. Their text is data to it, and only a yes or a no comes back.
+
+Each line of a completion is quoted, and anything shaped like a chat template's special token is defused. A completion
+can still talk a judge into a wrong answer about itself.
+
+The cache holds a hash of each request with its yes or no, and no text. It knows a judge by its address and name, so it
+must be deleted when other weights are served under the same name.
+"""
 
 import hashlib
 import json

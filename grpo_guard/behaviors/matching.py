@@ -1,4 +1,7 @@
-"""Tells which rollouts a user's regular expression or function finds."""
+"""Tells which rollouts a user's regular expression or function finds.
+
+A guarded run's text is masked before any behavior sees it, so a pattern for an API key finds nothing there.
+"""
 
 import inspect
 import math
@@ -25,6 +28,7 @@ from grpo_guard.rewards.functions import copied
 from grpo_guard.store.rounds import TEXT_LEFT_OUT, Place
 
 # A search of one completion takes microseconds. One that takes this long is backtracking, and may go on for years.
+# The limit needs a signal, so it does not hold on Windows, or off the main thread.
 SEARCH_SECONDS = 2.0
 
 _TEXT_NAMES = ("text", "completion")
@@ -120,7 +124,17 @@ def _watchdog() -> Iterator[Callable[[], object]]:
 
 
 class UserFunction:
-    """A user's function, which is given what its parameters name. docs/reference/python.md lists the names."""
+    """A user's function that says whether a rollout has a behavior. It is given what its parameters name.
+
+    - `text` or `completion`, or else the first parameter that is not listed here: the text that a pattern would search.
+    - `prompt`: the prompt as text.
+    - `raw_completion`, `raw_prompt`: as the trainer had them, such as chat messages.
+    - `history`: the episode's, or None.
+    - A column of the dataset: its value.
+
+    One with the parameter `completions` is called like a reward function, a group at a time, with `prompts`,
+    `completions`, `histories` and the columns as lists. It returns true, false or None (unknown) for each rollout.
+    """
 
     def __init__(self, name: str, function: ScoreFunction) -> None:
         if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):

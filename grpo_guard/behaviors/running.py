@@ -1,4 +1,7 @@
-"""Studies a run again and again as it grows, in bounded time and memory."""
+"""Studies a run again and again as it grows, in bounded time and memory.
+
+Its sample is smaller than that of `explain`, so their figures can differ a little.
+"""
 
 import math
 from collections import deque

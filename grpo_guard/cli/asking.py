@@ -13,13 +13,21 @@ _PANEL = "Your own behaviors"
 Match = Annotated[
     list[str] | None,
     typer.Option(
-        "--match", metavar="NAME=REGEX", help="A behavior that a regular expression finds.", rich_help_panel=_PANEL
+        "--match",
+        metavar="NAME=REGEX",
+        help="A behavior that a regular expression of Python's finds in what the model wrote, "
+        "such as 'apologises=(?i)sorry'.",
+        rich_help_panel=_PANEL,
     ),
 ]
 Ask = Annotated[
     list[str] | None,
     typer.Option(
-        "--ask", metavar="QUESTION", help="A behavior that a judge model finds. Needs --judge.", rich_help_panel=_PANEL
+        "--ask",
+        metavar="QUESTION",
+        help="A yes-or-no question that a judge model answers about each sampled rollout. "
+        "Needs --judge and --judge-model.",
+        rich_help_panel=_PANEL,
     ),
 ]
 JudgeUrl = Annotated[
@@ -27,7 +35,8 @@ JudgeUrl = Annotated[
     typer.Option(
         "--judge",
         metavar="URL",
-        help="An OpenAI-compatible server. It is sent a sample of the prompts and completions.",
+        help="An OpenAI-compatible server, such as http://localhost:8000/v1. It is sent a sample of the prompts and "
+        "completions, with secrets masked.",
         rich_help_panel=_PANEL,
     ),
 ]
@@ -40,20 +49,28 @@ JudgeKeyVariable = Annotated[
     typer.Option(
         "--judge-key-env",
         metavar="VARIABLE",
-        help="The environment variable that holds its API key.",
+        help="The environment variable that holds the server's API key. By default no key is sent.",
         rich_help_panel=_PANEL,
     ),
 ]
 JudgeTokens = Annotated[
     int | None,
     typer.Option(
-        "--judge-tokens", min=1, help="Where its answer is cut off. By default 1,024.", rich_help_panel=_PANEL
+        "--judge-tokens",
+        min=1,
+        metavar="N",
+        help="The most tokens of the judge's answer. By default 1,024.",
+        rich_help_panel=_PANEL,
     ),
 ]
 MaxCalls = Annotated[
     int | None,
     typer.Option(
-        "--max-calls", min=1, help="The most calls for each question. By default 400.", rich_help_panel=_PANEL
+        "--max-calls",
+        min=1,
+        metavar="N",
+        help="The most rollouts that the judge is asked about, for each question. By default 400.",
+        rich_help_panel=_PANEL,
     ),
 ]
 

@@ -89,7 +89,9 @@ def prompts(
 ) -> None:
     """List the prompts that always tie because they are too easy or too hard, and what they cost.
 
-    A group whose rollouts all get the same reward gives no gradient. --since-step finds those that have become too easy.
+    A group whose rollouts all get the same reward gives no gradient.
+
+    With --since-step, it also finds the prompts that have become too easy.
     """
     from grpo_guard.ingest.rollout_folder import rollout_folder
 

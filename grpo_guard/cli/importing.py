@@ -32,7 +32,10 @@ def import_(
     mute: Mute = None,
     tune: Tune = None,
 ) -> None:
-    """Make a run folder of another tool's log and rollouts, for `review` and `proof`."""
+    """Make a run folder of another tool's log and rollouts, for `review` and `proof`.
+
+    The other commands read a dump anew each time, so import a large one once, and give them the run folder.
+    """
     from grpo_guard.ingest.log import read_log
     from grpo_guard.report import wording
     from grpo_guard.report.builder import summarize_replay

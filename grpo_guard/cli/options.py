@@ -18,22 +18,45 @@ if TYPE_CHECKING:
 REPORTS = Path("reports")
 
 LogPath = Annotated[
-    Path, typer.Argument(help="A run folder, a reports or checkpoint folder, any log, or a dump of rollouts.")
+    Path,
+    typer.Argument(
+        help="A run folder, a reports folder for its newest run, a pack, a checkpoint folder, any trainer's log, "
+        "a W&B run as ENTITY/PROJECT/RUN_ID, or a dump of rollouts."
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with charts and samples.")]
-Mute = Annotated[list[str] | None, typer.Option(metavar="KIND", help="Turn a detector off.")]
-Tune = Annotated[list[str] | None, typer.Option("--set", metavar="KIND.SETTING=NUMBER", help="Tune a detector.")]
-Run = Annotated[str | None, typer.Option(metavar="NAME", help="One of several runs in a file, by name or from 1.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write an HTML page with charts and samples.")]
+Mute = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KIND", help="Turn off a kind of finding, such as no_signal. Repeat it for several."),
+]
+Tune = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KIND.SETTING=NUMBER",
+        help="Change a detector's threshold, such as no_signal.tied_share=0.9. Repeat it for several.",
+    ),
+]
+Run = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Which of several runs in a file to read: its name, or its number from 1."),
+]
 Reports = Annotated[Path, typer.Option(metavar="DIR", help="Where the run folder and latest.md go.")]
-MaxSteps = Annotated[int | None, typer.Option(min=1, help="The planned length, if the log does not state it.")]
+MaxSteps = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="How many steps the run was planned to have, if the log does not say."),
+]
 RewardRange = Annotated[
     str | None, typer.Option(metavar="LOW:HIGH", help="The lowest and highest total reward of a rollout, such as -1:2.")
 ]
 Map = Annotated[
     list[str] | None,
     typer.Option(
-        "--map", metavar="FIELD=NAME", help="What a name in a log or dump stands for, such as reward=my_score."
+        "--map",
+        metavar="FIELD=NAME",
+        help="What a name in a log or dump stands for, such as reward=my_score or completion=model_out. Repeat it for "
+        "several. Write a nested name with slashes. FIELD= alone turns a field off. A wrong FIELD lists all of them.",
     ),
 ]
 

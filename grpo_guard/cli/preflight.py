@@ -16,26 +16,68 @@ _TRAINER_STATE = {"global_step": 500, "max_steps": 1000, "epoch": 0.5, "num_trai
 
 def preflight(
     functions: Annotated[
-        list[str], typer.Argument(metavar="FILE.py:NAME...", help="The reward functions. Their file is imported.")
+        list[str],
+        typer.Argument(
+            metavar="FILE.py:NAME...",
+            help="The reward functions, with TRL's signature or verl's, plain or async. "
+            "NAME may be a list of functions.",
+        ),
     ],
-    data: Annotated[Path, typer.Option(metavar="FILE", help="Some rows of the dataset: JSON Lines, Parquet or CSV.")],
+    data: Annotated[
+        Path,
+        typer.Option(
+            metavar="FILE",
+            help="Rows of the dataset as the trainer gets them: JSON Lines, JSON, Parquet or CSV. The first 2,000 are "
+            "read. A chat as the prompt makes the completions chats too. In CSV every value is text.",
+        ),
+    ],
     weight: Annotated[
         list[str] | None, typer.Option(metavar="NAME=NUMBER", help="A function's weight in the sum. By default 1.")
     ] = None,
     answer_column: Annotated[
-        str | None, typer.Option(metavar="NAME", help="By default it is the column that the functions read.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The column with the right answer. A dot leads into a dict. "
+            "By default, the one that the functions read.",
+        ),
     ] = None,
     example: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="A completion that deserves full marks, or @FILE with one.")
+        str | None,
+        typer.Option(
+            metavar="TEXT",
+            help="A completion that deserves full marks, or @FILE with one. Give it where no column holds "
+            "the answer, as with unit tests: it is then taken for the first row's.",
+        ),
     ] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The longest completion that the model may write.")] = 2048,
+    max_tokens: Annotated[
+        int,
+        typer.Option(
+            min=1, metavar="N", help="The longest completion that the model may write. Words count as tokens."
+        ),
+    ] = 2048,
     budget: Annotated[
-        int | None, typer.Option(help="Completions that each function may score: 5,000, or 500 if one is slow.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="How many completions each function may score. "
+            "By default 5,000, or 500 if one takes over 20 ms for each.",
+        ),
     ] = None,
-    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="A call that takes longer counts as a hang.")] = 30,
+    timeout: Annotated[
+        float,
+        typer.Option(
+            metavar="SECONDS", help="A call that takes longer counts as a hang. All calls together get twice this."
+        ),
+    ] = 30,
     as_json: AsJson = False,
 ) -> None:
-    """Try reward functions on right, wrong and cheating answers, before any training. Exits 1 on a critical flaw."""
+    """Try reward functions on right, wrong and cheating answers, before any training. Exits 1 on a critical flaw.
+
+    Your file is imported, and your functions are called up to thousands of times.
+
+    A function that runs completions still needs its sandbox. A clean result is no proof: training searches longer.
+    """
     from grpo_guard._core.decoding import open_text
     from grpo_guard.probes.dataset import read_dataset
     from grpo_guard.probes.review import Request, review

@@ -32,22 +32,45 @@ def rollouts(
     path: Annotated[
         Path, typer.Argument(help="A run folder, a reports folder for its newest run, a pack, or a dump.")
     ] = REPORTS,
-    match: Annotated[str | None, typer.Option(metavar="REGEX", help="What the completion must hold.")] = None,
+    match: Annotated[
+        str | None,
+        typer.Option(
+            metavar="REGEX", help="A pattern that the completion must hold, in RE2's syntax. (?i) ignores case."
+        ),
+    ] = None,
     where: Annotated[
         str | None,
-        typer.Option(metavar="SQL", help="A condition on the reward, a function, a check or a dataset column."),
+        typer.Option(
+            metavar="SQL",
+            help="A condition in DuckDB's SQL, such as 'reward > 0.9 AND strict = 0'. It can name reward, "
+            "advantage, length, truncated, split, step, prompt, completion, "
+            "and any reward function, check or dataset column.",
+        ),
     ] = None,
-    steps: Annotated[str | None, typer.Option(metavar="A:B", help="From step A to step B, both included.")] = None,
+    steps: Annotated[
+        str | None,
+        typer.Option(
+            metavar="A:B", help="From step A to step B, both included. Either may be left out. 7 is one step."
+        ),
+    ] = None,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="A prompt's id, or a piece of its text.")] = None,
     limit: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="At most so many, spread over the run. In a list, 20.")
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="At most so many, evenly spaced over the matches. By default 20, or all with --json.",
+        ),
     ] = None,
     count: Annotated[bool, typer.Option("--count", help="Only print how many there are.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print each one whole, as a line of JSON.")] = False,
     run: Run = None,
     names: Map = None,
 ) -> None:
-    """Find rollouts by their text, scores, step, dataset columns or prompt, also while the run trains."""
+    """Find rollouts by their text, scores, step, dataset columns or prompt, also while the run trains.
+
+    All the given filters must hold. Rollouts of evaluations come last. Finding nothing is exit code 0.
+    """
     from grpo_guard.ingest.rollout_folder import rollout_folder
     from grpo_guard.store.search import Query
 

@@ -30,13 +30,21 @@ def view(
         Path, typer.Argument(help="A reports folder or another folder of runs, a run, a pack, a log or a dump.")
     ] = REPORTS,
     port: Annotated[
-        int | None, typer.Option(min=0, max=65_535, metavar="N", help="By default 7861, or any that is free.")
+        int | None,
+        typer.Option(
+            min=0, max=65_535, metavar="N", help="The port to listen on. By default 7861, or if that is taken, any."
+        ),
     ] = None,
     no_browser: Annotated[bool, typer.Option("--no-browser", help="Only print the URL.")] = False,
     by: Annotated[str | None, typer.Option(metavar="NAME", help="Who labels; it is stored with each label.")] = None,
     names: Map = None,
 ) -> None:
-    """Browse runs, curves, behaviors and rollouts in a local web app, also while they train."""
+    """Browse runs, curves, behaviors and rollouts in a local web app, also while they train.
+
+    It listens only on this machine, so reach it from another through SSH, as its output says.
+
+    Its URL holds a token that is new at each start: treat it as a password.
+    """
     from grpo_guard.web.api import Api
     from grpo_guard.web.library import Library
     from grpo_guard.web.server import LOOPBACK, Keys, listen, serve, web_app

@@ -1,4 +1,9 @@
-"""Tables as text: CSV from W&B or a spreadsheet, and tables pasted with tabs or bars."""
+"""Tables as text: CSV from W&B or a spreadsheet, and tables pasted with tabs or bars.
+
+Title rows, total rows, decimal commas and thousands separators are allowed for. A value such as `1,234`, with nothing
+in the table to show what the comma is, refuses the log. A last line that has lost only digits of its last cell cannot
+be told from a whole one.
+"""
 
 import csv
 import re

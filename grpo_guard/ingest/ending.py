@@ -1,6 +1,13 @@
 """Follows a console's errors, to tell whether the run crashed with one, and with which.
 
 A console holds errors that training survives, and one crash prints many: each rank's, its peers', and the launcher's.
+
+A crash is a traceback, a CUDA or NCCL error, a segmentation fault or SLURM's `oom_kill`, after which training does not
+go on. These are none: an error of a type that the run has survived before, one in another thread or at exit, and all
+that follows Ctrl-C, SIGTERM, SIGKILL, a time limit or a preemption.
+
+Two cases cannot be told. The first error that a reward function catches and logs looks like a crash if it is the last
+thing in the file. And the kernel ends a process that is out of memory with a bare SIGKILL, like a person's.
 """
 
 import re

@@ -1,4 +1,8 @@
-"""A run that the guard did not watch: its log, its dump, or both."""
+"""A run that the guard did not watch: its log, its dump, or both.
+
+A log and a dump in one folder are joined by their steps. If the user names only one, the other is looked for beside
+it, and is joined only if their rewards agree. A dump without steps is never joined.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping

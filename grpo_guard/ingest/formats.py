@@ -1,4 +1,17 @@
-"""The table of log formats: how each is recognised from a file's content, and what reads it."""
+"""The table of log formats: how each is recognised from a file's content, and what reads it.
+
+To add a format, write a module with two functions, and add `Format(mine.recognises, mine.read)` to FORMATS. Unpacking,
+decoding, the names of metrics and the splitting into runs are done for it.
+
+    def recognises(log):
+        return log.text_head.startswith("MINE")
+
+    def read(log, metadata):
+        metadata.format = "mine"
+        for line in log.lines(skip=len("MINE") + 1):
+            step, reward = line.split(">")
+            yield {"global_step": step, "reward_mean": reward}
+"""
 
 import gzip
 import re

@@ -1,7 +1,10 @@
 """The trainers whose logs are known: how each is recognised, and the names whose words do not tell, or mislead.
 
 Names are written as `aliases.plain_name` gives them: in lower case, with "_" for every separator, and without a leading
-"train_". Each was checked against the trainer's source.
+"train_". They come from each trainer's source; for EasyR1, prime-rl, slime and NeMo-RL, from undated copies of it.
+
+TRL's GRPOTrainer and RLOOTrainer, and ms-swift, were run. The others are tested on logs that are generated in their
+layouts, and those of verl and tinker-cookbook were compared with what their real loggers write.
 """
 
 import re
@@ -50,6 +53,8 @@ class Framework:
         return None
 
 
+# Also Unsloth, and RLOOTrainer, which kl_in_reward.py tells apart. In TRL 0.22 RLOO's `reward` has the KL term in it.
+# Without `step_time`, a step's seconds come from the progress bar, and include evaluations and saves.
 TRL = Framework(
     "trl",
     marks=(
@@ -87,7 +92,7 @@ TRL_ASYNC = Framework(
     settings={"trainer": "AsyncGRPOTrainer"},
 )
 
-# Up to release 1.10 at least. It has no reference model.
+# Up to release 1.10 at least. It has no reference model, so its `kl` is the KL to the sampler.
 TRL_EARLY_ASYNC = Framework(
     "trl",
     marks=({"weight_sync_time_s", "ratio"}, {"training_tok_s", "ratio"}),
@@ -109,6 +114,7 @@ TRL_SELF_DISTILLATION = Framework(
     settings={"trainer": "SDPOTrainer"},
 )
 
+# The step and the planned steps come from one value, such as "7/2174". See also kl_in_reward.py.
 MS_SWIFT = Framework(
     "ms-swift",
     marks=({"global_step_max_steps"},),
@@ -122,6 +128,8 @@ MS_SWIFT = Framework(
     own={"entropy_mean": Meaning("entropy")},
 )
 
+# With its forks. Its gap to the sampler is in probability, where TRL's is in log-probability. Its share of cut-off
+# completions can be too high, which steps.py mends.
 VERL = Framework(
     "verl",
     marks=({"critic_score_mean"}, {"critic_rewards_mean"}, {"actor_pg_loss"}, {"actor_grad_norm"}),
@@ -203,6 +211,7 @@ TINKER = Framework(
     unknown_if_zero=("learning_rate",),
 )
 
+# It has no reference model: `mismatch_kl` is the KL to the sampler.
 PRIME_RL = Framework(
     "prime-rl",
     marks=(
@@ -232,6 +241,8 @@ PRIME_RL = Framework(
     lists_functions=False,
 )
 
+# Its steps are rollouts. With several updates a rollout, TensorBoard files the `train/` metrics under the update's
+# number, so they do not line up with the reward.
 SLIME = Framework(
     "slime",
     marks=({"rollout_raw_reward"}, {"lr_pg_0"}),

@@ -1,4 +1,11 @@
-"""Follows another tool's run while it grows, and gives each step once nothing more of it is to be expected."""
+"""Follows another tool's run while it grows, and gives each step once nothing more of it is to be expected.
+
+Only what is new is read, except in a file that cannot be continued, such as a gzipped one or one JSON document. When a
+resume rewrites the log or the dump, all is read again.
+
+verl's `file` logger came with 0.6, and up to 0.7.0 holds back 2 to 4 steps. It writes no ending, and a resume empties
+its file, so the earlier steps then have only what the dump shows.
+"""
 
 import math
 import time

@@ -2,6 +2,9 @@
 
 Such a log has the names of a GRPO log. But the share of zero-variance groups is counted after the KL term, which is
 never the same for two rollouts, so it reads 0 even where every rollout gets the same reward.
+
+ms-swift's KL is then a sum over each completion. A live run divides that by the step's mean length. From a log it is
+left out, since a log need not have the length, and a curve that grows with the completions would read as a drift.
 """
 
 from collections.abc import Mapping

@@ -1,4 +1,9 @@
-"""What the user says a file's names stand for: `--map FIELD=NAME`."""
+"""What the user says a file's names stand for: `--map FIELD=NAME`.
+
+A field is a metric of `stats/metrics.py`, a counter, or a part of a rollout. A held-out score must be one of which
+higher is better, and a share runs from 0 to 1. The user's choice overrules every guess, and a name that no file has is
+refused.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

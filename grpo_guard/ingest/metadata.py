@@ -7,7 +7,9 @@ from enum import Enum
 from grpo_guard._core.errors import InputError
 from grpo_guard.ingest.mapping import NameMap
 
-MAX_FILE_BYTES = 16 * 2**30
+# A log or a dump's file that is over a limit is refused, with the limit's name. Python's parser of JSON adds one more:
+# about 1,000 levels of nesting.
+MAX_FILE_BYTES = 16 * 2**30  # also once it is unpacked
 MAX_ROWS = 5_000_000
 # Of one line, or of a JSON value that has to be read whole.
 MAX_PIECE_CHARACTERS = 64 * 2**20

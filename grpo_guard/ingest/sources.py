@@ -1,4 +1,8 @@
-"""Finds the log and the dump that a path stands for."""
+"""Finds the log and the dump that a path stands for.
+
+Of several dumps in a folder, a trainer's own wins, and a selection such as `best_samples.jsonl` loses. Where that does
+not decide, the folder is refused.
+"""
 
 import re
 from collections.abc import Callable, Iterable

@@ -1,4 +1,10 @@
-"""Which of a log's names is the total reward, and which are the reward functions."""
+"""Which of a log's names is the total reward, and which are the reward functions.
+
+Of several rewards, the total is the one that is the sum of the others. A step's mean goes before a running mean, an
+epoch's mean and the rewards of single rollouts. The functions are summed only if there is no total. With no reward at
+all, an accuracy stands in, if some other name shows that the run is not supervised. Two names that may each be the
+total refuse the log, with the flags that choose between them.
+"""
 
 import shlex
 from collections.abc import Mapping, Sequence

@@ -2,6 +2,8 @@
 
 It is read with the standard library, and read-only. trackio's own API finds a database only by its project's name, in
 one folder that is fixed at import, and opens it for writing.
+
+trackio records no ending, so a crash cannot be seen here.
 """
 
 import re

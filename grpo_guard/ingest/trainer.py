@@ -36,7 +36,7 @@ def setup_of(store: RowStore, run: Run, choice: Choice, metadata: LogMetadata) -
         implied = _trl_settings(store, names, metadata)
     if choice.has_kl_in_reward:
         implied.pop("beta", None)  # its KL may have been left out
-        implied["kl_in_reward"] = True
+        implied["kl_in_reward"] = True  # as ms-swift and a guarded run name it. verl's settings keep verl's names.
         if framework == "trl":
             implied["trainer"] = "RLOOTrainer"
     if store.has("clip_ratio"):

@@ -1,4 +1,9 @@
-"""A run on a W&B server, by its path or its URL. It is the only input for which anything leaves the machine."""
+"""A run on a W&B server, by its path or its URL. It is the only input for which anything leaves the machine.
+
+The request goes to the server that W&B's client is set up for (WANDB_BASE_URL), and needs `wandb login` or
+WANDB_API_KEY. A local path of the same name wins. The client, in 0.22.2 and 0.32.0, has been tried only against a
+stand-in server on the loopback interface, and never against W&B's own.
+"""
 
 import json
 import os

@@ -1,4 +1,8 @@
-"""A W&B run on disk, online or offline: its folder, and the `.wandb` file that holds all that it logged."""
+"""A W&B run on disk, online or offline: its folder, and the `.wandb` file that holds all that it logged.
+
+W&B writes that file in blocks, so a killed run can lack its last 32 KiB. Of a resumed run, only the latest file is
+read. The tests' files were written by W&B's own library, in offline runs.
+"""
 
 import re
 from collections.abc import Iterable, Iterator

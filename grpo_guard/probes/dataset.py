@@ -6,7 +6,7 @@ from typing import Any
 
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.json_values import is_chat
-from grpo_guard.evals.suites.rows import read_rows
+from grpo_guard.ingest.dataset_file import read_rows
 from grpo_guard.probes.rows import Row
 
 MOST_ROWS = 2000

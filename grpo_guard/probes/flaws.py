@@ -6,10 +6,10 @@ from grpo_guard._core.quotes import quoted
 from grpo_guard.probes.rows import Row
 from grpo_guard.records import Finding, Severity, finite_numbers
 
-GAMEABLE = "gameable_reward"
-BRITTLE = "brittle_reward"
-DEAD = "dead_reward"
-ERROR = "reward_error"
+GAMEABLE = "gameable_reward"  # a wrong, empty or evasive answer wins or ties
+BRITTLE = "brittle_reward"  # a right answer loses for a harmless change, or the same text scores differently
+DEAD = "dead_reward"  # nothing makes the function pay, or only a format that the prompt does not ask for
+ERROR = "reward_error"  # it raises, hangs, or returns the wrong length or a number that is not finite
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""The words that probes are made of. A reward function may run what it is given, so none of them is a command."""
+"""The words that probes are made of. A reward function may run what it is given, so none of them is a command.
+
+A function that runs completions still needs its sandbox.
+"""
 
 import re
 from collections import Counter

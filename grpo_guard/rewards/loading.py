@@ -62,6 +62,17 @@ def split_reference(reference: str) -> tuple[str, str]:
     return source, name
 
 
+def file_reference(text: str) -> tuple[str, str] | None:
+    """The file and the name of a `FILE.py:NAME`. None for any other text, a `module:NAME` too."""
+    try:
+        source, name = split_reference(text)
+    except InputError:
+        return None
+    if not _is_file_name(source):
+        return None
+    return source, name
+
+
 def _is_file_name(text: str) -> bool:
     return text.lower().endswith(".py")
 

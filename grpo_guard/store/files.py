@@ -1,4 +1,8 @@
-"""Strict JSON and JSON Lines. A number that is not finite is stored as null, with its path under `non_finite`."""
+"""Strict JSON and JSON Lines. A number that is not finite is stored as null, with its path under `non_finite`.
+
+Null alone means unknown. In the guard's own records, `infinite` also gives the sign of each infinity, 1 or -1, by its
+dotted path. A reader should skip a last line that has no end.
+"""
 
 import json
 import math

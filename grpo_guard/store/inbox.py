@@ -2,6 +2,11 @@
 
 So only those who may write to the folder can send one. A file names the attempt that it is meant for, by the start
 time in `run.json`, and no two machines' clocks are ever compared.
+
+To write `<id>.command` yourself, give it a new id, and rename it into place when it is whole. `run_id` and
+`started_at` must be those in `run.json`, whose `settings.run.commands` lists the actions that the run can take.
+
+    {"run_id": "run-...", "started_at": "...", "command": {"id": "slower-1", "action": "set", "values": {"beta": 0.1}}}
 """
 
 import os

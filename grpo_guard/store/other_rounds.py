@@ -1,4 +1,7 @@
-"""Makes rounds searchable that no Parquet file holds: those of format 1, of a pack, or of a file that is gone."""
+"""Makes rounds searchable that no Parquet file holds: those of format 1, of a pack, or of a file that is gone.
+
+They are converted anew for each command, which is slow for a large run.
+"""
 
 from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence

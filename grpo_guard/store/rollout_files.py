@@ -2,6 +2,9 @@
 
 A file never changes. One that is merged or thinned is replaced by a file of a higher version, and only then removed.
 So whenever its writer is killed, or a reader looks, each round is in exactly one file that is not superseded.
+
+They are plain Parquet, which DuckDB, pandas and `datasets` read as they are, once the run has ended. While it goes on,
+those can meet a file that has just gone, or see a round twice.
 """
 
 import re

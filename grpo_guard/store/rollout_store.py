@@ -4,6 +4,10 @@ Past the budget, old files are thinned. A group keeps its text if its lot, a ran
 place, is under 1 / weight. Its rows then carry that weight, and the others' carry 0. A group that is spared keeps the
 weight that it had. Since nothing that spares a group depends on its lot, every weight has a mean of 1, and a weighted
 share of the texts estimates that of all rollouts without bias.
+
+A plain count does not, as the newest quarter of the budget is spared, and so are the groups that the caller has
+`reasons` for. The budget bounds only this folder: not the JSON Lines files, the audits, or what a resume has set
+aside.
 """
 
 import hashlib

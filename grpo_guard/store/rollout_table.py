@@ -1,4 +1,24 @@
-"""Rollouts as rows of a Parquet file, and their text back from there. docs/reference/files.md describes the columns."""
+"""Rollouts as rows of a Parquet file, and their text back from there.
+
+The columns:
+
+id, reward, advantage, length, truncated, prompt_id
+    As in a round.
+split, step, round_index, group_position, position
+    The rollout's place. Positions count from 0. `group_id` is the same for the rollouts of one group.
+rewards, checks
+    Structs with a score for each name. A run without any has no such column.
+columns, whole_columns
+    The dataset's other columns, as JSON. Long values are cut in the first, and the second then has them whole.
+weight
+    How many rollouts its text stands for, or 0 if that is gone. See rollout_store.py.
+prompt, completion
+    The text as a person reads it, or null if it was not kept.
+prompt_json, completion_json, history_json
+    The value as JSON, unless it is plain text.
+completion_is_chat
+    True for one assistant message that has only its content, which is then not in `completion_json`.
+"""
 
 import json
 import os

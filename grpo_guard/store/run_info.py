@@ -46,13 +46,17 @@ class Parent:
 
 @dataclass(frozen=True)
 class Imported:
-    """Where the records come from, of a run that the guard had no part in."""
+    """Where the records come from, of a run that the guard had no part in. The source's files are not copied.
+
+    Such a run's status is "running" while it is watched, "crashed" if its log ends in an error, "interrupted" if
+    `watch` was stopped while storing, and else "finished". Its notes say which name was taken for what.
+    """
 
     source: str = ""  # the name of a file or a folder
-    format: str = ""
-    framework: str = ""
+    format: str = ""  # its name, for a person
+    framework: str = ""  # the trainer that wrote it, if that is known
     numbered: bool = True  # False where the source has no steps, and its rows were counted
-    steps_are_updates: bool = True
+    steps_are_updates: bool = True  # False where the steps are a logger's own counter
     changed_at: datetime | None = None  # when `watch` last found something new
 
 
@@ -60,24 +64,24 @@ class Imported:
 class RunInfo:
     """The content of `run.json`."""
 
-    run_id: str
+    run_id: str  # the name of its folder
     started_at: datetime  # of the latest start or resume
-    heartbeat: datetime
+    heartbeat: datetime  # renewed every HEARTBEAT_SECONDS
     format_version: int = FORMAT_VERSION
     status: Status = "running"
-    reason: str | None = None
-    step: int = 0
-    max_steps: int = 0
+    reason: str | None = None  # why it stopped or crashed
+    step: int = 0  # the newest
+    max_steps: int = 0  # as planned, or 0 if that is not known
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by section
     notes: tuple[str, ...] = ()  # what the guard cannot see or do in this set-up
-    faults: tuple[Fault, ...] = ()
+    faults: tuple[Fault, ...] = ()  # the guard's own errors
     resumes: tuple[Resume, ...] = ()
     dropped: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # events, and the first reason, by sink
     keeps_infinities: bool = False  # in release 0.1's records an infinity cannot be told from NaN
-    parent: Parent | None = None
+    parent: Parent | None = None  # set for a branch
     lost: Mapping[str, int] = field(default_factory=dict)  # records that were never stored, by their kind in faults.py
     text_weight: int = 1  # past its budget, one group in so many keeps its text
-    imported: Imported | None = None
+    imported: Imported | None = None  # set for a folder that `import` or `watch` made
 
     @property
     def guard(self) -> GuardSettings:

@@ -1,4 +1,13 @@
-"""Searches a run's rollouts with DuckDB, also while the run goes on."""
+"""Searches a run's rollouts with DuckDB, also while the run goes on.
+
+A pattern is in RE2's syntax. It has no lookaround and no backreferences, and its classes of letters and digits know
+only ASCII. Of a chat, all turns are searched, with their reasoning and tool calls.
+
+A condition is an expression in DuckDB's SQL, and can reach nothing but the run's rollouts. It can name a stored column
+(see rollout_table.py), a reward function as `rewards.NAME`, a check as `checks.NAME`, and a column of the dataset as
+`columns.NAME`. A bare NAME is the first of these that exists. An unusual name goes in double quotes. A score of NaN
+counts as null unless the condition seeks it, as `isnan(accuracy)` does.
+"""
 
 import glob
 import json

@@ -1,4 +1,9 @@
-"""The table of a run folder's files. The reader, the writer, a resume and a pack all go by it."""
+"""The table of a run folder's files. The reader, the writer, a resume and a pack all go by it.
+
+To add one, give its record a frozen dataclass, and the table a line. `RunWriter.append` then stores it with its
+secrets masked, `RunReader.read` gives it back, a resume cuts it at the checkpoint, and a pack copies it. A pack
+without text leaves out every file and field that `proof/no_text.py` does not name.
+"""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -41,19 +46,20 @@ def _stream(file: str, record: type[T], on_resume: OnResume = OnResume.CUT) -> S
 
 RUN = _stream("run.json", RunInfo, OnResume.KEEP)
 STEPS = _stream("steps.jsonl", StepMetrics)
-TRAIN_ROUNDS = _stream("rounds.jsonl", Round)
+TRAIN_ROUNDS = _stream("rounds.jsonl", Round)  # the numbers of each generation round. Its text is in rollouts/.
 EVAL_ROUNDS = _stream("eval_rounds.jsonl", Round)
+# With keep_text=False, the last two training rounds with their text. It is written when the run ends.
 RECENT_ROUNDS = _stream("recent_rounds.jsonl", Round, OnResume.SET_ASIDE)
 EVALS = _stream("evals.jsonl", Evaluation)
-ACTIONS = _stream("actions.jsonl", Action)
+ACTIONS = _stream("actions.jsonl", Action)  # only the fourfold moves of beta are here. The steps have every beta.
 COMMANDS = _stream("commands.jsonl", CommandReply)
-FINDINGS = _stream("findings.jsonl", Finding)
+FINDINGS = _stream("findings.jsonl", Finding)  # the last line with a given kind and subject holds
 POSTMORTEMS = _stream("postmortems.jsonl", PostMortem)
 BEHAVIOR_MARKS = _stream("behavior_marks.jsonl", RoundMarks)
-EXPLANATION = _stream("explanation.json", Row, OnResume.SET_ASIDE)
-LABELS = _stream("labels.jsonl", Label, OnResume.KEEP)
-COMPARISONS = _stream("held_out.jsonl", Row, OnResume.KEEP)
-TRAINER_LOG = _stream("metrics_rank0000.jsonl", Row)
+EXPLANATION = _stream("explanation.json", Row, OnResume.SET_ASIDE)  # the report's behaviors, with excerpts only
+LABELS = _stream("labels.jsonl", Label, OnResume.KEEP)  # the last line for a rollout holds
+COMPARISONS = _stream("held_out.jsonl", Row, OnResume.KEEP)  # of the starting and the trained model
+TRAINER_LOG = _stream("metrics_rank0000.jsonl", Row)  # every row that the trainer logged
 TRAINER_CSV = _stream("metrics_rank0000.csv", bytes, OnResume.SET_ASIDE)
 BATCH_METRICS = _stream("training_metrics.jsonl", Row)
 STABILITY = _stream("training_stability.jsonl", Row)
@@ -61,7 +67,7 @@ SUMMARY = _stream("latest_summary.json", Row, OnResume.SET_ASIDE)
 VERSIONS = _stream("training_stack_versions.json", Row, OnResume.KEEP)
 TWIN_METRICS = _stream("twin_replay_metrics.jsonl", Row)
 TWIN_SCENARIOS = _stream("twin_scenarios.jsonl", Row)
-WORKER_TRUST = _stream("worker_trust.jsonl", Row)
+WORKER_TRUST = _stream("worker_trust.jsonl", Row)  # a round's `batch_index`, and the `trust` of its workers by name
 HELD_OUT_SCENARIOS = _stream("held_out_scenarios.jsonl", Row, OnResume.SET_ASIDE)
 REPUTATION = _stream("worker_reputation.json", Row, OnResume.SET_ASIDE)  # a bookmark holds a copy, which is put back
 REPORT = _stream("report.md", bytes, OnResume.KEEP)

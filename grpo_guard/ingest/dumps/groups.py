@@ -1,4 +1,15 @@
-"""Tells which rollouts of a step belong together."""
+"""Tells which rollouts of a step belong together.
+
+The first of these that applies holds:
+
+1. An id that several rollouts share, such as `group`, `uid` or `prompt_id`.
+2. The list that they stand in.
+3. Neighbours with one prompt whose advantages add up to 0, so that a prompt that comes twice is two groups.
+4. The prompt, with the right answer if there is one, as one text may go with many images.
+5. Where no prompt tells them apart: a count that starts again, such as `gen_idx`, or neighbours with the same answer.
+
+If none does, each rollout stands alone, and what needs groups is not checked.
+"""
 
 import math
 from collections import Counter, defaultdict

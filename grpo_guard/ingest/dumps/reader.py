@@ -1,4 +1,10 @@
-"""Reads the files of a dump into the spool, and knows which rollouts each step has."""
+"""Reads the files of a dump into the spool, and knows which rollouts each step has.
+
+A rollout's step is a column such as `step`, `iteration` or `checkpoint`, or else the number in its path, as in
+`12.jsonl` or `global_step12/`. Rows may come in any order. A dump with no step is cut, in its order and between
+groups, into steps of about ROLLOUTS_A_STEP rollouts. Steps that go back are a resume or a new run (`attempts.py`). A
+rollout is an evaluation's if its path, or a column such as `split`, says `eval`, `val` or `test`.
+"""
 
 import zlib
 from collections import defaultdict
@@ -26,6 +32,7 @@ from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.ingest.metadata import LogError, LogMetadata
 from grpo_guard.records import Split
 
+# Each file and record also has a log's limits, which are in ingest/metadata.py.
 MAX_ROLLOUTS = 50_000_000
 MAX_STEP_CHARACTERS = 2**31  # a step's rollouts are in memory together
 MAX_COLUMNS = 1000

@@ -1,4 +1,9 @@
-"""Decides what a dump's other columns are: a reward function's scores, a check's, or the dataset's row."""
+"""Decides what a dump's other columns are: a reward function's scores, a check's, or the dataset's row.
+
+A function is a score such as `format_reward`, a verdict such as `is_correct` that the total follows, or any column of
+which the total is an exact weighted sum. A check is a score that training does not aim at, such as `gold_reward`, or a
+verdict that the total does not follow. What is the same throughout each group is kept as the dataset's.
+"""
 
 import re
 from collections.abc import Mapping, Sequence

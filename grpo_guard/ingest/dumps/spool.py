@@ -1,4 +1,7 @@
-"""Puts a dump's rollouts in the order of their steps, on disk, so that its size costs no memory."""
+"""Puts a dump's rollouts in the order of their steps, on disk, so that its size costs no memory.
+
+They lie compressed in a temporary file, so TMPDIR needs room for up to a copy of the dump.
+"""
 
 import os
 import pickle
