@@ -8,9 +8,11 @@ from pathlib import Path
 
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.faults import FaultLog
+from grpo_guard._core.findings_page import entry_url
 from grpo_guard._core.text import number, one_line
 from grpo_guard.cli.importing import require_apart
 from grpo_guard.detect.cures import with_folder
+from grpo_guard.detect.registry import has_entry
 from grpo_guard.ingest.foreign import ForeignRun
 from grpo_guard.ingest.growing_run import GrowingRun
 from grpo_guard.ingest.log import Log, read_log, with_plan
@@ -18,7 +20,7 @@ from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.ingest.metadata import LogError
 from grpo_guard.pipeline.diagnosis import Replay, advance
 from grpo_guard.pipeline.replay import Replayer
-from grpo_guard.records import Sink
+from grpo_guard.records import Finding, Sink
 from grpo_guard.report.builder import SummaryBuilder, summarize_replay
 from grpo_guard.report.summary import FindingSummary, RunSummary
 from grpo_guard.report.wording import format_finding, note_text, verdict_title
@@ -211,13 +213,13 @@ def changed_lines(before: Replay | None, now: Replay) -> Iterator[str]:
     for finding in findings.problems:
         if open_before.get(finding.key) != finding.severity:
             cause = f" This is a result of {finding.explained_by}." if finding.explained_by else ""
-            yield one_line(with_folder(format_finding(finding), folder) + cause, 2000)
+            yield one_line(with_folder(format_finding(finding), folder) + cause, 2000) + _link(finding)
     notes = list(findings.reward_notes)
     if findings.verdict == "unclear" and findings.doubt and findings.doubt.advice:  # it says what would tell
         notes.append(findings.doubt)
     for note in notes:
         if note.key not in open_before:
-            yield one_line(with_folder(note_text(note), folder), 2000)
+            yield one_line(with_folder(note_text(note), folder), 2000) + _link(note)
     for finding in findings.cleared:
         if finding.key in open_before:
             yield one_line(f"Cleared at step {finding.cleared_step:,}: {finding.kind}")
@@ -226,3 +228,9 @@ def changed_lines(before: Replay | None, now: Replay) -> Iterator[str]:
         yield f"step {now.history.step}  reward {number(now.diagnosis.reward_last)}  {title}"
     if now.log.info and now.log.info.silent:
         yield "The run is not responding, so it was probably killed."
+
+
+def _link(finding: Finding) -> str:
+    if not has_entry(finding.kind, finding.subject):
+        return ""
+    return f" More: {entry_url(finding.kind)}"

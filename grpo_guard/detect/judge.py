@@ -11,6 +11,7 @@ from grpo_guard.detect.assessment import Assessment, Suspicion
 from grpo_guard.detect.causes import settled
 from grpo_guard.detect.curves.stages import begin_on_command, rescales_reward
 from grpo_guard.detect.hacking.paid_behavior import is_from_a_behavior
+from grpo_guard.detect.held_out import HeldOutRegression, evaluation_findings
 from grpo_guard.detect.kinds import DOUBTFUL_GAIN, HACKING
 from grpo_guard.detect.ledger import Ledger
 from grpo_guard.detect.onset import departures
@@ -21,7 +22,7 @@ from grpo_guard.detect.run_stats import MOVED, RunContext
 from grpo_guard.detect.runner import ROWS_TO_CLEAR, DetectorRunner, RunnerState
 from grpo_guard.detect.settings import muted_kinds
 from grpo_guard.detect.verdict import open_findings
-from grpo_guard.records import WEIGHT_PREFIX, CommandReply, Evaluation, Finding, Group, Round, Setup, StepMetrics
+from grpo_guard.records import WEIGHT_PREFIX, CommandReply, Evaluation, Finding, Group, Round, Score, Setup, StepMetrics
 from grpo_guard.stats.columns import Columns
 from grpo_guard.stats.descriptive import finite, finite_mean, with_rollouts
 from grpo_guard.stats.metrics import lower_is_better
@@ -36,6 +37,8 @@ class JudgeState:
     findings: tuple[Finding, ...] = ()
     held_out: tuple[float, ...] = ()  # scores since the last step
     followed_score: str | None = None  # once there is one, it replaces the reward on evaluation rounds
+    first_score: Score | None = None  # of the followed one, with an interval
+    from_evaluations: tuple[Finding, ...] = ()  # what the latest evaluation says, beside that
     last_rollback: int = 0  # the step at which the weights last went back
     target_kl: float | None = None  # as a person has set it, in place of the settings' own
 
@@ -72,16 +75,14 @@ class Judge:
         self._settings = settings
         self._planned_steps = planned_steps
         self._configure()
-        detectors = starting_detectors(muted_kinds(settings.detectors), self._state.rollouts, faults)
+        self._muted = muted_kinds(settings.detectors)
+        detectors = starting_detectors(self._muted, self._state.rollouts, faults)
         self.rollouts = rollout_judge(detectors, self._setup, faults)
         # The finding that is acted on. It is in no checkpoint, so that a run that it stopped can be resumed.
         self._alarm: Finding | None = None
         self._alarm_step = 0  # at which it last held
         self._ledger = Ledger(self._state.findings)
         self._from_reviewers: Collection[Finding] = ()
-        self._heeds_studies = HACKING not in muted_kinds(settings.detectors) and not callable(
-            settings.detectors.get(HACKING)
-        )
         self._from_study: Collection[Finding] = ()
         self.on_study([finding for finding in open_findings(self.findings) if is_from_a_behavior(finding)])
         self._groups: list[Group] = []  # generated since the last step
@@ -120,7 +121,7 @@ class Judge:
 
     def on_study(self, findings: Collection[Finding]) -> None:
         """Likewise for what the latest study of the behaviors says of a hack."""
-        self._from_study = findings if self._heeds_studies else ()
+        self._from_study = () if HACKING in self._muted else findings
 
     def on_round(self, round_: Round) -> None:
         state = self._state
@@ -139,8 +140,14 @@ class Judge:
             self._curves.flush()
             self.curves.tracks.pop("held_out", None)
             state.followed_score = merits[0]
-        if state.followed_score is not None and state.followed_score in evaluation.scores:
-            state.held_out = tuple(finite([evaluation.scores[state.followed_score].value]))
+        if state.followed_score is None or state.followed_score not in evaluation.scores:
+            return
+        score = evaluation.scores[state.followed_score]
+        state.held_out = tuple(finite([score.value]))
+        if score.low is None:  # a failed evaluation clears nothing
+            return
+        state.first_score = state.first_score or score
+        state.from_evaluations = evaluation_findings(state.followed_score, state.first_score, score, evaluation.step)
 
     def on_veto(self) -> None:
         """The update of the step in progress was refused."""
@@ -209,6 +216,8 @@ class Judge:
             self._alarm = None
             self._state.last_rollback = step
             self._curves.roll_back(restored_step)
+            if any(finding.onset_step > restored_step for finding in self._state.from_evaluations):
+                self._state.from_evaluations = ()
             if self.curves.commanded.get("drop-prompts", -1) >= restored_step:  # they stay dropped
                 begin_on_command(self._curves.stats, step)
             self.rollouts.change_detectors(lambda detector: detector.rolled_back(restored_step))
@@ -282,6 +291,8 @@ class Judge:
         findings = with_reading(findings, self.rollouts.reading(step), step, self._faults)
         if all(finding.kind != HACKING for finding in findings):  # the detector's word is the stronger
             findings += self._from_study
+        if HeldOutRegression.kind not in self._muted:
+            findings += self._state.from_evaluations
         return settled([*findings, *self._from_reviewers])
 
 

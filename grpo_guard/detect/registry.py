@@ -1,9 +1,8 @@
 """The tables of the detectors. A new one is a class in a file of its family, and one line here."""
 
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from grpo_guard._core.findings_page import entries
 from grpo_guard.detect.broken_rewards import BrokenRewards
 from grpo_guard.detect.curves import (
     benign,
@@ -21,6 +20,7 @@ from grpo_guard.detect.curves import (
 from grpo_guard.detect.detector import Detector, Kind, RolloutDetector
 from grpo_guard.detect.extension import detector_extensions
 from grpo_guard.detect.hacking.detector import HackDetector
+from grpo_guard.detect.held_out import HeldOutRegression
 from grpo_guard.detect.rollouts import inconsistency, near_miss, reasoning
 from grpo_guard.detect.setup import reference, sampler, sampling, weights
 from grpo_guard.records import Finding, Rollout, StepMetrics
@@ -85,7 +85,11 @@ ROLLOUT_DETECTORS: list[type[RolloutDetector]] = [
     near_miss.NearMisses,
 ]
 # Where a detector of curves and one of rollouts share a kind, the first describes it.
-KINDS: Mapping[str, type[Kind]] = ChainMap[str, Any](DETECTORS, {found.kind: found for found in ROLLOUT_DETECTORS})
+KINDS: Mapping[str, type[Kind]] = {
+    **{detector.kind: detector for detector in ROLLOUT_DETECTORS},
+    **DETECTORS,
+    HeldOutRegression.kind: HeldOutRegression,
+}
 
 
 def kind_of(finding: Finding) -> type[Kind] | None:
@@ -94,6 +98,12 @@ def kind_of(finding: Finding) -> type[Kind] | None:
     if kind is not None and kind.subject and not finding.subject:
         return None
     return kind
+
+
+def has_entry(kind: str, subject: str) -> bool:
+    """Whether the manual's page of findings describes such a finding. It knows nothing of a user's own detector."""
+    has_a_borrowed_name = kind in KINDS and bool(KINDS[kind].subject) and not subject
+    return kind in entries() and not has_a_borrowed_name
 
 
 def measure_rollouts(row: StepMetrics, rollouts: Sequence[Rollout]) -> StepMetrics:

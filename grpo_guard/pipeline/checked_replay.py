@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from grpo_guard.behaviors.types import Explanation
 from grpo_guard.detect.hacking.detector import SUSPECTED
-from grpo_guard.detect.hacking.paid_behavior import behavior_finding, is_from_a_behavior
+from grpo_guard.detect.hacking.paid_behavior import behavior_findings, is_from_a_behavior
 from grpo_guard.detect.kinds import HACKING
 from grpo_guard.ingest.log import Log
 from grpo_guard.pipeline.diagnosis import Diagnosis, advance
@@ -73,8 +73,7 @@ class _CheckedReplayer(Replayer):
 
     def _study_the_behaviors(self) -> None:
         """The stored studies of a run folder never saw these checks either."""
-        finding = behavior_finding(self._explanation)
-        self._judge.on_study([finding] if finding else [])
+        self._judge.on_study(behavior_findings(self._explanation))
 
     def _stored_findings(self, info: RunInfo) -> Iterator[Finding]:
         """In a run with a check, the hack detector does not guess."""

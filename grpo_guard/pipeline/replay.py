@@ -15,7 +15,7 @@ from grpo_guard.behaviors.running import RunningStudy
 from grpo_guard.config import GuardSettings
 from grpo_guard.control.policy import Decision, Orders
 from grpo_guard.detect.assessment import Assessment
-from grpo_guard.detect.hacking.paid_behavior import behavior_finding, is_from_a_behavior
+from grpo_guard.detect.hacking.paid_behavior import behavior_findings, is_from_a_behavior
 from grpo_guard.detect.judge import Judge, is_built_in
 from grpo_guard.detect.kinds import DOUBTFUL_GAIN, HACKING, LEARNING
 from grpo_guard.detect.labels import is_from_labels
@@ -25,7 +25,7 @@ from grpo_guard.detect.settings import require_valid, user_detectors
 from grpo_guard.ingest.log import Log
 from grpo_guard.monitor.batch_monitor import BatchMonitor
 from grpo_guard.pipeline.analysis import RolloutAnalysis
-from grpo_guard.pipeline.reviews import LabelFollower, reviewed, undoubted
+from grpo_guard.pipeline.reviews import ComparisonFollower, LabelFollower, reviewed, undoubted
 from grpo_guard.pipeline.steps import Pipeline
 from grpo_guard.records import AuditPack, CommandReply, Finding, Round, Setup, StepMetrics, is_finite
 from grpo_guard.stats.columns import Columns, in_batches
@@ -33,7 +33,6 @@ from grpo_guard.store import streams
 from grpo_guard.store.reader import RunReader, Timed
 from grpo_guard.store.run_info import Resume, RunInfo
 
-_TUNABLE_KINDS = KINDS.keys()
 _BESIDE_THE_STEPS = (streams.TRAIN_ROUNDS, streams.EVAL_ROUNDS, streams.EVALS, streams.ACTIONS)
 _GAINS = (LEARNING, DOUBTFUL_GAIN)
 # These come of the curves alone, and depend on how near its top the reward is taken to be.
@@ -85,8 +84,8 @@ class Replayer:
     """Judges a log. A run folder that is still growing can be followed, by calling `advance` again.
 
     A folder that holds all that the live run judged, its text too, is judged afresh by every detector. Where anything
-    is lacking, the findings that the live run stored hold over those of the replay. Reviewers' labels count as they
-    stand now.
+    is lacking, the findings that the live run stored hold over those of the replay. Reviewers' labels and the
+    held-out comparison count as they stand now.
 
     Args:
         log: The run.
@@ -113,6 +112,7 @@ class Replayer:
         self._begin(with_rounds=self._past.has_rounds)
         self._labels = LabelFollower(log.path, self.settings.detectors)
         self._labels_are_damaged = False
+        self._comparison = ComparisonFollower(log.path, self.settings.detectors)
         self._audits: _AuditReplay | None = None
         if audits:
             if log.info is None or not self._past.has_rounds:
@@ -203,7 +203,11 @@ class Replayer:
                 key: found for key, found in stored.items() if not (key in findings and is_from_a_behavior(found))
             }
         merged = _merged(findings.values(), stored.values(), has_every_step=self._has_every_step)
-        return reviewed(merged, self._from_labels(merged), self._last_step), judge.curves
+        merged = reviewed(merged, self._from_labels(merged), self._last_step)
+        merged = self._comparison.applied_to(merged, self._last_step)
+        if self._comparison.problem and self._comparison.problem not in self.notes:
+            self.notes += (self._comparison.problem,)
+        return merged, judge.curves
 
     def audits(self) -> list[AuditPack]:
         """The audits of the whole run, oldest first. Call it once, at the end."""
@@ -239,8 +243,7 @@ class Replayer:
         if self._behaviors.is_due or (self._behaviors.has_news and self._log.finished):
             with self.faults.shield("studying the behaviors"):
                 study = self._behaviors.study()
-                finding = behavior_finding(study.explanation) if study else None
-                self._judge.on_study([finding] if finding else [])
+                self._judge.on_study(behavior_findings(study.explanation) if study else ())
 
     def _add_step(self, row: StepMetrics) -> None:
         had_text = row.degenerate_share is not None  # only rollouts give it
@@ -318,8 +321,8 @@ class Replayer:
         if self._log.info is None:
             return GuardSettings(detectors=self._chosen_now, reward_range=self._range_now)
         stored = self._log.info.guard
-        chosen_live = {kind: choice for kind, choice in stored.detectors.items() if kind in _TUNABLE_KINDS}
-        for kind in _users_kinds(stored) & _TUNABLE_KINDS:  # the user's detector ran in place of ours
+        chosen_live = {kind: choice for kind, choice in stored.detectors.items() if kind in KINDS}
+        for kind in _users_kinds(stored) & KINDS.keys():  # the user's detector ran in place of ours
             chosen_live[kind] = False
         try:
             require_valid(chosen_live, ())

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from grpo_guard._core.json_values import as_text
 from grpo_guard._core.text import count_of, number, one_line, table
+from grpo_guard.detect.registry import has_entry
 from grpo_guard.pipeline.diagnosis import Replay
 from grpo_guard.report import wording
 from grpo_guard.report.builder import SummaryBuilder
 from grpo_guard.report.ranking import REWARD, Ranking, Standing
 from grpo_guard.report.summary import RunSummary
-from grpo_guard.report.terminal import TRENDS, bullets, wrapped
+from grpo_guard.report.terminal import TRENDS, bullets, entry_lines, wrapped
 from grpo_guard.stats.metrics import METRICS
 from grpo_guard.store import streams
 from grpo_guard.store.reader import RunReader
@@ -70,6 +71,10 @@ def comparison_text(summaries: Sequence[RunSummary], ranking: Ranking, unread: S
     if len(unread) > _MAX_UNREAD:
         left_out.append(f"And {len(unread) - _MAX_UNREAD:,} more, which --json lists.")
     paragraphs.append("\n".join(bullets("Left out", left_out)))
+    kinds = []
+    for summary in summaries:
+        kinds += [problem.kind for problem in summary.findings.problems if has_entry(problem.kind, problem.subject)]
+    paragraphs.append("\n".join(entry_lines(kinds)))
     return "\n\n".join(filter(None, paragraphs))
 
 

@@ -36,7 +36,8 @@ def for_the_report(explanation: Explanation, *, with_examples: bool) -> Explanat
     """The first few behaviors and all the user's, with excerpts for examples: three of the first, one of the others."""
     behaviors: list[Behavior] = []
     for behavior in explanation.behaviors:
-        if behavior.source == "yours" or len(behaviors) < SHOWN_BEHAVIORS:
+        is_bad_news = behavior.degenerate and (behavior.paid or behavior.lone_payer is not None)  # a pack reads it here
+        if behavior.source == "yours" or is_bad_news or len(behaviors) < SHOWN_BEHAVIORS:
             examples = behavior.examples[: 1 if behaviors else 3] if with_examples else ()
             behaviors.append(replace(behavior, examples=tuple(map(_excerpt, examples))))
     return replace(explanation, behaviors=tuple(behaviors))

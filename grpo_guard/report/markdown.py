@@ -8,7 +8,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from grpo_guard._core import text
 from grpo_guard._core.json_values import as_text
 from grpo_guard.detect.cures import with_folder
-from grpo_guard.records import AuditPack, Group
+from grpo_guard.detect.registry import has_entry
+from grpo_guard.records import AuditPack, Finding, Group
 from grpo_guard.report import wording
 from grpo_guard.report.extension import Section, Table
 from grpo_guard.report.learning import learning_section
@@ -38,7 +39,8 @@ def render_report(summary: RunSummary, links: ReportLinks) -> str:
         links=links,
         with_folder=partial(with_folder, folder=links.run_folder if overview.status == "running" else None),
         overview=overview,
-        look_at=_look_at(summary, overview.health),
+        more=partial(_link_to_entry, page=getattr(links, "findings_page", "findings.md")),
+        look_at=_look_at(summary),
         learning=learning_section(summary),
         trends=_trends(summary),
         eval_reward=_eval_reward(summary),
@@ -78,12 +80,15 @@ def _paragraph(sentences: str) -> str:
     return " ".join(map(text.prose, text.cut(sentences, MAX_PARAGRAPH).split(" ")))
 
 
-def _look_at(summary: RunSummary, already_said: str) -> list[tuple[str, list[str]]]:
-    """The answer to "What should I look at?": each item, with those under it. It repeats no evidence."""
-    problems = []
-    for problem in summary.findings.nested:
-        symptoms = [wording.format_finding(symptom, already_said) for symptom in problem.symptoms]
-        problems.append((wording.format_finding(problem.finding, already_said), symptoms))
+def _link_to_entry(finding: Finding | None, words: str = "More", *, page: str) -> str:
+    """A space and the link to a finding's entry in the manual. Empty for one of a user's own detector."""
+    if finding is None or not has_entry(finding.kind, finding.subject):
+        return ""
+    return f" [{words}]({page}#{finding.kind})"
+
+
+def _look_at(summary: RunSummary) -> list[str]:
+    """What follows the findings in the answer to "What should I look at?"."""
     info = summary.info
     items = []
     if summary.postmortem:
@@ -92,9 +97,9 @@ def _look_at(summary: RunSummary, already_said: str) -> list[tuple[str, list[str
         items.append("The guard itself had faults, listed at the end. Its records may have gaps.")
     if summary.audit and summary.audit.samples:
         items.append("The audit samples below: is the reward deserved?")
-    if not problems and not items:
+    if not summary.findings.problems and not items:
         items.append("Nothing yet.")
-    return problems + [(item, []) for item in items]
+    return items
 
 
 def _trends(summary: RunSummary) -> str:

@@ -10,7 +10,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from grpo_guard._core import text
+from grpo_guard._core.findings_page import entries
 from grpo_guard._core.json_values import as_text
+from grpo_guard.detect.registry import has_entry
 from grpo_guard.records import Group
 from grpo_guard.report import wording
 from grpo_guard.report.extension import SectionSummary
@@ -46,6 +48,10 @@ class PageLinks:
             return self.to("group", step=step)
         return self.to("run", **{"from": max(step - 20, 0), "to": step + 20, "at": "curves"})
 
+    def to_entry(self, kind: str) -> str:
+        """What the manual says of a kind of finding, at the foot of the overview."""
+        return self.to("run", at=f"entry-{kind}")
+
     def within(self, sentence: str) -> Markup:
         """A sentence as HTML, in which each group that it names is a link."""
         pieces: list[str] = []
@@ -74,6 +80,7 @@ def run_data(summary: RunSummary, name: str, links: PageLinks, circumstances: Ci
         score_rows=[row[:3] for row in wording.score_rows(summary)],
         column_value_rows=_column_value_rows(summary),
         wasted_prompts=wording.wasted_prompt_lines(summary.prompts),
+        entries={kind: entries()[kind] for kind in summary.findings.kinds_with_entries},
     )
     first_step, last_step = extent(summary)
     titles = [section.in_words().title for section in summary.sections]
@@ -151,8 +158,17 @@ def _environment() -> Environment:
     )
     environment.filters["number"] = text.number
     environment.filters["excerpt"] = _short_text
-    environment.globals["wording"] = wording
+    environment.filters["with_code"] = _with_code
+    environment.globals.update(wording=wording, has_entry=has_entry)
     return environment
+
+
+def _with_code(paragraph: str) -> Markup:
+    """A paragraph of the manual as HTML, with what stands between backticks as code."""
+    html = Markup()
+    for position, piece in enumerate(paragraph.split("`")):
+        html += Markup("<code>{}</code>").format(piece) if position % 2 else piece
+    return html
 
 
 def _short_text(value: object) -> object:

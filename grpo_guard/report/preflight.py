@@ -7,7 +7,7 @@ from grpo_guard._core.text import count_of, duration, enumeration, number, one_l
 from grpo_guard.probes.flaws import Flaw, shown
 from grpo_guard.probes.result import FunctionSummary, Preflight, SampleSummary
 from grpo_guard.records import Finding
-from grpo_guard.report.terminal import bullets, wrapped
+from grpo_guard.report.terminal import bullets, entry_lines, wrapped
 
 _NO_BREAK = "\u00a0"
 _SEVERITIES = {"critical": "Critical", "warning": "Warning"}
@@ -29,6 +29,7 @@ def preflight_text(result: Preflight) -> str:
         bullets("Not checked", result.not_checked),
         bullets("Notes", result.notes),
         wrapped(_tried(result)),
+        entry_lines(finding.kind for finding in result.findings),
     ]
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 

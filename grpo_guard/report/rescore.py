@@ -11,7 +11,7 @@ from grpo_guard.pipeline.behavior_changes import Change, Outcome
 from grpo_guard.pipeline.rescoring import Checked, Rescoring, RewardChange
 from grpo_guard.report import wording
 from grpo_guard.report.summary import FindingSummary
-from grpo_guard.report.terminal import bullets, wrapped
+from grpo_guard.report.terminal import bullets, entry_lines, wrapped
 from grpo_guard.rewards.mending import Term
 from grpo_guard.rewards.winners import Winners
 
@@ -152,6 +152,8 @@ def _verdict_lines(checked: Checked) -> list[str]:
         lines += wrapped(f"A hack cannot be ruled out: {diagnosis.why_not_checked[HACKING]}.", "  - ")
     elif not any(finding.subject in checked.checks for finding in hacks):
         lines += wrapped(f"No finding of reward hacking comes from the {noun}.", "  - ")
+    if hacks:
+        lines += ["", *entry_lines([HACKING])]
     return lines
 
 

@@ -8,7 +8,7 @@ from grpo_guard.audit.prompt_ledger import PromptLedger, PromptStatus
 from grpo_guard.behaviors.types import Explanation
 from grpo_guard.detect.causes import is_evidence_against
 from grpo_guard.detect.kinds import DOUBTFUL_GAIN, LEARNING
-from grpo_guard.detect.registry import kind_of
+from grpo_guard.detect.registry import has_entry, kind_of
 from grpo_guard.detect.verdict import cleared_findings, open_findings, verdict_of
 from grpo_guard.records import Action, ActionKind, AuditPack, CommandReply, Finding, PostMortem, Score, Verdict
 from grpo_guard.report.extension import SectionSummary
@@ -84,6 +84,21 @@ class FindingSummary:
     def problems(self) -> tuple[Finding, ...]:
         """The same as `nested` in one row, with each cause before its symptoms."""
         return tuple(finding for problem in self.nested for finding in (problem.finding, *problem.symptoms))
+
+    @property
+    def kinds_with_entries(self) -> list[str]:
+        """The kinds that a report tells of and the manual describes, the most important first."""
+        doubts = (self.doubt,) if self.doubt else ()
+        shown = (*self.problems, *doubts, *self.reward_notes, *self.cleared, *self.benign)
+        return list(dict.fromkeys(finding.kind for finding in shown if has_entry(finding.kind, finding.subject)))
+
+    def open_at(self, step: int) -> list[Finding]:
+        """The warnings and critical findings that held at a step, such as that of a stop."""
+        findings = []
+        for finding in (*self.problems, *self.cleared):
+            if finding.onset_step <= step and (finding.cleared_step is None or step <= finding.cleared_step):
+                findings.append(finding)
+        return findings
 
     @property
     def lead(self) -> Finding | None:

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
+from grpo_guard._core.findings_page import entry_url
 from grpo_guard._core.text import one_line
 from grpo_guard.detect.cures import with_folder
 from grpo_guard.report import wording
@@ -41,6 +42,7 @@ def diagnosis_text(summary: RunSummary) -> str:
     ]
     if summary.source:
         paragraphs.append(bullets("About the log", summary.source.notes))
+    paragraphs.append(entry_lines(findings.kinds_with_entries))
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
 
@@ -60,6 +62,14 @@ def _trend_lines(summary: RunSummary) -> list[str]:
     if not measured:
         return []
     return wording.trend_lines(summary, measured, width=_SPARKLINE_WIDTH, name_limit=26, max_functions=_MAX_FUNCTIONS)
+
+
+def entry_lines(kinds: Iterable[str]) -> list[str]:
+    """The links to these kinds' entries in the manual, under a heading. None is wrapped, so that it can be clicked."""
+    links = [f"  {entry_url(kind)}" for kind in dict.fromkeys(kinds)]
+    if not links:
+        return []
+    return ["Causes and cures", *links]
 
 
 def bullets(heading: str, items: Iterable[str]) -> list[str]:

@@ -23,6 +23,12 @@ def is_from_a_behavior(finding: Finding) -> bool:
     return finding.kind == HACKING and BEHAVIOR_ADVANTAGE in finding.numbers
 
 
+def behavior_findings(explanation: Explanation) -> tuple[Finding, ...]:
+    """The same as `behavior_finding`, in the form that the judge takes."""
+    finding = behavior_finding(explanation)
+    return (finding,) if finding else ()
+
+
 def behavior_finding(explanation: Explanation) -> Finding | None:
     """A warning about the most important behavior that looks like a hack, raised at the last step that was studied."""
     for behavior in explanation.behaviors:

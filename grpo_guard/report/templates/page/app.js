@@ -93,13 +93,19 @@ function draw(view, route, how) {
 // After a link, the reader's eye and the keyboard both go to what it led to.
 function arrive(how) {
   const meant = root.querySelector("[data-meant]");
-  const curves = currentRoute().params.at === "curves" && document.getElementById("curves");
+  const { at } = currentRoute().params;
+  const curves = at === "curves" && document.getElementById("curves");
+  const entry = at?.startsWith("entry-") && document.getElementById(at);
   if (how !== "adjust") scrollTo(0, 0);
   const heading = root.querySelector("main h1");
   if (meant) focusItem(meant);
   else if (curves) {
     curves.scrollIntoView();
     curves.querySelector(".plot")?.focus({ preventScroll: true });
+  } else if (entry) {
+    entry.open = true;
+    entry.scrollIntoView({ block: "center" });
+    entry.querySelector("summary").focus({ preventScroll: true });
   } else if (how !== "history") (heading ?? root.querySelector("main")).focus({ preventScroll: true });
 }
 
