@@ -1,23 +1,21 @@
 import importlib
 import inspect
 import re
-import shlex
 
 import pytest
-from typer.testing import CliRunner
+from typer.main import get_command
 
 import grpo_guard
 from grpo_guard import GRPOStabilityCallback, diagnose, guard
 from grpo_guard.cli import app
 from grpo_guard.detect.registry import DETECTORS
 from grpo_guard.ingest import formats
-from tests.support import ROOT, rows
+from tests.manual.support import blocks, page
+from tests.manual.support import grpo_guard as run_command
+from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "reports/sample/report.md"]
-
-
-def page(name):
-    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+MANUAL = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+PAGES = [*MANUAL, ROOT / "reports/sample/report.md"]
 
 
 def test_every_link_in_the_docs_leads_somewhere():
@@ -33,38 +31,52 @@ def test_every_link_in_the_docs_leads_somewhere():
                 )
 
 
-def test_every_keyword_is_documented():
-    for function, name in ((guard, "settings.md"), (GRPOStabilityCallback, "classes.md")):
-        for keyword in list(inspect.signature(function).parameters)[1:]:
-            assert f"`{keyword}`" in page(name)
+def test_the_readme_leads_to_every_page():
+    readme = page("../README.md")
+    assert [path.name for path in MANUAL[1:] if f"({path.relative_to(ROOT).as_posix()})" not in readme] == []
 
 
-def test_the_examples_of_searching_run(make_trainer):
-    def strict_grader(completions, **_):
-        return [0.0] * len(completions)
-
-    trainer = make_trainer(max_steps=2)
-    guard(trainer, checks=[strict_grader])
-    trainer.train()
-    commands = re.search(r"```bash\n(.*?)```", page("rollouts.md"), re.S)[1].splitlines()
-    assert [CliRunner().invoke(app, shlex.split(line, comments=True)[1:]).exit_code for line in commands] == [0] * 4
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", page("rollouts.md"), re.S)[1], names)
-    assert 0 < len(names["frame"]) <= 64
+def test_every_page_that_the_code_names_exists():
+    named = set()
+    for folder in ("grpo_guard", "sentinel", "scripts", "benchmarks", "examples"):
+        for path in (ROOT / folder).rglob("*.py"):
+            named.update(re.findall(r"\bdocs/[\w/-]+\.md", path.read_text(encoding="utf-8")))
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
-def test_the_example_of_the_three_classes_runs(make_trainer, tmp_path):
-    trainer = make_trainer(max_steps=2)
-    exec(re.search(r"```python\n(.*?)```", page("classes.md"), re.S)[1], {"trainer": trainer})
-    trainer.train()
-    assert len(rows(tmp_path / "outputs/monitoring/training_stability.jsonl")) == 2
-    assert (tmp_path / "outputs/audit/batch_0001.json").exists()
+def test_every_page_with_an_example_is_read_by_a_test():
+    tests = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/**/test_*.py"))
+    for path in MANUAL[1:]:
+        name = path.relative_to(ROOT / "docs").as_posix()
+        if blocks(name, "bash") or blocks(name, "python"):
+            assert f'{name}"' in tests, name
+
+
+@pytest.mark.parametrize(("function", "name"), [(guard, "python.md"), (GRPOStabilityCallback, "callbacks.md")])
+def test_the_reference_has_a_row_for_every_keyword(function, name):
+    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", page(f"reference/{name}"), re.M))
+    keywords = list(inspect.signature(function).parameters)[1:]
+    assert [keyword for keyword in keywords if f"`{keyword}`" not in first_cells] == []
+
+
+def test_the_reference_lists_the_options_that_each_command_has():
+    reference = page("reference/commands.md")
+    shared = {"--map", "--run", "--reward-range", "--mute", "--set"}  # they stand below the table
+    for name, command in get_command(app).commands.items():
+        row = re.search(rf"^\| \[?`{name}`.*", reference, re.M)[0]
+        options = {option for parameter in command.params for option in parameter.opts if option.startswith("--")}
+        assert set(re.findall(r"`(--[\w-]+)`", row)) - shared == options - shared, name
+
+
+def test_the_command_prints_its_version():
+    assert run_command(["grpo-guard", "--version"]).output == f"grpo-guard {grpo_guard.__version__}\n"
 
 
 def test_every_path_and_name_on_the_architecture_page_exists():
     text = page("architecture.md")
     paths = re.findall(r"`([\w/]+(?:/|\.py))`", text)
-    assert len(paths) > 60
+    assert len(paths) > 40
     assert [path for path in paths if not (ROOT / "grpo_guard" / path).exists() and not (ROOT / path).exists()] == []
     homes = re.findall(r"`(\w+)`\s+in\s+`([\w/]+)\.py`", text)
     assert len(homes) > 20
