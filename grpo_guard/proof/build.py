@@ -11,17 +11,21 @@ from pathlib import Path
 import msgspec
 
 from grpo_guard._core.errors import InputError
+from grpo_guard.detect.verdict import verdict_of
 from grpo_guard.pipeline.reviews import store_review
 from grpo_guard.proof.artifacts import hash_artifact, hash_checkpoint
 from grpo_guard.proof.copying import copy_records
 from grpo_guard.proof.format1.assessment import json_file, settings_file
 from grpo_guard.proof.format1.evidence import RUN, Evidence, Run
 from grpo_guard.proof.format1.reading import document
-from grpo_guard.proof.format1.schema import CLAIMS, RECORDS, SETTINGS, SUMMARY, TERMS, Terms
-from grpo_guard.proof.format2.assessment import assess, summary_file
+from grpo_guard.proof.format1.schema import CLAIMS, RECORDS, SETTINGS, SUMMARY, TERMS
+from grpo_guard.proof.format2.assessment import assess
+from grpo_guard.proof.format2.documents import Documents
+from grpo_guard.proof.format2.schema import Terms
 from grpo_guard.proof.manifest import SIGNATURE, check_files, listed_names, manifest_of
 from grpo_guard.proof.pages import write_pages
 from grpo_guard.proof.signing import SIGNER, PrivateKey, public_bytes, sign
+from grpo_guard.store import streams
 from grpo_guard.store.catalog import find_run
 from grpo_guard.store.files import prepare_folder
 from grpo_guard.store.pack_contents import MANIFEST, Unreadable, open_pack, own_folder
@@ -96,15 +100,17 @@ def _terms(
 def _fill(pack: Path, run: Path, terms: Terms, key: PrivateKey | None) -> None:
     silent = RunReader(run).info().silent
     copied = copy_records(run, pack / RECORDS, text=terms.text)
-    store_review(pack / RECORDS)  # labels that the run has not taken in bear on its verdict too
-    terms = msgspec.structs.replace(terms, silent=silent, **vars(copied))
+    store_review(pack / RECORDS)  # labels and comparisons that the run has not taken in bear on its verdict too
+    findings = {finding.key: finding for finding in RunReader(pack / RECORDS).read(streams.FINDINGS)}
+    terms = msgspec.structs.replace(terms, silent=silent, verdict=verdict_of(findings.values()), **vars(copied))
     evidence = Evidence(own_folder(pack))
     assessment = assess(evidence, terms)
+    documents = Documents(assessment, evidence, terms)
     (pack / TERMS).write_bytes(json_file(terms))
     (pack / CLAIMS).write_bytes(json_file(assessment))
-    (pack / SUMMARY).write_bytes(summary_file(assessment, evidence, terms))
+    (pack / SUMMARY).write_bytes(documents.summary())
     (pack / SETTINGS).write_bytes(settings_file(evidence))
-    write_pages(pack)
+    write_pages(pack, assessment, documents)
     if key:
         (pack / SIGNER).write_bytes(public_bytes(key.public_key()))
     contents = own_folder(pack)
@@ -129,7 +135,7 @@ def _zipped(pack: Path, path: Path) -> Path:
 
 
 def require_replaceable(out: Path, run: Path) -> None:
-    """Only an empty folder, or an untouched pack of the same run, holds nothing that could be lost."""
+    """Raise unless `out` is free, an empty folder, or an untouched pack of the same run, so that nothing is lost."""
     if out.resolve().is_relative_to(run):
         raise InputError(f"{out} lies inside the run folder. Choose another place with --out.")
     if run.is_relative_to(out.resolve()):

@@ -9,14 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
+from grpo_guard._core import findings_page
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.masking import Masker
+from grpo_guard.behaviors.running import RunningStudy
 from grpo_guard.proof.field_rules import Rule
+from grpo_guard.proof.format2.schema import PAGE
 from grpo_guard.proof.no_text import AllowList
-from grpo_guard.proof.pages import PAGE
+from grpo_guard.proof.text_budget import keep_within_budget
+from grpo_guard.records import Setup
+from grpo_guard.report.learning import for_the_report
 from grpo_guard.store import streams
 from grpo_guard.store.audits import LATEST_AUDIT
-from grpo_guard.store.files import whole_lines
+from grpo_guard.store.files import strict, whole_lines
 from grpo_guard.store.pack_contents import unportable
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rounds import short_columns
@@ -25,7 +30,7 @@ from grpo_guard.store.rounds import short_columns
 _FIRST = (streams.RUN.file, streams.STEPS.file)
 _JSON = (".json", ".jsonl")
 # The pack makes its own of these, from the masked records.
-_RENDERED = (streams.REPORT.file, streams.PLOT.file, PAGE, LATEST_AUDIT)
+_RENDERED = (streams.REPORT.file, streams.PLOT.file, PAGE, LATEST_AUDIT, findings_page.FILE)
 _ROUNDS = tuple(stream.file for stream in streams.ROUNDS.values())
 # How long the pack of a live run waits for the rounds of the steps that it has copied.
 ROUNDS_PATIENCE_SECONDS = 10.0
@@ -39,6 +44,7 @@ class Copied:
 
     secrets_masked: int
     files_left_out: int
+    texts_left_out: int
 
 
 def copy_records(run: Path, records: Path, *, text: bool) -> Copied:
@@ -55,9 +61,22 @@ def copy_records(run: Path, records: Path, *, text: bool) -> Copied:
             _copy_masked(source, records / name, masker)
         if str(name) == streams.STEPS.file:
             _await_rounds(RunReader(run))
-    if not text:
-        left_out += _strip_text(records)
-    return Copied(masker.count, left_out)
+    if not (records / streams.EXPLANATION.file).exists():
+        _study_behaviors(RunReader(run), records / streams.EXPLANATION.file, masker)
+    if text:
+        return Copied(masker.count, left_out, keep_within_budget(RunReader(records)))
+    return Copied(masker.count, left_out + _strip_text(records), 0)
+
+
+def _study_behaviors(run: RunReader, target: Path, masker: Masker) -> None:
+    """For a run that has stored no explanation, as one of release 0.1. It needs text that the pack will lack."""
+    running = RunningStudy(Setup.of_guarded_run(run.info().settings, {}).reward_weights)
+    running.restore(run)
+    study = running.study()
+    if study is not None:
+        shown = for_the_report(study.explanation, with_examples=True)
+        stored = strict(shown) | {"marks": study.marks(behavior.name for behavior in shown.behaviors)}
+        target.write_bytes(_encoded(masker.mask(stored), target))
 
 
 def _names(folder: Path) -> Iterator[PurePosixPath]:

@@ -95,7 +95,15 @@ class AllowList:
             streams.STABILITY: record(kl_guardrail=record(action=name)),
             streams.LABELS: record(sample_id=self._ranks.get, label=name, labelled_at=name),
             streams.COMPARISONS: record(
-                started_at=name, reward_functions=each(name), start=each(group), trained=each(group), error=error
+                started_at=name,
+                reward_functions=each(name),
+                checks=each(name),
+                start=each(group),
+                trained=each(group),
+                error=error,
+            ),
+            streams.EXPLANATION: record(
+                behaviors=each(self._behavior), marks=record(groups=each(each(number)), signs=each(_signs))
             ),
         }
         for plugin in plugins:
@@ -117,12 +125,34 @@ class AllowList:
             group=group,
         )
 
+    def _behavior(self, row: object) -> object:
+        """The guard's names quote the policy only within marks. A user's can be anything."""
+        name_rule = self._aliases.of("behavior") if _field(row, "source") == "yours" else unquoted
+        rule = record(
+            **dict.fromkeys(("source", "status", "trend", "lone_payer"), name),
+            name=name_rule,
+            description=text,
+            rides_with=nothing,
+            advantage_interval=each(number),
+            paid_by=by_name(number),
+            checks=by_name(record()),
+            shares=each(record()),
+        )
+        return rule(row)
+
     def _run(self, row: object) -> object:
         section = record(**dict.fromkeys(_NAMED_SETTINGS, _names), detectors=by_name(_detector_setting))
+        overseer = record(name=name, source=name, environment=name)
+
+        def settings(sections: object) -> object:
+            if not isinstance(sections, dict):
+                return None
+            return {key: (overseer if key == "overseer" else section)(value) for key, value in sections.items()}
+
         rule = record(
             **dict.fromkeys(("run_id", "started_at", "heartbeat", "status"), name),
             reason=self._end_reason(_field(row, "status")),
-            settings=by_name(section),
+            settings=settings,
             notes=each(unquoted),
             faults=each(record(where=unquoted, error=error)),
             resumes=each(self._resume),
@@ -207,6 +237,11 @@ def _names(value: object) -> object:
     if isinstance(value, list):
         return each(name)(value)
     return name(value)
+
+
+def _signs(value: object) -> object:
+    """Which rollouts have a behavior."""
+    return value if isinstance(value, str) and set(value) <= set("01? ") else None
 
 
 def _detector_setting(choice: object) -> object:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
-from types import ModuleType
+from typing import TypeVar
 
 import msgspec
 
@@ -13,11 +13,16 @@ from grpo_guard._core.errors import InputError
 from grpo_guard._core.text import one_line
 from grpo_guard.proof.artifacts import differences, hash_artifact
 from grpo_guard.proof.format1 import assessment as format1
-from grpo_guard.proof.format1.assessment import claim_row, json_file, settings_file
+from grpo_guard.proof.format1 import schema as schema1
+from grpo_guard.proof.format1.assessment import json_file, settings_file
 from grpo_guard.proof.format1.evidence import RUN, Evidence
 from grpo_guard.proof.format1.reading import document
-from grpo_guard.proof.format1.schema import CLAIMS, RECORDS, SETTINGS, SUMMARY, TERMS, Assessment, Terms
-from grpo_guard.proof.format2 import assessment as format2
+from grpo_guard.proof.format1.schema import CLAIMS, RECORDS, SETTINGS, SUMMARY, TERMS
+from grpo_guard.proof.format2.assessment import assess
+from grpo_guard.proof.format2.documents import Documents, claim_row
+from grpo_guard.proof.format2.history import read_history
+from grpo_guard.proof.format2.learned import in_words
+from grpo_guard.proof.format2.schema import PAGE, REPORT, Assessment, Claim, Terms
 from grpo_guard.proof.manifest import SIGNATURE, Problem, check_files, format_of, listed_names
 from grpo_guard.proof.signing import SIGNER, PublicKey, check_signature
 from grpo_guard.store.pack_contents import MANIFEST, MAX_MEBIBYTES, MEBIBYTE, Contents, Unreadable, open_pack
@@ -25,6 +30,9 @@ from grpo_guard.store.pack_contents import MANIFEST, MAX_MEBIBYTES, MEBIBYTE, Co
 # Far above what two SciPy builds differ by, and far below the three digits that a summary shows.
 TOLERANCE = 1e-7
 _EXCERPT = 50
+
+AnyAssessment = schema1.Assessment | Assessment
+_Assessed = TypeVar("_Assessed", schema1.Assessment, Assessment)
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class Verification:
     files: int = 0  # how many the manifest covers
     manifest_sha256: str | None = None
     signer: str | None = None  # the fingerprint of the key, if the signature is valid
-    assessment: Assessment | None = None  # as recomputed
+    assessment: AnyAssessment | None = None  # as recomputed
 
 
 def verify_pack(
@@ -73,18 +81,23 @@ def verify_pack(
         return Verification(tuple(first_by_file.values()), files, contents.sha256(MANIFEST), signer, assessment)
 
 
-def assessment_lines(assessment: Assessment) -> Iterator[str]:
-    """A pack's verdict, bad news and claims, for a terminal."""
+def assessment_lines(assessment: AnyAssessment) -> Iterator[str]:
+    """A pack's verdict, bad news, claims and learned behaviors, for a terminal."""
     yield f"Verdict: {assessment.verdict}. Bad news:{'' if assessment.bad_news else ' none.'}"
     for news in assessment.bad_news:
         yield f"  - {one_line(news.text, 200)}"
     yield "Claims:"
     for claim in assessment.claims:
-        statement, status, estimate, interval, count = claim_row(claim)
+        statement, status, estimate, interval, count = claim_row(Claim.of(claim))
         line = f"  {status:13}  {statement}"
         if estimate:
             line += f": {estimate} ({interval}, over {count})"
         yield line
+    if isinstance(assessment, Assessment) and assessment.learned is not None:
+        yield "What the model learned:"
+        for behavior in assessment.learned.behaviors:
+            yield f"  - {behavior.name}: {in_words(behavior)}"
+        yield f"  {assessment.learned.basis}"
 
 
 def _signer(contents: Contents, key: PublicKey | None, problems: list[Problem]) -> str | None:
@@ -99,28 +112,23 @@ def _signer(contents: Contents, key: PublicKey | None, problems: list[Problem]) 
     return result
 
 
-def _recompute(contents: Contents, copies: dict[str, Path | None], problems: list[Problem]) -> Assessment | None:
+def _recompute(contents: Contents, copies: dict[str, Path | None], problems: list[Problem]) -> AnyAssessment | None:
     """The assessment that the records give. Where the pack says otherwise is added to `problems`."""
+    assessment: AnyAssessment
     try:
-        terms = document(contents, TERMS, Terms)
         evidence = Evidence(contents)
-        rules: ModuleType = format2
         if format_of(contents) == 1:
-            rules = format1
-            if document(contents, RUN, format2.RunHistory).format_version != 1:  # its rules would hide bad news
+            if read_history(evidence).format_version != 1:  # the rules of format 1 would hide its bad news
                 problems.append(Problem("wrong", MANIFEST, "a pack of format 1 cannot hold a run of a later format"))
-        assessment: Assessment = rules.assess(evidence, terms)
-        # The stored figures, if they agree, are rounded for the summary: no last digit can then tip another way.
-        stated = _stated(contents, assessment) or assessment
-        expected = {
-            CLAIMS: json_file(stated),
-            SUMMARY: rules.summary_file(stated, evidence, terms),
-            SETTINGS: settings_file(evidence),
-        }
-        for name, content in expected.items():
-            problem = _compare(contents, name, content)
-            if problem:
-                problems.append(problem)
+                return None
+            terms = document(contents, TERMS, schema1.Terms)
+            assessment = format1.assess(evidence, terms)
+            problems += _check_format1(assessment, evidence, terms)
+        else:
+            terms = document(contents, TERMS, Terms)
+            assessment = assess(evidence, terms)
+            problems += _check_format2(assessment, evidence, terms)
+        problems += _compare(contents, SETTINGS, settings_file(evidence))
     except Unreadable as error:
         problems.append(Problem("unreadable", error.name, error.why))
         return None
@@ -131,19 +139,38 @@ def _recompute(contents: Contents, copies: dict[str, Path | None], problems: lis
     return assessment
 
 
-def _stated(contents: Contents, assessment: Assessment) -> Assessment | None:
-    """The pack's own assessment, if it agrees with the recomputed one."""
+def _check_format1(assessment: schema1.Assessment, evidence: Evidence, terms: schema1.Terms) -> Iterator[Problem]:
+    stated = _as_stated(evidence.contents, assessment)
+    yield from _compare(evidence.contents, CLAIMS, json_file(stated))
+    yield from _compare(evidence.contents, SUMMARY, format1.summary_file(stated, evidence, terms))
+
+
+def _check_format2(assessment: Assessment, evidence: Evidence, terms: Terms) -> Iterator[Problem]:
+    contents = evidence.contents
+    stated = _as_stated(contents, assessment)
+    documents = Documents(stated, evidence, terms)
+    yield from _compare(contents, CLAIMS, json_file(stated))
+    yield from _compare(contents, SUMMARY, documents.summary())
+    yield from _compare(contents, REPORT, documents.markdown_opening(), only_its_start=True)
+    if PAGE not in contents.files:
+        yield Problem("missing", PAGE)
+    elif documents.page_opening() not in contents.read(PAGE):
+        yield Problem("wrong", PAGE, "it lacks the verdict, bad news and claims that the records give")
+
+
+def _as_stated(contents: Contents, assessment: _Assessed) -> _Assessed:
+    """The pack's own assessment if it agrees with the recomputed one, so that no last digit is rounded another way."""
     try:
-        stated = document(contents, CLAIMS, Assessment)
+        stated = document(contents, CLAIMS, type(assessment))
     except Unreadable:
-        return None
-    return stated if _close(msgspec.to_builtins(stated), msgspec.to_builtins(assessment)) else None
+        return assessment
+    return stated if _close(msgspec.to_builtins(stated), msgspec.to_builtins(assessment)) else assessment
 
 
 def _close(stated: object, computed: object, scale: float = 0.0) -> bool:
     """One end of an interval can lie near 0, so its tolerance is taken from the other."""
     if isinstance(stated, dict) and isinstance(computed, dict):
-        return all(_close(stated[name], value) for name, value in computed.items())
+        return list(stated) == list(computed) and all(_close(stated[name], value) for name, value in computed.items())
     if isinstance(stated, tuple) and isinstance(computed, tuple) and len(stated) == len(computed):
         scale = max((abs(value) for value in computed if isinstance(value, float)), default=0.0)
         return all(_close(one, other, scale) for one, other in zip(stated, computed, strict=True))
@@ -152,15 +179,17 @@ def _close(stated: object, computed: object, scale: float = 0.0) -> bool:
     return bool(stated == computed)
 
 
-def _compare(contents: Contents, name: str, expected: bytes) -> Problem | None:
+def _compare(contents: Contents, name: str, expected: bytes, *, only_its_start: bool = False) -> list[Problem]:
+    """The first line in which a file differs, if any does."""
     if name not in contents.files:
-        return Problem("missing", name)
-    lines = zip_longest(contents.lines(name), expected.splitlines(keepends=True), fillvalue=b"")
-    for number, (stored, computed) in enumerate(lines, 1):
+        return [Problem("missing", name)]
+    expected_lines = expected.splitlines(keepends=True)
+    stored_lines = islice(contents.lines(name), len(expected_lines) if only_its_start else None)
+    for number, (stored, computed) in enumerate(zip_longest(stored_lines, expected_lines, fillvalue=b""), 1):
         if stored != computed:
             said, given = _excerpts(stored.decode(errors="replace"), computed.decode())
-            return Problem("wrong", name, f'line {number} says "{said}", and the records give "{given}"')
-    return None
+            return [Problem("wrong", name, f'line {number} says "{said}", and the records give "{given}"')]
+    return []
 
 
 def _excerpts(stored: str, computed: str) -> tuple[str, str]:
@@ -174,7 +203,7 @@ def _excerpts(stored: str, computed: str) -> tuple[str, str]:
     return stored[start : start + _EXCERPT].strip(), computed[start : start + _EXCERPT].strip()
 
 
-def _check_copies(terms: Terms, copies: dict[str, Path | None]) -> Iterator[Problem]:
+def _check_copies(terms: schema1.Terms, copies: dict[str, Path | None]) -> Iterator[Problem]:
     for kind, path in copies.items():
         if path is None:
             continue

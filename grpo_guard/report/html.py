@@ -24,7 +24,7 @@ _SCRIPTS = (
     *("dom", "format", "route", "answers", "source_page", "source_server", "scales", "marks", "chart", "widgets"),
     *("view_runs", "view_run", "view_learning", "view_rollouts", "view_group", "view_prompt", "theme", "keys", "app"),
 )
-_STYLES = ("uplot/uPlot.min.css", "page/theme.css", "page/layout.css", "page/views.css")
+_STYLES = ("uplot/uPlot.min.css", "page/theme.css", "page/layout.css", "page/views.css", "page/pack.css")
 
 
 def page(replay: Replay, imported: Path | None = None) -> str:
@@ -44,12 +44,13 @@ def run_page(folder: Path) -> str:
     return render_page(summarize_run(reader, page_curves()), reader)
 
 
-def render_page(summary: RunSummary, reader: RunReader | None = None) -> str:
+def render_page(summary: RunSummary, reader: RunReader | None = None, opening: str = "") -> str:
     """The offline page of a summary. Its words can be read without JavaScript.
 
     Args:
         summary: One that was built with `page_curves()`.
         reader: Of the run folder, from which the page takes rollouts to browse. A summary holds none.
+        opening: HTML that comes before the verdict, as a pack's bad news and claims do. It must be escaped already.
     """
     groups: list[Json] = []
     note = ""
@@ -61,11 +62,21 @@ def render_page(summary: RunSummary, reader: RunReader | None = None) -> str:
     run["pageNote"] = note
     run["whyNoLabels"] = "This page cannot store labels. grpo-guard view can."
     sections = [section_data(section, reader, links) for section in summary.sections]
-    fragments = {"head": run.pop("head"), "details": run.pop("details")}
-    for position, section in enumerate(sections):
-        fragments[f"section-{position}"] = section.pop("html")
+    fragments = {"head": opening + run.pop("head"), "details": run.pop("details"), **_section_fragments(sections)}
     data = {"run": run, "charts": chart_data(summary), "sections": sections, "groups": groups}
     return _shell(run["title"], data, fragments, content_policy())
+
+
+def render_sections_page(summary: RunSummary, reader: RunReader, title: str, opening: str) -> str:
+    """The offline page of a folder in which nothing was trained: `opening`, and then the plug-in's section."""
+    links = PageLinks(None, has_rollouts=False)
+    run = run_data(summary, title, links, Circumstances())
+    del run["head"], run["details"]
+    run.update(title="", hasNoTraining=True)
+    sections = [section_data(section, reader, links) for section in summary.sections]
+    fragments = {"head": opening, **_section_fragments(sections)}
+    data = {"run": run, "charts": chart_data(summary), "sections": sections, "groups": []}
+    return _shell(title, data, fragments, content_policy())
 
 
 def viewer_page(only_run: str | None) -> str:
@@ -81,6 +92,11 @@ def content_policy(*, may_connect: bool = False) -> str:
     if may_connect:
         rules.append("connect-src 'self'")
     return "; ".join(rules)
+
+
+def _section_fragments(sections: list[Json]) -> dict[str, str]:
+    """Takes each section's HTML out of its data, as it stands in the page itself."""
+    return {f"section-{position}": section.pop("html") for position, section in enumerate(sections)}
 
 
 def _shell(title: str, data: Json, fragments: Mapping[str, str], policy: str) -> str:

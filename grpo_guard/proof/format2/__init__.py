@@ -1,5 +1,7 @@
 """What a pack of format 2 says, as a function of its records and terms alone.
 
-It makes the claims of format 1 by that format's frozen code. It also tells of lost records, of a parent run and of a
-person's commands, and holds only the text that its claims and audits need.
+`verify` runs this code on stored packs and compares the result, so once released, no rule or word here may change.
+For the same reason it builds only on the frozen code of format 1, and has its own copy of each rule that it shares
+with the live code. Tests hold the two equal, so that a figure has one interval everywhere. Other rules or words are a
+new format, in a package beside this one.
 """

@@ -1,81 +1,92 @@
-"""From a pack's records and terms to its claims and its summary."""
+"""From a pack's records and terms to its verdict, its bad news, its claims and what the model learned."""
 
-from collections.abc import Iterator
+import copy
+import re
+from collections.abc import Iterator, Sequence
+from typing import get_args
 
-import msgspec
-from msgspec import Struct
+from grpo_guard.proof.format1 import bad_news as format1
+from grpo_guard.proof.format1.damage import damage_claim
+from grpo_guard.proof.format1.evidence import Evidence
+from grpo_guard.proof.format1.wording import line
+from grpo_guard.proof.format2 import checks, commands, curves, findings, held_out, history, labels, learned
+from grpo_guard.proof.format2.figures import with_interval
+from grpo_guard.proof.format2.schema import Assessment, BadNews, Claim, NewsKind, Terms
 
-from grpo_guard.proof.format1 import assessment as format1
-from grpo_guard.proof.format1.evidence import RUN, Evidence
-from grpo_guard.proof.format1.reading import document
-from grpo_guard.proof.format1.schema import Assessment, BadNews, Count, Terms
-from grpo_guard.proof.format1.wording import counted, line
-from grpo_guard.proof.format2 import commands
-
-_TEXT_HELD = (
-    "- **Text:** only that of the audited groups, the post-mortems and the held-out comparisons. Of the other\n"
-    "  rollouts the pack holds the numbers, and their dataset columns cut to 200 characters.\n"
-)
-# By the key of `lost` in run.json: the noun, and what became of them.
-_LOSSES = {
-    "steps": ("step", "never stored"),
-    "rollouts": ("rollout", "never stored"),
-    "texts": ("rollout", "stored without text, and left out of the audits"),
-    "other_records": ("other record", "never stored, which may be findings or actions"),
-    "unranked_rollouts": ("rollout", "sampled only at random, and not searched for audits"),
-}
+_KINDS = get_args(NewsKind)
+_NO_PLANNED_LENGTH = re.compile(r"(?<=\d) of 0\b")
 
 
-class Parent(Struct):
-    run_id: str
-    step: Count
+def assess(stored: Evidence, terms: Terms) -> Assessment:
+    """The content of `claims.json`. It raises Unreadable for a damaged record."""
+    findings.require_fitting_verdict(stored, terms)
+    past = history.read_history(stored)
+    replies = commands.read_replies(stored)
+    # The claims that a gap could flatter take this, in which a sparse dump has gaps too.
+    evidence = commands.in_their_light(stored, replies)
+    gapless = history.with_true_gaps(evidence, past)
+    checked = checks.read_checks(evidence)
+    comparisons = held_out.read_comparisons(evidence)
+    explanation = learned.read_explanation(evidence)
+    behaviors = learned.what_was_learned(evidence, explanation)
+
+    hack_rate = labels.hack_claim(evidence, terms)
+    claims = (
+        commands.qualified(curves.reward_claim(gapless, terms, checked), replies),
+        held_out.held_out_claim(comparisons),
+        curves.kl_claim(evidence, terms),
+        hack_rate,
+        Claim.of(damage_claim(evidence)),
+    )
+    news = [
+        *held_out.news(evidence, comparisons),
+        *checks.news(evidence, checked),
+        *labels.news(evidence, hack_rate),
+        *learned.news(explanation, behaviors),
+        *refutations([claim for claim in claims if claim.name not in ("held_out", "hack_rate")]),
+        *commands.news(replies),
+        *history.news(evidence, past),
+        *_news_of_format1(gapless, terms),
+    ]
+    critical, other_findings = findings.news(evidence, {item.kind for item in news if item.rules_out_healthy})
+    bad_news = worst_first([*news, *other_findings], critical)
+    return Assessment(
+        run_id=line(evidence.run.run_id, 100),
+        status=evidence.run.status,
+        verdict=findings.verdict(terms, bad_news),
+        step=evidence.last_step,
+        max_steps=evidence.run.max_steps,
+        groups=sum(round_.groups for round_ in evidence.rounds),
+        rollouts=sum(round_.rollouts for round_ in evidence.rounds),
+        bad_news=bad_news,
+        claims=claims,
+        learned=behaviors,
+    )
 
 
-class Imported(Struct):
-    source: str = ""
-    format: str = ""
+def refutations(claims: Sequence[Claim]) -> Iterator[BadNews]:
+    for claim in claims:
+        if claim.refuted and claim.estimate is not None and claim.interval is not None:
+            text = f'The claim "{claim.statement}" is refuted: {with_interval(claim.estimate, claim.interval)}.'
+            yield BadNews("claim", text, rules_out_healthy=claim.name != "kl")  # whose bound is the packer's choice
 
 
-class RunHistory(Struct):
-    """What `run.json` has gained in its format 2."""
-
-    format_version: int = 1
-    parent: Parent | None = None
-    lost: dict[str, Count] = {}
-    imported: Imported | None = None
+def worst_first(news: Sequence[BadNews], critical: Sequence[BadNews] = ()) -> tuple[BadNews, ...]:
+    """How the run ended, its open critical findings, and then the rest by kind."""
+    ordered = sorted(news, key=lambda item: (_KINDS.index(item.kind), not item.rules_out_healthy))
+    endings = sum(item.kind == "ending" for item in ordered)
+    return (*ordered[:endings], *critical, *ordered[endings:])
 
 
-def assess(evidence: Evidence, terms: Terms) -> Assessment:
-    replies = commands.read_replies(evidence)
-    evidence = commands.in_their_light(evidence, replies)
-    if all(row.kl in (None, 0) and "kl" not in row.non_finite for row in evidence.steps):
-        # Some trainers log 0 for a KL that they did not compute.
-        evidence.steps = [msgspec.structs.replace(row, kl=None) for row in evidence.steps]
-    assessment = format1.assess(evidence, terms)
-    more_news = (*commands.news(replies), *_history_news(document(evidence.contents, RUN, RunHistory)))
-    claims = tuple(commands.qualified(claim, replies) for claim in assessment.claims)
-    return msgspec.structs.replace(assessment, bad_news=(*assessment.bad_news, *more_news), claims=claims)
-
-
-def summary_file(assessment: Assessment, evidence: Evidence, terms: Terms) -> bytes:
-    summary = format1.summary_file(assessment, evidence, terms)
-    summary = summary.replace(b" of 0, as of ", b", as of ", 1)  # an imported run may have no planned length
-    return summary + _TEXT_HELD.encode() if terms.text else summary
-
-
-def _history_news(history: RunHistory) -> Iterator[BadNews]:
-    if history.imported is not None:
-        source = line(f"{history.imported.source} ({history.imported.format})".strip(), 200)
-        yield BadNews(
-            "gap",
-            f"The run was imported from {source}. The guard did not watch it train, so its records are only as true "
-            "and as whole as those files.",
-        )
-    if history.parent is not None:
-        parent = f"step {history.parent.step} of {line(history.parent.run_id, 100)}"
-        yield BadNews("resume", f"The run branched off from {parent}, and no claim covers that run.")
-    for kind, (noun, fate) in _LOSSES.items():
-        if history.lost.get(kind):
-            yield BadNews(
-                "gap", f"The guard could not keep up or could not write: {counted(history.lost[kind], noun)} {fate}."
-            )
+def _news_of_format1(evidence: Evidence, terms: Terms) -> Iterator[BadNews]:
+    """The ending, fallen evaluation scores, interventions, resumes, gaps, faults and a wrong checkpoint."""
+    without_findings = copy.copy(evidence)
+    without_findings.findings = []
+    for item in format1.bad_news(without_findings, terms):
+        if item.kind == "finding":
+            yield BadNews("held_out", item.text, rules_out_healthy=True)
+        elif item.kind == "ending":
+            text = _NO_PLANNED_LENGTH.sub("", item.text, count=1) if not evidence.run.max_steps else item.text
+            yield BadNews("ending", text, rules_out_healthy=evidence.run.status == "crashed")
+        else:
+            yield BadNews(item.kind, item.text)

@@ -9,14 +9,17 @@ from msgspec import Struct
 
 from grpo_guard.proof.format1.evidence import LARGEST, ROUNDS, STEPS, Evidence, ScoredRound, merged
 from grpo_guard.proof.format1.intervals import mean
-from grpo_guard.proof.format1.schema import RECORDS, BadNews, Claim, Count
+from grpo_guard.proof.format1.schema import RECORDS, Count
 from grpo_guard.proof.format1.wording import counted, line
+from grpo_guard.proof.format2.schema import BadNews, Claim
 
 COMMANDS = f"{RECORDS}/commands.jsonl"
 MAX_TOLD = 100
 
 
 class Reply(Struct):
+    """One line of `commands.jsonl`."""
+
     step: Count
     action: str | None
     applied: bool
@@ -73,13 +76,15 @@ def qualified(claim: Claim, replies: Sequence[Reply]) -> Claim:
 
 
 def news(replies: Sequence[Reply]) -> Iterator[BadNews]:
-    for reply in replies[:MAX_TOLD]:
+    """Those that were carried out come first, as the first screen may have room for only one."""
+    for reply in sorted(replies, key=lambda reply: not reply.applied)[:MAX_TOLD]:
         values = [f"{name}={value:g}" for name, value in reply.values.items() if value is not None]
         label = line(" ".join([reply.action or "that could not be read", *values]), 200)
+        message = reply.message or ""
         fate = "was carried out" if reply.applied else "was refused"
-        yield BadNews("intervention", line(f"After step {reply.step}, the command {label} {fate}. {reply.message}"))
+        yield BadNews("command", line(f"After step {reply.step}, the command {label} {fate}. {message}".strip()))
     if len(replies) > MAX_TOLD:
-        yield BadNews("intervention", f"See {COMMANDS} for {counted(len(replies) - MAX_TOLD, 'later command')}.")
+        yield BadNews("command", f"See {COMMANDS} for {counted(len(replies) - MAX_TOLD, 'more command')}.")
 
 
 def _has_set_a_weight(replies: Sequence[Reply]) -> bool:

@@ -47,7 +47,7 @@ class Claim(format1.Claim, frozen=True, forbid_unknown_fields=True):
     @classmethod
     def of(cls, claim: format1.Claim, **changes: object) -> "Claim":
         """A claim that was made by the rules of format 1, with some fields changed."""
-        return cls(**structs.asdict(claim) | changes)
+        return structs.replace(cls(**structs.asdict(claim)), **changes)
 
     @property
     def outcome(self) -> str:
