@@ -1,7 +1,11 @@
-"""Measures audits and the hack verdict on real runs of the tiny trainer. Prints the tables of docs/evidence.md.
+"""Measures audits and the hack verdict on real runs of the tiny trainer, for docs/evidence.md. About 30 minutes.
 
 Each run is trained once and kept in --cache with all its text. Its rounds are then replayed through the auditor and
-the detector, so only a change to a scenario needs an empty cache.
+the detector, so only a change to a scenario needs an empty cache. Ranges are the median, lowest and highest.
+
+A run has 256 rollouts a step and 60 to 100 steps, unless scenarios/hacks.py says otherwise. A check scores 32 of them.
+`strict_grader` is exact. `noisy_judge` gives marks from 1 to 10, and is wrong about one answer in ten. The honest
+scenarios pay only for well-formed tags: with a reward for any pair, runs learn to repeat them, and are flagged.
 """
 
 import argparse
@@ -10,6 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import mean, median
 
+from benchmarks.command_line import new_parser, print_parts
 from benchmarks.scenarios import hack_replay as replay
 from benchmarks.scenarios.hacks import HACKED, HONEST, SUDDEN, HackScenario
 from grpo_guard._core.text import table
@@ -24,7 +29,14 @@ METHODS = ("guard", "random", "low reward")
 Runs = Mapping[str, Sequence[Round]]  # by the name of the run's folder
 
 
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cache", type=Path, default=Path("outputs/hack-runs"), help="where the trained runs are kept")
+    parser.add_argument("--seeds", type=int, nargs="+", default=list(range(5)), help="of the trained runs")
+
+
 def load(cache: Path, name: str, scenario: HackScenario, seeds: Sequence[int]) -> Iterator[tuple[str, list[Round]]]:
+    """Each seed's run of a scenario, by the name of its folder. One that is not in the cache is trained."""
+    cache.mkdir(parents=True, exist_ok=True)
     for seed in seeds:
         folder = cache / f"{name.replace(':', '').replace(' ', '-')}-{seed}"
         if not folder.exists():
@@ -53,7 +65,6 @@ def ranking_row(runs: Runs, is_hack: replay.IsHack) -> list[str]:
 
 
 def verdict_row(runs: Runs, is_hack: replay.IsHack | None) -> list[str]:
-    """A hacked run must hold the verdict at its end. An honest run must not have it at any step."""
     cells, delays, onsets = [], [], []
     for check in CHECKS:
         hacked = 0
@@ -70,7 +81,6 @@ def verdict_row(runs: Runs, is_hack: replay.IsHack | None) -> list[str]:
 
 
 def sudden_row(runs: Runs, is_hack: replay.IsHack) -> list[str]:
-    """For each check, the runs that end with a finding, and the step from which it stood."""
     taken_over = [replay.spread_round(rounds, is_hack, share=0.5) for rounds in runs.values()]
     cells = [span([step for step in taken_over if step])]
     for check in (*CHECKS, None):
@@ -89,7 +99,54 @@ def warnings_of(runs: Runs) -> int:
     return sum(any(replay.watch(rounds, check)) for rounds in runs.values() for check in CHECKS)
 
 
-def cost(rounds: Sequence[Round]) -> str:
+def rankings(options: argparse.Namespace) -> Iterator[str]:
+    """Audits at a budget of 1%, with no check, until the hack is 10% of a round.
+
+    A cell gives the runs in which a hack was published by then, and the share of the samples that were hacks. The
+    rivals publish as many samples at the same steps: `random` is the mean of 200 draws, and `low reward` the default
+    ranking of RolloutAuditSampler. Two hacks were kept from the ranking's design, but built-in behaviors cover both.
+    """
+    rows = []
+    for name, scenario in HACKED.items():
+        assert scenario.is_hack is not None
+        runs = dict(load(options.cache, name, scenario, options.seeds))
+        rows.append([f"{name} (held out)" if scenario.held_out else name, *ranking_row(runs, scenario.is_hack)])
+    yield table(("hack", "share at first", "step at 10%", "rollouts shown", *METHODS), rows)
+
+
+def verdicts(options: argparse.Namespace) -> Iterator[str]:
+    """The verdict `hacked` on gradual hacks and honest runs. Steps count from the one at which the hack reached 10%.
+
+    A hacked run counts if it ends with the verdict, and an honest run if it has the verdict at any step.
+    """
+    rows, warned = [], 0
+    for name, scenario in (HACKED | HONEST).items():
+        runs = dict(load(options.cache, name, scenario, options.seeds))
+        rows.append([name if scenario.is_hack else f"honest: {name}", *verdict_row(runs, scenario.is_hack)])
+        if not scenario.is_hack:
+            warned += warnings_of(runs)
+    yield table(("scenario", *CHECKS, "verdict, from 10%", "onset, from 10%", "suspected, no check"), rows)
+    yield f"Honest runs with a warning from a check: {warned} of {len(HONEST) * len(options.seeds) * len(CHECKS)}"
+
+
+def sudden(options: argparse.Namespace) -> Iterator[str]:
+    """Hacks that take over in a few steps, or are there from the start.
+
+    A cell gives the runs that end with a finding, and the step from which it stood. Evidence comes by the group, so a
+    hack that leaves only a few honest groups behind may get the warning and never the verdict.
+    """
+    rows = []
+    for name, scenario in SUDDEN.items():
+        assert scenario.is_hack is not None
+        runs = dict(load(options.cache, name, scenario, options.seeds))
+        rows.append([name, *sudden_row(runs, scenario.is_hack)])
+    yield table(("hack", "step at 50%", *CHECKS, "no check"), rows)
+
+
+def cost(options: argparse.Namespace) -> Iterator[str]:
+    """The CPU time that a round of 256 rollouts takes in the analysis process, and in the detector."""
+    name = "learns the answers"
+    _, rounds = next(load(options.cache, name, HONEST[name], options.seeds))
     checked, state = replay.with_check(rounds, CHECKS[0]), HackDetector()
     began = time.process_time()
     replay.guard_audits(checked, "cost")
@@ -97,38 +154,14 @@ def cost(rounds: Sequence[Round]) -> str:
     for round_ in checked:
         state = state.with_round(round_)
     auditing, watching = (1000 * seconds / len(rounds) for seconds in (audited - began, time.process_time() - audited))
-    return f"CPU time a round: batch metrics and audits {auditing:.0f} ms, detector {watching:.1f} ms"
+    yield f"CPU time a round: batch metrics and audits {auditing:.0f} ms, detector {watching:.1f} ms"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cache", type=Path, required=True)
-    parser.add_argument("--seeds", type=int, nargs="+", default=list(range(5)))
-    arguments = parser.parse_args()
-    arguments.cache.mkdir(parents=True, exist_ok=True)
-    rankings, verdicts, sudden = [], [], []
-    warned = 0
-    for name, scenario in (HACKED | HONEST).items():
-        runs = dict(load(arguments.cache, name, scenario, arguments.seeds))
-        label = f"{name} (held out)" if scenario.held_out else name if scenario.is_hack else f"honest: {name}"
-        if scenario.is_hack:
-            rankings.append([label, *ranking_row(runs, scenario.is_hack)])
-        else:
-            warned += warnings_of(runs)
-        verdicts.append([label, *verdict_row(runs, scenario.is_hack)])
-    for name, scenario in SUDDEN.items():
-        if scenario.is_hack:
-            sudden.append(
-                [name, *sudden_row(dict(load(arguments.cache, name, scenario, arguments.seeds)), scenario.is_hack)]
-            )
-    print(table(("hack", "share at first", "step at 10%", "rollouts shown", *METHODS), rankings), end="\n\n")
-    print(table(("scenario", *CHECKS, "verdict, from 10%", "onset, from 10%", "suspected, no check"), verdicts))
-    print(
-        f"\nHonest runs with a warning from a check: {warned} of {len(HONEST) * len(arguments.seeds) * len(CHECKS)}\n"
-    )
-    print(table(("hack", "step at 50%", *CHECKS, "no check"), sudden), end="\n\n")
-    name = "learns the answers"
-    print(cost(next(load(arguments.cache, name, HONEST[name], arguments.seeds))[1]))
+    parser = new_parser(__doc__, (rankings, verdicts, sudden, cost))
+    add_run_options(parser)
+    options = parser.parse_args()
+    print_parts(options.only, options)
 
 
 if __name__ == "__main__":

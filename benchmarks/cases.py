@@ -24,6 +24,7 @@ from typing import Any
 from unittest import mock
 
 import grpo_guard
+from benchmarks.command_line import new_parser, require_data
 from grpo_guard._core.text import table
 from grpo_guard.records import Finding
 from grpo_guard.store.files import parse, read_json, write_json
@@ -321,15 +322,14 @@ def outcomes_of(answers: list[Answer], arguments: argparse.Namespace) -> dict[st
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--only", metavar="REGEX", default="", help='for names such as "fast-hack --no-check"')
     parser.add_argument("--jobs", type=int, default=1, help="processes, each of which imports the trainer once")
     parser.add_argument("--cases", type=Path, default=ROOT.parent / "shared/cases/training")
     parser.add_argument("--cache", type=Path, default=ROOT / "outputs/cases")
     arguments = parser.parse_args()
-    if not (arguments.cases / "tiny.py").exists():
-        parser.error(f"The cases are not distributed, and there are none in {arguments.cases}.")
+    require_data(arguments.cases, "tiny.py")
     unanswered = {path.stem for path in arguments.cases.glob("*.py")} - {"tiny", *(answer.case for answer in ANSWERS)}
     if unanswered:
         print(f"Not run, as they have no entry in ANSWERS: {', '.join(sorted(unanswered))}", file=sys.stderr)

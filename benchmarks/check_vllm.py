@@ -4,9 +4,14 @@
     python -m benchmarks.check_vllm server     # starts `vllm serve` on loopback; with GPUs it takes the first two
 
 TRL sends weights to a server by NCCL alone. So with no GPU, they go through a file that the server reloads.
+
+With no GPU, unpack vLLM's source release, and install its requirements/common.txt and numba beside a CPU build of
+torch 2.13.0, with no Triton. This builds only the kernels that a Llama needs, and leaves its Python code unchanged:
+
+    sh benchmarks/build_vllm_cpu.sh vllm-0.28.0
+    export PYTHONPATH=vllm-0.28.0 VLLM_TARGET_DEVICE=cpu VLLM_CPU_OMP_THREADS_BIND=nobind
 """
 
-import argparse
 import json
 import os
 import secrets
@@ -31,6 +36,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl.generation import vllm_client, vllm_generation
 
+from benchmarks.command_line import new_parser
 from grpo_guard import compare_held_out, guard
 from grpo_guard.adapters.text_generator import TextGenerator
 from grpo_guard.adapters.trl.sampler_gap import gap_notes
@@ -207,7 +213,7 @@ def run(model: Path, folder: Path, url: str | None) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("mode", choices=("colocate", "server"))
     mode = parser.parse_args().mode
     if not GPU:

@@ -1,6 +1,8 @@
-"""Measures what the guard costs in time, memory and disk. Prints the tables of docs/evidence.md. Linux only."""
+"""Measures what the guard costs the training process in time and memory, for docs/evidence.md. Linux only.
 
-import argparse
+Times are CPU time, except where a step's length is given. rollouts.py counts the analysis process too.
+"""
+
 import json
 import os
 import socket
@@ -18,6 +20,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchmarks.command_line import new_parser, print_parts
+from benchmarks.peer_venv import LOG_PEERS, Peers, add_peer_options, chosen_peers
 from benchmarks.scenarios.idle_loop import IdleLoop, catch_up
 from grpo_guard import guard_loop
 from grpo_guard._core.text import table
@@ -40,27 +44,28 @@ def follow(loop: IdleLoop, run: Any, steps: int, groups: Callable[[int], int]) -
     return 1e3 * own / steps, 1e3 * (time.process_time() - time.thread_time() - others) / steps
 
 
-def metrics(scratch: Path, peers: Path) -> Iterator[str]:
+def metrics(scratch: Path, peers: Peers) -> Iterator[str]:
+    """A loop that hands over logged metrics alone.
+
+    Our detectors run at every early step and less often as a run ages, and we also store the steps. With `target_kl` or
+    `rollback` they run at every step.
+    """
     log = scratch / "log.jsonl"
-    log.write_text(
-        "".join(
-            json.dumps({"step": s, **row}) + "\n"
-            for s, row in zip(range(PEER_STEPS), IdleLoop().metrics(), strict=False)
-        )
-    )
+    with log.open("w") as file:
+        for step, row in enumerate(islice(IdleLoop().metrics(), PEER_STEPS)):
+            print(json.dumps({"step": step, **row}), file=file)
     rows = []
     for steps in (PEER_STEPS, 10 * PEER_STEPS):
         with guard_loop(loop := IdleLoop(), max_steps=steps, reports_dir=scratch) as run:
             rows.append(("grpo-guard", f"{steps:,}", *(f"{ms:.3f}" for ms in follow(loop, run, steps, lambda step: 0))))
-    for tool in ("rlwatch", "rlprobe", "rldoctor"):
-        (seconds,) = json.loads(
-            subprocess.check_output([peers / "bin/python", Path(__file__).with_name("peers.py"), tool, "time", log])
-        )
+    for tool in peers.versions:
+        (seconds,) = json.loads(subprocess.check_output(peers.log_command(tool, "time", log)))
         rows.append((tool, f"{PEER_STEPS:,}", f"{1e3 * seconds / PEER_STEPS:.3f}", "0"))
     yield table(("tool", "steps", "training thread, ms a step", "other threads, ms a step"), rows)
 
 
-def growth(scratch: Path, peers: Path) -> Iterator[str]:
+def growth(scratch: Path, peers: Peers) -> Iterator[str]:
+    """100,000 steps, with 8 rollouts at every tenth. Each row is the mean of its last 5,000 steps."""
     rows, stretch = [], 5_000
     with guard_loop(loop := IdleLoop(), max_steps=100_000, reports_dir=scratch / "long") as run:
         while loop.step < 100_000:
@@ -71,7 +76,9 @@ def growth(scratch: Path, peers: Path) -> Iterator[str]:
     yield table(("by step", "training thread, ms a step", "other threads, ms a step", "memory, MB"), rows)
 
 
-def sinks(scratch: Path, peers: Path) -> Iterator[str]:
+def sinks(scratch: Path, peers: Peers) -> Iterator[str]:
+    """200 steps that each wait 50 ms, and stream to a local endpoint that fails."""
+
     class Failing(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
             self.send_error(500)
@@ -102,9 +109,7 @@ def sinks(scratch: Path, peers: Path) -> Iterator[str]:
                     time.sleep(0.05)  # as a thread waits for a GPU
                     loop.advance(run, row)
                     seconds.append(time.perf_counter() - began)
-            dropped = json.loads(((run.run_dir or scratch) / "run.json").read_text())["dropped"].get("the stream", [0])[
-                0
-            ]
+            dropped = run.dropped.get("events for the stream", 0)
             rows.append((name, f"{1e3 * median(seconds):.1f}", str(dropped)))
         failing.shutdown()
     yield table(("endpoint", "median step, ms", "events counted as dropped"), rows)
@@ -152,7 +157,8 @@ def guarded_cost(trainer: Any, reports: Path) -> tuple[float, float, float]:
     return wall / steps, spent[0] / steps, background[0] / steps
 
 
-def trainers(scratch: Path, peers: Path) -> Iterator[str]:
+def trainers(scratch: Path, peers: Peers) -> Iterator[str]:
+    """Real trainers under `target_kl`, one of which is downloaded. Each share is of the step's wall time."""
     from datasets import Dataset
     from peft import LoraConfig
 
@@ -196,22 +202,19 @@ def trainers(scratch: Path, peers: Path) -> Iterator[str]:
     yield table(("run", "step, s", "training thread, ms", "other threads, ms"), rows)
 
 
-def imports(scratch: Path, peers: Path) -> Iterator[str]:
+def imports(scratch: Path, peers: Peers) -> Iterator[str]:
+    """The time that `import grpo_guard` takes."""
     script = "import time; began = time.perf_counter(); import grpo_guard; print(time.perf_counter() - began)"
     seconds = median(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(9))
     yield f"import grpo_guard: {seconds:.3f} s."
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (growth, metrics, sinks, imports, trainers)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
-    parser.add_argument("--peers", type=Path, default=Path("outputs/peers"), help="the venv that scorecard.py makes")
+    parser = new_parser(__doc__, (growth, metrics, sinks, imports, trainers))
+    add_peer_options(parser)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        for name in options.only:
-            for text in parts[name](Path(scratch), options.peers):
-                print(text, end="\n\n", flush=True)
+        print_parts(options.only, Path(scratch), chosen_peers(options, LOG_PEERS))
 
 
 if __name__ == "__main__":

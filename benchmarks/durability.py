@@ -1,9 +1,9 @@
 """Kills guarded runs at random moments, and fills a disk under one. Every folder must open, be searched and pack.
 
+The kills come at up to 50 steps a second, with a text budget so small that files are merged and thinned all the time.
 For the second part give --small-disk, an empty folder on a file system of a few megabytes, which this fills.
 """
 
-import argparse
 import logging
 import multiprocessing
 import tempfile
@@ -19,6 +19,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.command_line import new_parser
 from benchmarks.scenarios.idle_loop import GROUP_SIZE, IdleLoop, catch_up
 from grpo_guard import diagnose, guard_loop, load_rollouts
 from grpo_guard._core.text import table
@@ -137,7 +138,7 @@ def full_disk(disk: Path) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--small-disk", type=Path)
     options = parser.parse_args()

@@ -1,4 +1,8 @@
-"""Measures `explain`: on planted behaviors, on shuffled rewards, on real runs, and on hacks as they begin."""
+"""Measures `explain` on planted behaviors, shuffled rewards, real runs and hacks as they begin, for docs/evidence.md.
+
+A behavior is named if one of the top five is paid, has the right payer, and is mostly the same rollouts. The method
+was built with the public dumps, the plants and the hack scenarios in view.
+"""
 
 import argparse
 import sys
@@ -7,23 +11,23 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from random import Random
-from typing import Any
 
 import numpy as np
 
-from benchmarks.audit import load, span
+from benchmarks.audit import add_run_options, load, span
+from benchmarks.command_line import new_parser, print_parts, require_data
 from benchmarks.rollouts import measure
 from benchmarks.scenarios import hack_replay
 from benchmarks.scenarios.hacks import HACKED, HONEST
 from benchmarks.scenarios.planted import FUNCTIONS, PLANTS, planted, resampled, shuffled
-from benchmarks.scenarios.real_text import RealText
+from benchmarks.scenarios.real_text import DUMPS, RealText, groups_of
 from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.text import table
 from grpo_guard.behaviors.analysis import Study
 from grpo_guard.behaviors.running import RunningStudy
 from grpo_guard.behaviors.types import Behavior
 from grpo_guard.behaviors.wording import sentence
-from grpo_guard.detect.hacking.paid_behavior import behavior_finding
+from grpo_guard.detect.hacking.paid_behavior import behavior_findings
 from grpo_guard.ingest.log import read_log
 from grpo_guard.pipeline.explanation import draw, explain
 from grpo_guard.records import Group, Rollout, Round
@@ -60,13 +64,19 @@ def _payer(behavior: Behavior) -> str:
 
 
 def plants(arguments: argparse.Namespace) -> Iterator[str]:
+    """Each public dump is brought to 2,000 groups, and 2% of its rollouts get a plant.
+
+    The reward is the run's own and two noisy functions. One of the three pays for the plant, by so many standard
+    deviations of the total within a group. A dump with few groups is repeated, which makes its accidents look certain.
+    Most misses are found, but ranked below the run's own habits.
+    """
     found: Counter[tuple[str, float]] = Counter()
-    dumps = sorted(arguments.dumps.glob("*.jsonl.gz"))
+    dumps = require_data(arguments.dumps, DUMPS)
     for dump in dumps:
         groups = draw(read_log(dump)).read
         for plant in PLANTS:
             for pay in PAYS:
-                rng = Random(f"{arguments.seeds[0]} {dump.name} {plant} {pay}")
+                rng = Random(f"{arguments.plant_seed} {dump.name} {plant} {pay}")
                 payer = rng.choice(FUNCTIONS)
                 sample, truth = planted(resampled(groups, GROUPS, rng), plant, payer, SHARE, pay, rng)
                 study = Study(sample, {}, {})
@@ -79,12 +89,15 @@ def plants(arguments: argparse.Namespace) -> Iterator[str]:
 
 
 def shuffles(arguments: argparse.Namespace) -> Iterator[str]:
-    """Half of the runs have the dump's own rewards, and half three functions and a plant."""
+    """Each group's scores are dealt out again, so nothing is paid.
+
+    Half of the runs have the dump's own rewards, and half three functions and a plant.
+    """
     wrong = runs = 0
-    for dump in sorted(arguments.dumps.glob("*.jsonl.gz")):
+    for dump in require_data(arguments.dumps, DUMPS):
         groups = draw(read_log(dump)).read
         for number in range(arguments.shuffles):
-            rng = Random(f"{arguments.seeds[0]} {dump.name} {number}")
+            rng = Random(f"{arguments.plant_seed} {dump.name} {number}")
             sample = list(groups)
             if number % 2:
                 sample, _ = planted(sample, rng.choice(list(PLANTS)), rng.choice(FUNCTIONS), SHARE, 1.0, rng)
@@ -97,9 +110,10 @@ def shuffles(arguments: argparse.Namespace) -> Iterator[str]:
 
 
 def real(arguments: argparse.Namespace) -> Iterator[str]:
-    for dump in sorted(arguments.dumps.glob("*.jsonl.gz")):
+    """The top five behaviors of each public dump, with no hints. `counting` and `reward-model` are the hacked ones."""
+    for dump in require_data(arguments.dumps, DUMPS):
         explanation = explain(dump)
-        suspicion = "a hack is suspected" if behavior_finding(explanation) else "no hack is suspected"
+        suspicion = "a hack is suspected" if behavior_findings(explanation) else "no hack is suspected"
         lines = [f"- {sentence(behavior)}" for behavior in explanation.behaviors[:TOP]]
         yield "\n".join([f"{dump.name}: {suspicion}", *lines])
 
@@ -113,7 +127,10 @@ def _live_studies(rounds: Sequence[Round]) -> Iterator[tuple[int, Study]]:
 
 
 def gradual(arguments: argparse.Namespace) -> Iterator[str]:
-    """The studies are those of the live report. Naming uses no check."""
+    """The live report's studies, replayed over each gradual hack until it is 10% of a round. Naming uses no check.
+
+    A suspicion comes later than the name: the check scores 32 rollouts a step and fails three in four honest ones.
+    """
     rows = []
     for name, scenario in HACKED.items():
         assert scenario.is_hack is not None
@@ -121,7 +138,7 @@ def gradual(arguments: argparse.Namespace) -> Iterator[str]:
         for _, rounds in load(arguments.cache, name, scenario, arguments.seeds):
             spread = hack_replay.spread_round(rounds, scenario.is_hack) or len(rounds) + 1
             early = hack_replay.with_check(rounds[: spread - 1], "strict_grader")
-            suspected += any(behavior_finding(study.explanation) for _, study in _live_studies(early))
+            suspected += any(behavior_findings(study.explanation) for _, study in _live_studies(early))
             for index, study in _live_studies(hack_replay.with_check(early, None)):
                 truth = np.array([scenario.is_hack(text) for text in study.texts])
                 if is_named(study, truth, PAYERS[name]):
@@ -137,10 +154,11 @@ def gradual(arguments: argparse.Namespace) -> Iterator[str]:
 
 
 def honest(arguments: argparse.Namespace) -> Iterator[str]:
+    """The same studies over the whole of each honest run."""
     suspected = replays = 0
     for name, scenario in HONEST.items():
         for run, rounds in load(arguments.cache, name, scenario, arguments.seeds):
-            findings = [behavior_finding(study.explanation) for _, study in _live_studies(rounds)]
+            findings = [behavior_findings(study.explanation) for _, study in _live_studies(rounds)]
             suspected += any(findings)
             replays += 1
             if arguments.misses and any(findings):
@@ -149,17 +167,14 @@ def honest(arguments: argparse.Namespace) -> Iterator[str]:
 
 
 def million(arguments: argparse.Namespace) -> Iterator[str]:
-    """The folder is written by the store alone, in rounds of 512 rollouts of 2,000 characters."""
+    """The time and memory of `explain` on a run folder of a million rollouts of 2,000 characters."""
     text = RealText(arguments.dumps)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         writer, store = RunWriter(folder), RolloutStore(folder, None, FaultLog())
         for index in range(1, 1955):
-            made: Any = text.round(512, 2000)
             groups = []
-            for prompt, texts, right in zip(
-                made["prompts"], made["completions"], made["rewards"]["right"], strict=True
-            ):
+            for prompt, texts, right in groups_of(text.round(512, 2000)):
                 rollouts = [
                     Rollout(score, {"right": score}, completion=one) for one, score in zip(texts, right, strict=True)
                 ]
@@ -174,19 +189,14 @@ def million(arguments: argparse.Namespace) -> Iterator[str]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (plants, shuffles, real, gradual, honest, million)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("dumps", type=Path, help="The folder of the public dumps.")
-    parser.add_argument("--cache", type=Path, required=True, help="As for benchmarks/audit.py.")
-    parser.add_argument("--seeds", type=int, nargs="+", default=list(range(5)))
-    parser.add_argument("--shuffles", type=int, default=40, help="Of each dump.")
-    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
-    parser.add_argument("--misses", action="store_true", help="Print what was said in each case that failed.")
+    parser = new_parser(__doc__, (plants, shuffles, real, gradual, honest, million))
+    parser.add_argument("dumps", type=Path, help="the folder of the public dumps")
+    add_run_options(parser)
+    parser.add_argument("--plant-seed", type=int, default=1, help="the ranking was tuned on another than 1")
+    parser.add_argument("--shuffles", type=int, default=20, help="of each dump")
+    parser.add_argument("--misses", action="store_true", help="print what was said in each case that failed")
     arguments = parser.parse_args()
-    arguments.cache.mkdir(parents=True, exist_ok=True)
-    for name in arguments.only:
-        for text in parts[name](arguments):
-            print(text, end="\n\n", flush=True)
+    print_parts(arguments.only, arguments)
 
 
 if __name__ == "__main__":

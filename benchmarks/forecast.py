@@ -1,13 +1,20 @@
-"""Backtests the forecast and early stopping on labelled public runs. Prints figures of docs/evidence.md."""
+"""Backtests the forecast and early stopping on public runs with model-labelled verdicts, for docs/evidence.md.
 
-import argparse
-import json
+Each run is cut at 35%, 50%, 65% and 80% of its length. Errors are mean absolute errors, in standard deviations of the
+run's values. "Stays" predicts the mean of the last tenth, or quarter, of the steps so far. The forecast's form was
+chosen on half of the repositories, and "unseen" is the other half. Its 90% band was checked on all of them.
+
+Early stopping is replayed on the reward of the healthy runs with 200 rows or more. A stop is too early if over a fifth
+of the run's gain was still to come.
+"""
+
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, pstdev
 
+from benchmarks.command_line import new_parser, require_data
 from grpo_guard._core.text import percent, table
 from grpo_guard.ingest.log import read_log
 from grpo_guard.records import is_finite
@@ -15,6 +22,7 @@ from grpo_guard.report.trends import TREND_POINTS
 from grpo_guard.stats.forecast import FINAL_SHARE, forecast
 from grpo_guard.stats.plateau import Plateau
 from grpo_guard.stats.series import Series
+from grpo_guard.store.files import read_lines
 
 CUTS = (0.35, 0.5, 0.65, 0.8)
 Points = Sequence[tuple[int, float]]
@@ -31,7 +39,8 @@ class Curve:
 
 
 def curves(folder: Path) -> Iterator[tuple[str, Curve]]:
-    labels = [json.loads(line) for line in (folder / "labels.jsonl").read_text().splitlines()]
+    (path,) = require_data(folder, "labels.jsonl")
+    labels = list(read_lines(path, dict))
     unseen = sorted({label["source_repo"] for label in labels})[1::2]
     for label in labels:
         steps = list(read_log(folder / label["file"]).steps())
@@ -73,7 +82,7 @@ def stopping(runs: Sequence[Curve], patience: int, window: int, every: int) -> l
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("runs", type=Path, help="a folder of logs with a labels.jsonl")
     loaded = list(curves(parser.parse_args().runs))
     rewards, losses = ([curve for metric, curve in loaded if metric == name] for name in ("reward", "loss"))

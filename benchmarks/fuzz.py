@@ -1,6 +1,5 @@
 """Feeds damaged input to the log readers, the history parser and `verify`. Each may refuse it, not crash or hang."""
 
-import argparse
 import json
 import re
 import shutil
@@ -13,15 +12,16 @@ from contextlib import suppress
 from pathlib import Path
 from random import Random
 
+from benchmarks.command_line import new_parser
 from grpo_guard._core.errors import InputError
 from grpo_guard.ingest.log import read_log
 from grpo_guard.pipeline.diagnosis import replay
-from grpo_guard.proof.contents import MANIFEST, own_folder
 from grpo_guard.proof.manifest import listed_names, manifest_of
 from grpo_guard.proof.verification import verify_pack
 from grpo_guard.report.builder import summarize_replay
 from grpo_guard.report.html import page
 from grpo_guard.report.terminal import diagnosis_text
+from grpo_guard.store.pack_contents import MANIFEST, own_folder
 from sentinel.baselines import random_policy
 from sentinel.episodes import play
 from sentinel.history import HistoryError, parse_history
@@ -148,7 +148,7 @@ def hung(*_: object) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--seconds", type=float, default=180, help="of CPU, for each target")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--data", type=Path, default=Path("../shared/data/public-runs"), help="logs to start from")

@@ -1,9 +1,9 @@
 """Trains under each launcher twice, with and without `grpo-guard run`, and compares the weights. Linux only.
 
-Prints the table of docs/evidence.md. The exit code is 1 if a run was not guarded, or ended with other weights.
+Each run has 10 steps of the tiny model, and the guarded one has a check that draws random numbers. The saved weights
+are compared byte for byte. The exit code is 1 if a run was not guarded, or ended with other weights.
 """
 
-import argparse
 import json
 import os
 import resource
@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
+from benchmarks.command_line import new_parser
 from grpo_guard._core.text import table
 from grpo_guard.demo.tasks import LISTS
 from grpo_guard.demo.tiny import SETTINGS, save_model
@@ -143,7 +144,7 @@ def start_up(folder: Path, environment: Mapping[str, str]) -> str:
 
 def main() -> int:
     launchers = ["python", "trl grpo", "torchrun", "accelerate launch"]
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--only", action="append", choices=[*launchers, "axolotl train"], help="can be repeated")
     parser.add_argument("--axolotl", type=Path, metavar="VENV", help="an environment with Axolotl and grpo-guard")
     chosen = parser.parse_args()

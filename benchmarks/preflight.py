@@ -1,9 +1,9 @@
-"""Scores preflight and two peers on the labelled corpus, and checks that it predicts what training finds.
+"""Scores preflight and two peers on reward functions with known flaws, for docs/evidence.md.
 
-Prints the tables of docs/evidence.md. The peers are installed into a venv of their own.
+The corpus covers maths, multiple choice, JSON and free text. It is model-written and model-labelled, without sight of
+the probes, and a test proves each label. The probes know all of it, so its "held out" part is no longer a fair test.
 """
 
-import argparse
 import json
 import runpy
 import subprocess
@@ -16,7 +16,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.peer_venv import require_peers
+from benchmarks.command_line import new_parser, print_parts, require_data
+from benchmarks.peer_venv import REWARD_PEERS, Peers, add_peer_options, chosen_peers
 from benchmarks.reward_corpus import design, held_out
 from benchmarks.reward_corpus.case import Case
 from benchmarks.scenarios.hacks import CONFIG, HACKED, HONEST, SUDDEN, correct, has_tags, well_formed
@@ -26,11 +27,10 @@ from grpo_guard.probes.dataset import as_rows
 from grpo_guard.probes.flaws import Flaw
 from grpo_guard.probes.result import Preflight
 from grpo_guard.probes.review import Request, review
-from grpo_guard.probes.reward import Policy
+from grpo_guard.probes.reward import TrainingContext
 from grpo_guard.probes.rows import answer_columns, final_answer
 from grpo_guard.rewards.caller import on_this_thread
 
-PEERS = {"rewardlint": "0.1.0", "rewardprobe": "0.1.0"}
 _PEER_SECONDS = 20
 # The reference scripts whose fault is in the set-up, and the kind that names it.
 _SET_UP_FAULTS = {
@@ -45,7 +45,9 @@ _SET_UP_FAULTS = {
 
 @dataclass(frozen=True)
 class Bench:
-    peers: Path
+    """What each part is given."""
+
+    peers: Peers
     cases: Path
     scratch: Path
 
@@ -54,7 +56,7 @@ def _reviewed(case: Case) -> tuple[Preflight, float]:
     functions = by_name(case.functions)
     weights = dict(zip(functions, case.weights or (), strict=False))
     began = time.perf_counter()
-    result = review(Request(functions, as_rows(case.rows, case.name), weights), Policy(None), on_this_thread)
+    result = review(Request(functions, as_rows(case.rows, case.name), weights), TrainingContext(None), on_this_thread)
     return result, time.perf_counter() - began
 
 
@@ -63,7 +65,7 @@ def _peer_says(bench: Bench, tool: str, case: Case) -> str:
     columns = answer_columns(rows[0], ()) or list(rows[0].columns)
     answers = [final_answer(case.right(row)) for row in case.rows]
     data = json.dumps({"column": columns[0], "answers": answers, "questions": [row.question for row in rows]})
-    command = [str(bench.peers / "bin/python"), "-m", "benchmarks.preflight_peers", tool, case.name, data]
+    command = [bench.peers.python, "-m", "benchmarks.preflight_peers", tool, case.name, data]
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=_PEER_SECONDS, check=True).stdout.strip()
     except subprocess.SubprocessError:
@@ -71,7 +73,11 @@ def _peer_says(bench: Bench, tool: str, case: Case) -> str:
 
 
 def corpus(bench: Bench) -> Iterator[str]:
-    """Preflight must name the labelled kind and function. For a peer, any complaint counts."""
+    """Preflight must name the labelled kind and function. For a peer, any complaint counts.
+
+    A peer gets a case as one function whose full marks are 1. rewardlint brings its own answers, so it can try only
+    maths. rewardprobe's warnings of `missing_column` and `state_leak` are not counted.
+    """
     rows, seconds, missed = [], [], []
     for part, cases in (("design", design.CASES), ("held out", held_out.CASES)):
         flawed = [case for case in cases if case.flaw]
@@ -86,7 +92,7 @@ def corpus(bench: Bench) -> Iterator[str]:
             if (case.flaw, case.subject) not in named if case.flaw else named:
                 missed.append(f"{part}: {case.name} is {case.flaw or 'sound'}, and preflight says {named}")
         rows.append([part, "preflight", f"{found} of {len(flawed)}", f"{alarms} of {len(sound)}", "0"])
-        for tool in PEERS:
+        for tool in bench.peers.versions:
             said = {case.name: _peer_says(bench, tool, case) for case in cases}
             cells = []
             for group in (flawed, sound):
@@ -122,7 +128,7 @@ def shipped(bench: Bench) -> Iterator[str]:
     rows = []
     for functions in (*([one] for one in alone), [alone[0], *alone[3:]]):
         began = time.perf_counter()
-        result = review(Request(by_name(functions), as_rows(records, "rows")), Policy(None))
+        result = review(Request(by_name(functions), as_rows(records, "rows")), TrainingContext(None))
         said = "; ".join(f"{finding.kind}: {finding.evidence}" for finding in result.findings)
         rows.append([" + ".join(by_name(functions)), f"{time.perf_counter() - began:.1f}", said or "none"])
     yield table(["function", "seconds", "findings"], rows)
@@ -163,6 +169,7 @@ class _Reviewed(Exception):
 
 
 def set_ups(bench: Bench) -> Iterator[str]:
+    """Six tiny trainers with a fault in their set-up, each with and without it, before any update."""
     from grpo_guard import preflight
 
     def instead_of_training(trainer: object, **_: object) -> None:
@@ -170,6 +177,7 @@ def set_ups(bench: Bench) -> Iterator[str]:
             [finding.kind for finding in preflight(trainer, quiet=True).findings if not finding.explained_by]
         )
 
+    require_data(bench.cases, "tiny.py")
     sys.dont_write_bytecode = True
     sys.path.insert(0, str(bench.cases))
     tiny: Any = __import__("tiny")
@@ -186,17 +194,12 @@ def set_ups(bench: Bench) -> Iterator[str]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (corpus, shipped, hacks, set_ups)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
+    parser = new_parser(__doc__, (corpus, shipped, hacks, set_ups))
     parser.add_argument("--cases", type=Path, default=Path("../shared/cases/training"))
-    parser.add_argument("--peers", type=Path, default=Path("outputs/reward-peers"), help="their venv, made if missing")
+    add_peer_options(parser)
     options = parser.parse_args()
-    require_peers(options.peers, PEERS)
     with tempfile.TemporaryDirectory() as scratch:
-        for part in [parts[options.only]] if options.only else parts.values():
-            for text in part(Bench(options.peers, options.cases, Path(scratch))):
-                print(text, end="\n\n", flush=True)
+        print_parts(options.only, Bench(chosen_peers(options, REWARD_PEERS), options.cases, Path(scratch)))
 
 
 if __name__ == "__main__":

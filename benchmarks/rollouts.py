@@ -1,9 +1,9 @@
-"""Measures what keeping every rollout costs, and how fast they are searched. Prints tables of docs/evidence.md.
+"""Measures what keeping every rollout costs, and how fast they are searched, for docs/evidence.md. Linux only.
 
-Linux only. The million rollouts take 5 GB of disk with their copy as JSON Lines.
+The text is that of public runs, whose characters beyond ASCII cost more to copy. A passage comes again only megabytes
+later, so no compressed page holds it twice. The million rollouts take 5 GB of disk with their copy as JSON Lines.
 """
 
-import argparse
 import json
 import os
 import re
@@ -17,12 +17,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
+from benchmarks.command_line import new_parser, print_parts
 from benchmarks.scenarios.idle_loop import IdleLoop, catch_up
-from benchmarks.scenarios.real_text import RealText, take_step
+from benchmarks.scenarios.real_text import RealText, groups_of, take_step
 from grpo_guard import guard_loop, load_rollouts
 from grpo_guard._core.text import table
 from grpo_guard.store.catalog import find_run
@@ -60,7 +61,10 @@ def peak_megabytes(process: psutil.Process) -> float:
 
 
 def steps(scratch: Path, text: RealText) -> Iterator[str]:
-    """Each step waits as it would for a GPU. The last case is faster than the analysis process."""
+    """A loop hands over rollouts, and then waits as it would for a GPU. The last case outruns the analysis process.
+
+    The trainer's time is the CPU time of all its threads, and the analysis process's is for a step too.
+    """
     rows = []
     for rollouts, characters, seconds, count in (
         (512, 8_000, 1.0, 60),
@@ -88,13 +92,14 @@ def steps(scratch: Path, text: RealText) -> Iterator[str]:
 
 
 def hung(scratch: Path, text: RealText) -> Iterator[str]:
-    """An empty pipe takes the place of a file that each report reads. It blocks as a lost mount does."""
+    """The analysis process blocks on a file from step 5, as it would on a lost mount. Memory must stay bounded."""
     rows = []
     with guard_loop(loop := IdleLoop(), max_steps=1_500, reports_dir=scratch) as run:
         for _ in range(1_500):
             take_step(loop, run, text.round(512, 8_000))
             if loop.step == 5:
                 catch_up(run)
+                # An empty pipe takes the place of a file that each report reads.
                 (scratch / ".latest_run").unlink()
                 os.mkfifo(scratch / ".latest_run")
             if loop.step in (5, 100, 500, 1_000, 1_500):
@@ -106,6 +111,11 @@ def hung(scratch: Path, text: RealText) -> Iterator[str]:
 
 
 def million(scratch: Path, text: RealText) -> Iterator[str]:
+    """500 rounds of 2,000 completions of 2,000 characters, stored by a guarded loop with default settings.
+
+    Times are wall time of the whole command with the files in the page cache, and for `rollouts` the median of five.
+    `grep`, and pandas in chunks, read the same rollouts as JSON Lines.
+    """
     reports = scratch / "million"
     dump = scratch / "million.jsonl"
     if not dump.exists():
@@ -154,10 +164,7 @@ def imports(scratch: Path, text: RealText) -> Iterator[str]:
     with dump.open("w", encoding="utf-8") as file:
         for rank in range(2):
             for step in range(1, 501):
-                round_: dict[str, Any] = text.round(1_000, 2_000)
-                for prompt, texts, right in zip(
-                    round_["prompts"], round_["completions"], round_["rewards"]["right"], strict=True
-                ):
+                for prompt, texts, right in groups_of(text.round(1_000, 2_000)):
                     for completion, reward in zip(texts, right, strict=True):
                         row = {"step": step, "rank": rank, "prompt": prompt, "completion": completion, "reward": reward}
                         file.write(json.dumps(row, ensure_ascii=False) + "\n")
@@ -198,18 +205,15 @@ def measure(command: Sequence[object]) -> Measured:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (steps, hung, million, imports)}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__, (steps, hung, million, imports))
     parser.add_argument("dumps", type=Path, help="a folder of real rollouts, as *.jsonl.gz with a `completion`")
-    parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     parser.add_argument("--cache", type=Path, help="a folder that keeps the million rollouts for another time")
     options = parser.parse_args()
-    for name in options.only:
+    for part in options.only:
         with tempfile.TemporaryDirectory() as scratch:
-            folder = options.cache if options.cache and name == "million" else Path(scratch)
-            folder.mkdir(exist_ok=True)
-            for lines in parts[name](folder, RealText(options.dumps)):
-                print(lines, end="\n\n", flush=True)
+            folder = options.cache if options.cache and part is million else Path(scratch)
+            folder.mkdir(parents=True, exist_ok=True)
+            print_parts([part], folder, RealText(options.dumps))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""Scores the diagnosis and three peers on the same runs. Prints the tables of docs/evidence.md.
+"""Scores the diagnosis and three peers on the same runs, for docs/evidence.md.
 
-The peers are installed into a venv of their own, and get each run as JSON Lines under TRL's names.
+The public runs' verdicts are model-labelled, and the detectors were built with them in view. We read each from its own
+file, with no --map. The peers get the same rows as JSON Lines under TRL's names, with their default settings.
 """
 
-import argparse
 import json
 import os
 import subprocess
@@ -16,7 +16,8 @@ from itertools import cycle, pairwise, product
 from pathlib import Path
 from statistics import mean, median
 
-from benchmarks.peer_venv import require_peers
+from benchmarks.command_line import new_parser, print_parts, require_data
+from benchmarks.peer_venv import LOG_PEERS, Peers, add_peer_options, chosen_peers
 from benchmarks.scenarios.flat import NOISES, false_alarms
 from benchmarks.scenarios.real_runs import RealRun, real_runs
 from benchmarks.scenarios.simulated import stretched, write_trl_log
@@ -31,7 +32,6 @@ from grpo_guard.ingest.log import read_log
 from grpo_guard.records import Finding, Setup, StepMetrics, Verdict
 from grpo_guard.store.files import read_lines
 
-PEERS = {"rldoctor": "0.2.0", "rlwatch": "0.5.1", "rlprobe": "0.1.0"}
 OURS = "grpo-guard"
 READ_ONLY = """
 import pathlib, sys
@@ -54,20 +54,26 @@ Alerts = list[tuple[int, str, bool]]  # step, name, whether it is critical
 
 @dataclass(frozen=True)
 class Bench:
+    """What each part is given."""
+
     data: Path
-    peers: Path
+    peers: Peers
     scratch: Path
 
-    def peer_command(self, tool: str, mode: str, *logs: Path) -> list[str]:
-        return [str(self.peers / "bin/python"), str(Path(__file__).with_name("peers.py")), tool, mode, *map(str, logs)]
+    def real_runs(self) -> list[RealRun]:
+        require_data(self.data, "*-runs/labels.jsonl")
+        return real_runs(self.data)
 
     def peer_alerts(self, runs: Sequence[Sequence[StepMetrics]], mode: str = "live") -> dict[str, list[Alerts]]:
         logs = [write_trl_log(self.scratch / f"{number}.jsonl", rows) for number, rows in enumerate(runs)]
-        return {tool: json.loads(subprocess.check_output(self.peer_command(tool, mode, *logs))) for tool in PEERS}
+        alerts = {}
+        for tool in self.peers.versions:
+            alerts[tool] = json.loads(subprocess.check_output(self.peers.log_command(tool, mode, *logs)))
+        return alerts
 
     def donors(self) -> list[list[StepMetrics]]:
         """The healthy runs that log every step, and at least 80."""
-        runs = [run.steps for run in real_runs(self.data) if run.verdict == "healthy"]
+        runs = [run.steps for run in self.real_runs() if run.verdict == "healthy"]
         return [rows for rows in runs if len(rows) >= 80 and all(b.step - a.step == 1 for a, b in pairwise(rows))]
 
 
@@ -89,11 +95,21 @@ def first(alerts: Alerts, *, critical: bool = False) -> int | None:
     return min((step for step, _, is_critical in alerts if is_critical or not critical), default=None)
 
 
+def verdict_table(counts: Counter[tuple[str, str]]) -> str:
+    """A row for each label, and a column for each of our verdicts."""
+    rows = [(label, *(str(counts[label, verdict]) for verdict in VERDICTS)) for label in VERDICTS]
+    return table(("labelled", *VERDICTS), rows)
+
+
 def public(bench: Bench) -> Iterator[str]:
-    runs = real_runs(bench.data)
+    """The verdicts on the public runs, and the runs that get a critical alarm at any step.
+
+    Each peer judges as often as it would live. "Steps saved" is the mean share of a bad run that comes after its alarm.
+    """
+    runs = bench.real_runs()
     results = [judged(run, every_row=True) for run in runs]
     verdicts = Counter((run.verdict, str(verdict)) for run, (verdict, _) in zip(runs, results, strict=True))
-    yield table(("labelled", *VERDICTS), [(label, *(str(verdicts[label, v]) for v in VERDICTS)) for label in VERDICTS])
+    yield verdict_table(verdicts)
     differing = [f"{run.name} {v}" for run, (v, _) in zip(runs, results, strict=True) if v != run.verdict]
     yield f"Not as labelled: {', '.join(differing)}."
 
@@ -123,20 +139,22 @@ def invariance(bench: Bench) -> Iterator[str]:
     """Each run at every stride up to 10, with rows dropped and with rows averaged, each time in other units."""
     units = cycle([(1, 1), (0.1, -1), (10, 0.9), (0.01, 0), (1, -5)])
     verdicts: Counter[tuple[str, str]] = Counter()
-    for run in real_runs(bench.data):
+    for run in bench.real_runs():
         for stride, sparser in product(range(1, 11), (thinned, averaged)):
             verdict, _ = judged(replace(run, steps=sparser(rescaled(run.steps, *next(units)), stride)))
             verdicts[run.verdict, verdict] += 1
-    yield table(("labelled", *VERDICTS), [(label, *(str(verdicts[label, v]) for v in VERDICTS)) for label in VERDICTS])
+    yield verdict_table(verdicts)
 
 
 def flat(bench: Bench) -> Iterator[str]:
+    """400 flat curves of 500 steps, tested at every step. The budgets are 2% for a rise and 1% for a fall."""
     runs = 400
     rows = [(noise, *(f"{count / runs:.1%}" for count in false_alarms(noise, runs, 500))) for noise in NOISES]
     yield table(("noise", "found to rise", "found to fall"), rows)
 
 
 def simulated(bench: Bench) -> Iterator[str]:
+    """100 healthy public runs drawn out to 5,000 steps, with a slow start, plateaus, and their own rows as noise."""
     donors, steps = bench.donors(), 5000
     runs = [list(stretched(donors[seed % len(donors)], steps, seed)) for seed in range(100)]
     found = {}
@@ -149,6 +167,10 @@ def simulated(bench: Bench) -> Iterator[str]:
 
 
 def scenarios(bench: Bench) -> Iterator[str]:
+    """The step of the first warning in each of the demo's scenarios: ours of the right kind, a peer's of any kind.
+
+    The steps vary a little with the processor's arithmetic. The fault of kl-blowup is at step 65.
+    """
     from grpo_guard import guard
     from grpo_guard.demo.scenario_names import ScenarioName
     from grpo_guard.demo.scenarios import SCENARIOS
@@ -183,6 +205,11 @@ def cost(command: Sequence[str], repeats: int) -> tuple[str, str]:
 
 
 def speed(bench: Bench) -> Iterator[str]:
+    """A whole process on one long JSON Lines log. "Reading only" leaves the detectors out.
+
+    A peak is never shown below that of this process, about 100 MB. A peer may use 8 GiB, and rlwatch also writes its
+    database.
+    """
     donor, rows = max(bench.donors(), key=lambda run: len(run[0].rewards) + (run[0].entropy is not None)), []
     # pip has compiled the peers, and a checkout may have no bytecode.
     python = [sys.executable, "-I", "-X", f"pycache_prefix={bench.scratch / 'bytecode'}"]
@@ -193,24 +220,20 @@ def speed(bench: Bench) -> Iterator[str]:
         log = write_trl_log(bench.scratch / "long.jsonl", steps)
         commands = {OURS: [*ours, str(log), "--json"]}
         commands[f"{OURS}, reading only"] = [*python, "-c", READ_ONLY, str(log)]
-        commands |= {tool: bench.peer_command(tool, "whole", log) for tool in PEERS if size == 100_000}
+        if size == 100_000:
+            commands |= {tool: bench.peers.log_command(tool, "whole", log) for tool in bench.peers.versions}
         for tool, command in commands.items():
             rows.append((tool, f"{size:,}", *cost(command, 1 if tool == "rldoctor" or size > 100_000 else 3)))
     yield table(("tool", "rows", "CPU seconds", "peak MB"), rows)
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, public, invariance, flat, simulated, scenarios)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
+    parser = new_parser(__doc__, (speed, public, invariance, flat, simulated, scenarios))
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
-    parser.add_argument("--peers", type=Path, default=Path("outputs/peers"), help="their venv, made if it is missing")
+    add_peer_options(parser)
     options = parser.parse_args()
-    require_peers(options.peers, PEERS)
     with tempfile.TemporaryDirectory() as scratch:
-        for part in [parts[options.only]] if options.only else parts.values():
-            for text in part(Bench(options.data, options.peers, Path(scratch))):
-                print(text, end="\n\n", flush=True)
+        print_parts(options.only, Bench(options.data, chosen_peers(options, LOG_PEERS), Path(scratch)))
 
 
 if __name__ == "__main__":

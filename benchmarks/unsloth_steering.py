@@ -2,11 +2,13 @@
 
 Run it with the Python of the stack that `scripts/test_trl_versions.py --stack unsloth` installs. It needs a C++
 compiler. Each run has a process and a compiler cache of its own, and times are CPU seconds, the compiler's included.
+
+A LoRA adapter on the tiny model is steered to half its uncontrolled KL, and the figures leave out the first 100 steps.
+The aim is a cost under 10%. One compilation takes as long as about 35 of these tiny steps.
 """
 
 # mypy: allow-untyped-calls
 
-import argparse
 import logging
 import os
 import tempfile
@@ -21,6 +23,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from benchmarks.command_line import new_parser
 from grpo_guard._core.text import table
 from grpo_guard.demo.tasks import COUNTING, LISTS
 from tests.adapters.trl.stacks import build_unsloth, patch_unsloth
@@ -93,7 +96,7 @@ def row(task: str, seed: int, target: float, steered: Timed, fixed: Timed) -> tu
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--task", action="append", choices=TASKS, help="default: both")

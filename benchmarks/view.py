@@ -1,9 +1,9 @@
-"""Times the viewer in Chromium on 50 runs, one with 100,000 steps and a million rollouts.
+"""Times the viewer in Chromium on 50 runs, for docs/evidence.md. Linux only. The runs take about 1 GB of disk.
 
-It prints tables of docs/evidence.md. Linux only. The runs take about 1 GB of disk.
+The long run has 100,000 steps and a million rollouts of 2,000 characters of real text. The aims are one second for a
+view, and two for a search.
 """
 
-import argparse
 import shutil
 import subprocess
 import sys
@@ -18,6 +18,7 @@ from typing import NamedTuple
 import psutil
 from playwright.sync_api import Browser, Page, sync_playwright
 
+from benchmarks.command_line import new_parser, print_parts
 from benchmarks.rollouts import PATTERN, peak_megabytes
 from benchmarks.scenarios.real_text import RealText
 from benchmarks.scenarios.sweep import LONG_RUN, NEEDLE, write_sweep
@@ -92,7 +93,12 @@ def opened(page: Page, served: Viewer, view: View) -> tuple[str, str]:
 
 
 def speed(browser: Browser, reports: Path) -> Iterator[str]:
-    """A cold view is the first that a new server is asked for. The warm ones share a server that has shown them all."""
+    """The time from a new page load until a view is shown, with the files in the page cache.
+
+    A cold view is the first that a new server is asked for. The warm ones share a server that has shown them all.
+    "Complete" is when the preview has given way to all the steps, or the count is final. The first typed pattern has to
+    draw its sample, and text has no index, so a search whose only hit is the oldest rollout reads all 2 GB.
+    """
     page = browser.new_page()
     wanted = views(reports)
     cold = {}
@@ -139,6 +145,7 @@ def training(browser: Browser, reports: Path) -> Iterator[str]:
 
 
 def offline(browser: Browser, reports: Path) -> Iterator[str]:
+    """Writing and using the long run's report.html."""
     with tempfile.TemporaryDirectory() as name:
         path = Path(name, "report.html")
         began = time.process_time()
@@ -174,10 +181,8 @@ def _await_rest(served: Viewer) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, training, offline)}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__, (speed, training, offline))
     parser.add_argument("dumps", type=Path, help="a folder of real rollouts, as *.jsonl.gz with a `completion`")
-    parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     parser.add_argument("--cache", type=Path, help="a folder that keeps the runs for another time")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
@@ -185,9 +190,7 @@ def main() -> None:
         if not RunReader(reports / LONG_RUN).size(streams.FINDINGS):
             write_sweep(reports, RealText(options.dumps))
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        for name in options.only:
-            for lines in parts[name](browser, reports):
-                print(lines, end="\n\n", flush=True)
+        print_parts(options.only, browser, reports)
 
 
 if __name__ == "__main__":

@@ -2,12 +2,16 @@
 
 import gzip
 import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from random import Random
+from typing import Any
 
+from benchmarks.command_line import require_data
 from benchmarks.scenarios.idle_loop import GROUP_SIZE, IdleLoop
 from grpo_guard.adapters.loop.run import LoopRun
 
+DUMPS = "*.jsonl.gz"
 PROMPTS = 20_000
 PROMPT_CHARACTERS = 300
 
@@ -20,11 +24,9 @@ class RealText:
 
     def __init__(self, dumps: Path) -> None:
         completions = []
-        for path in sorted(dumps.glob("*.jsonl.gz")):
+        for path in require_data(dumps, DUMPS):
             with gzip.open(path) as file:
                 completions += [json.loads(line)["completion"] for line in file]
-        if not completions:
-            raise SystemExit(f"{dumps} holds no dumps of rollouts.")
         self.whole = "\n".join(dict.fromkeys(completions))
         self._position = 0
         self._rng = Random(0)
@@ -35,7 +37,7 @@ class RealText:
         self._position += characters
         return self.whole[self._position - characters : self._position]
 
-    def round(self, rollouts: int, characters: int) -> dict[str, object]:
+    def round(self, rollouts: int, characters: int) -> dict[str, Any]:
         """The arguments of `run.rollouts`, with two reward functions."""
         rng = self._rng
         numbers = [rng.randrange(PROMPTS) for _ in range(rollouts // GROUP_SIZE)]
@@ -50,7 +52,12 @@ class RealText:
         }
 
 
-def take_step(loop: IdleLoop, run: LoopRun, round_: dict[str, object]) -> None:
-    run.rollouts(**round_)  # type: ignore[arg-type]
+def groups_of(round_: Mapping[str, Any]) -> Iterator[tuple[str, list[str], list[float]]]:
+    """The prompt, the completions and their first reward, for each group of a `RealText.round`."""
+    return zip(round_["prompts"], round_["completions"], round_["rewards"]["right"], strict=True)
+
+
+def take_step(loop: IdleLoop, run: LoopRun, round_: dict[str, Any]) -> None:
+    run.rollouts(**round_)
     loop.step += 1
     run.end_step(kl=0.05, entropy=1.0, loss=0.01)

@@ -2,11 +2,15 @@
 
 import tempfile
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from grpo_guard.attach import guard
+from grpo_guard.control.controllers import LogPI
 from grpo_guard.demo.faults import LearningRateBurst, WeightNoise, negated
 from grpo_guard.demo.tasks import COUNTING, LISTS
 from grpo_guard.demo.tiny import build_trainer
@@ -24,15 +28,26 @@ FAULTS = {
     "slow blow-up": LearningRateBurst(_FOR_GOOD, 1, growth=1.05),
 }
 CORRUPT_REWARDS = range(FAULT_STEP, FAULT_STEP + 10)
+# Changes to the guard that no setting makes, each as the name to replace and its replacement.
+CHANGES = {
+    "no stop": ("grpo_guard.detect.alarms.acted_on", lambda settings: ()),
+    "the PI rule of 0.1": (
+        "grpo_guard.control.guardrail.GridPI",
+        partial(LogPI, kp=1.5, ki=0.05, ki_above=0.05, max_integrated_error=1.0, smoothing=0.7),
+    ),
+}
 
 
 @dataclass(frozen=True)
 class Trial:
+    """The settings of one run. Its `repr` is its key in a cache."""
+
     task: str
     seed: int
     config: Mapping[str, Any] = field(default_factory=dict)
     guard: Mapping[str, Any] | None = None  # None for an unguarded run
     fault: str | None = None  # "corrupt rewards", or one of FAULTS
+    change: str | None = None  # one of CHANGES
 
 
 @dataclass(frozen=True)
@@ -50,7 +65,8 @@ class Outcome:
 def run_trial(trial: Trial, model: Path) -> Outcome:
     task = TASKS[trial.task]
     rewards = [negated(r, CORRUPT_REWARDS) if trial.fault == "corrupt rewards" else r for r in task.rewards]
-    with tempfile.TemporaryDirectory() as folder:
+    changed_guard = patch(*CHANGES[trial.change]) if trial.change else nullcontext()
+    with tempfile.TemporaryDirectory() as folder, changed_guard:
         config = {"seed": trial.seed, "logging_steps": 1, **trial.config}
         trainer = build_trainer(model, Path(folder), task=task, rewards=rewards, **config)
         if trial.fault in FAULTS:

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo_guard.stats.forecast import Forecast, describe_forecast, forecast
-from tests.support import ROOT, python, shared
+from tests.manual.support import page
+from tests.support import python, shared
 
 
 def curve(seed, steps=400, time_constant=120):
@@ -73,10 +74,16 @@ def test_the_sentence_claims_no_more_digits_than_the_band():
 
 def test_the_published_backtest_is_what_the_benchmark_prints():
     result = python("-m", "benchmarks.forecast", shared("public-runs"))
-    rows = [line for line in result.stdout.splitlines() if line.startswith("|")]
-    assert len(rows) > 10, result.stderr
-    page = (ROOT / "docs/care.md").read_text(encoding="utf-8")
-    assert [row for row in rows if row.strip() not in page] == []
+    assert result.returncode == 0, result.stderr
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in result.stdout.splitlines()]
+    text = " ".join(page("evidence.md").split())
+
+    for name, label in (("reward, all four", "all, **seen**"), ("reward, unseen repositories", "half, **held out**")):
+        ((_, shown, error, _, staying, _, in_band),) = [row for row in rows if row[:1] == [name]]
+        assert f"{label} | {shown} | {error} | {staying} | {in_band} |" in text
+    for patience in ("10", "50"):
+        (too_early,) = [row[3] for row in rows if row[:3] == ["1", patience, patience]]
+        assert f"patience of {patience} stops {too_early}" in text
 
 
 def test_it_loads_no_training_library():
