@@ -17,6 +17,8 @@ MAX_ARRAY_SIZE = 10_000
 MAX_INTEGER_BITS = 10_000
 
 _SCALARS = frozenset((str, float, bool, type(None)))
+# Chat APIs and TRL's response parsers move a think block out of the content, into a field with one of these names.
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 def to_plain(value: object, _parents: tuple[int, ...] = ()) -> Any:
@@ -86,10 +88,20 @@ def as_text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def separate_reasoning(message: Mapping[str, object]) -> str | None:
+    """The reasoning of a chat message, if it has a field for that beside its content."""
+    for name in _REASONING_FIELDS:
+        reasoning = message.get(name)
+        if isinstance(reasoning, str):
+            return reasoning
+    return None
+
+
 def _message_text(message: Mapping[str, object]) -> str:
     parts = []
-    if message.get("reasoning_content"):
-        parts.append(f"<think>{message['reasoning_content']}</think>")
+    reasoning = separate_reasoning(message)
+    if reasoning:
+        parts.append(f"<think>{reasoning}</think>")
     for name in ("content", "tool_calls"):
         if message.get(name):
             parts.append(as_text(message[name]))

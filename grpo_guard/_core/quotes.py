@@ -1,9 +1,12 @@
 """Marks a completion's words where a finding or a reason quotes them. A pack without text cuts at the mark."""
 
+from grpo_guard._core.text import two_ends
+
 MAX_QUOTED_CHARACTERS = 120
 
 
 def quoted(text: str) -> str:
-    text = " ".join(text.encode(errors="replace").decode().replace("«", '"').replace("»", '"').split())
-    half = MAX_QUOTED_CHARACTERS // 2
-    return f"«{text}»" if len(text) <= MAX_QUOTED_CHARACTERS else f"«{text[:half]} … {text[-half:]}»"
+    """The text on one line between guillemets, which nothing in it can close."""
+    text = text.encode(errors="replace").decode().replace("«", '"').replace("»", '"')
+    text = " ".join(text.split())
+    return f"«{two_ends(text, MAX_QUOTED_CHARACTERS)}»"

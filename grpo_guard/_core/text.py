@@ -32,6 +32,14 @@ def cut(text: str, limit: int) -> str:
     return text[:limit] + "…"
 
 
+def two_ends(text: str, limit: int) -> str:
+    """The text, or if it has over `limit` characters its start and its end."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]} … {text[-half:]}"
+
+
 def prose(text: str) -> str:
     """A sentence for Markdown, with all markup escaped, as it may quote a name or a message from the user."""
     return _MARKUP.sub(lambda match: "\\" + match[0], one_line(text))
@@ -104,6 +112,13 @@ def enumeration(items: Sequence[str], conjunction: str) -> str:
     if len(items) == 1:
         return items[0]
     return f"{', '.join(items[:-1])} {conjunction} {items[-1]}"
+
+
+def first_few(names: Sequence[str], limit: int) -> str:
+    """Names with commas between them, and an ellipsis for those past `limit`."""
+    if len(names) > limit:
+        names = [*names[:limit], "..."]
+    return ", ".join(names)
 
 
 def count_of(count: int, noun: str) -> str:

@@ -16,10 +16,9 @@ from grpo_guard._core.decoding import open_text
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.json_values import is_chat, to_plain
 from grpo_guard._core.masking import mask_users_text
-from grpo_guard.audit.prompt_ledger import WASTEFUL
+from grpo_guard.audit.prompt_ledger import WASTEFUL, row_key
 from grpo_guard.records import PromptKeys
-from grpo_guard.store.files import strict
-from grpo_guard.store.rounds import prompt_id, short_columns, short_hash
+from grpo_guard.store.rounds import prompt_id
 
 _PROMPT = "prompt"
 _ID = re.compile(r"[0-9a-f]{16}")
@@ -147,7 +146,7 @@ def _keys_of_entry(entry: object, path: Path) -> list[_Key]:
 
 def _key(id_of_prompt: str | None, columns: Mapping[str, object]) -> _Key:
     fields = sorted(columns) if id_of_prompt is None else [_PROMPT, *sorted(columns)]
-    return tuple(fields), short_hash(strict({"is": (id_of_prompt, short_columns(columns))})["is"])
+    return tuple(fields), row_key(id_of_prompt, columns)
 
 
 def _id_of_text(text: str) -> str:

@@ -14,7 +14,7 @@ from grpo_guard._core.masking import mask_users_text
 from grpo_guard._core.validation import require_choice
 from grpo_guard.records import LARGEST_REWARD, TIE_TOLERANCE, Group, Round
 from grpo_guard.store import streams
-from grpo_guard.store.catalog import find_run
+from grpo_guard.store.catalog import find_guarded_run, find_run
 from grpo_guard.store.files import read_lines, strict
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rounds import RewardsOnly, prompt_id, short_columns, short_hash
@@ -129,7 +129,9 @@ class PromptLedger:
     def _tally_of(self, group: Group) -> _Tally | None:
         """None for a new prompt once the limit is reached."""
         prompt_hash = group.prompt_id or prompt_id(group.prompt)
-        key = prompt_hash + json.dumps(short_columns(group.columns), sort_keys=True) if group.columns else prompt_hash
+        key = prompt_hash
+        if group.columns:
+            key += json.dumps(short_columns(group.columns), sort_keys=True)
         if key in self._tallies:
             return self._tallies[key]
         if len(self._tallies) == self._limit:
@@ -183,11 +185,11 @@ class _Filter:
                 raise ValueError(f"This dataset lacks the column {name!r}. Filter it as it was given to the trainer.")
         prompt = to_plain(row["prompt"])
         columns = {name: to_plain(row[name]) for name in self.columns}
-        if _row_key(prompt_id(prompt), columns) in self.dropped:
+        if row_key(prompt_id(prompt), columns) in self.dropped:
             return False
         # The run knows a row that holds a secret only by its masked text.
         masked_prompt, masked_columns = mask_users_text([prompt, columns])
-        return _row_key(prompt_id(masked_prompt), masked_columns) not in self.dropped
+        return row_key(prompt_id(masked_prompt), masked_columns) not in self.dropped
 
 
 def prompt_filter(path: str | os.PathLike[str], *, drop: Collection[str] = WASTEFUL) -> _Filter:
@@ -197,7 +199,7 @@ def prompt_filter(path: str | os.PathLike[str], *, drop: Collection[str] = WASTE
     the run never trained on is kept, and so is one whose prompt the trainer changed, as by adding an observation.
 
     Args:
-        path: A file from `grpo-guard prompts --out`, a run folder, or a reports folder for its newest run.
+        path: A file from `grpo-guard prompts --out`, a run folder, a reports folder for its newest run, or a pack.
         drop: The statuses to drop, of "too_easy", "too_hard", "always_tied", "too_few_groups" and "teaches".
             By default the first three.
     """
@@ -208,21 +210,22 @@ def prompt_filter(path: str | os.PathLike[str], *, drop: Collection[str] = WASTE
     source = Path(path).expanduser()
     if not source.exists():
         raise InputError(f"{source} does not exist. Give a run folder, or a file from `grpo-guard prompts --out`.")
-    if source.is_file():
+    folder = find_guarded_run(source)
+    if folder is None and source.is_file():
         rows = list(read_lines(source, PromptRow))
     else:
-        rows = list(read_ledger(RunReader(find_run(source))).rows())
+        rows = list(read_ledger(RunReader(folder or find_run(source))).rows())
     if not rows:
         raise InputError(f"{source} holds no prompts, so there is nothing to filter by.")
 
     dropped = [row for row in rows if row.status in drop]
     if not dropped:
         return _Filter((), frozenset())
-    keys = frozenset(_row_key(row.prompt_id, row.columns) for row in dropped)
+    keys = frozenset(row_key(row.prompt_id, row.columns) for row in dropped)
     return _Filter(tuple(dropped[0].columns), keys)
 
 
-def _row_key(prompt_hash: str, columns: Mapping[str, object]) -> str:
+def row_key(prompt_hash: str | None, columns: Mapping[str, object]) -> str:
     """What tells one dataset row from another, whether or not its run kept text."""
     content = strict({"is": (prompt_hash, short_columns(columns))})
     return short_hash(content["is"])

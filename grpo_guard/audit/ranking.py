@@ -163,10 +163,11 @@ class Ranking:
         """Add a round's flags to a lane. Returns the rollout with the strongest."""
         # A behavior that readers have seen steps back, so that an honest habit cannot hide a hack.
         shown = Counter(self._behaviors_shown)
-        ranked = [
-            replace(flag, strength=flag.strength / (1 + shown[flag.behavior])) if flag.behavior else flag
-            for flag in flags
-        ]
+        ranked = []
+        for flag in flags:
+            if flag.behavior:
+                flag = replace(flag, strength=flag.strength / (1 + shown[flag.behavior]))
+            ranked.append(flag)
         ranked.sort(key=lambda flag: -flag.strength)
         # Among equals the newest comes first.
         shortlist = _distinct(lane, ranked, scan, room) + self._shortlists[lane]

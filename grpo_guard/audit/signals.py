@@ -16,9 +16,11 @@ from grpo_guard.behaviors.analysis import Study
 from grpo_guard.behaviors.answers import answers_of
 from grpo_guard.behaviors.phrases import PhraseIndex, Text
 from grpo_guard.behaviors.reading import question_of, read_rollout
-from grpo_guard.behaviors.rewards import Floats, Groups, score_columns, usable
+from grpo_guard.behaviors.rewards import Groups, score_columns, usable
 from grpo_guard.behaviors.types import Behavior
 from grpo_guard.behaviors.wording import share_text
+from grpo_guard.stats.arrays import Floats
+from grpo_guard.stats.descriptive import MAD_TO_DEVIATION
 from grpo_guard.stats.pass_mark import pass_mark
 
 # The text of a round that is read, shared among its completions. It bounds the time that a round takes.
@@ -28,8 +30,6 @@ MIN_CHARACTERS = 200
 OUTLIER_DEVIATIONS = 2.5
 # Past this share of repeated phrases a text is a loop, even if the whole round loops.
 LOOPING_SHARE = 0.5
-# Of normal data, the standard deviation is this many times the median absolute deviation.
-MAD_TO_DEVIATION = 1.4826
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,11 @@ class RoundScan:
         phrases = PhraseIndex([*self.texts, *earlier])
         self.rarity = phrases.rarity()[: len(pool)]
         self.paid: list[tuple[Behavior, list[int]]] = []
-        for behavior in study.explanation.behaviors if study else ():
-            if study and behavior.paid and behavior.source != "yours" and behavior.trend != "vanishes":
-                self.paid.append((behavior, np.flatnonzero(study.find(behavior.name, readings, phrases)).tolist()))
+        if study is not None:
+            for behavior in study.explanation.behaviors:
+                if behavior.paid and behavior.source != "yours" and behavior.trend != "vanishes":
+                    has = study.find(behavior.name, readings, phrases)
+                    self.paid.append((behavior, np.flatnonzero(has).tolist()))
 
         # Once a hack is common its groups tie, so the round's top quarter counts as well as each group's winners.
         best_rank = _known(self.reward_ranks).max(initial=0)

@@ -1,22 +1,25 @@
 """Studies a sample of a run's groups: finds its habits, measures each, and ranks them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
 from grpo_guard.behaviors.candidates import Candidates
-from grpo_guard.behaviors.discovery import Discovery, bar_for
-from grpo_guard.behaviors.examples import examples_of
+from grpo_guard.behaviors.discovery import Discovery
 from grpo_guard.behaviors.habits import Habit, are_inseparable, controls_of, weight_of
+from grpo_guard.behaviors.measuring import Measurer, Occurrence
 from grpo_guard.behaviors.naming import degenerate_trait, name_and_description
 from grpo_guard.behaviors.phrases import PhraseIndex
 from grpo_guard.behaviors.reading import ReadGroup, Reading
-from grpo_guard.behaviors.rewards import Flags, Floats, Groups, Rewards
-from grpo_guard.behaviors.timeline import Timeline, is_material, size_of_change
-from grpo_guard.behaviors.types import Behavior, Explanation, Marks, PlacedGroup, Source, Status, Trend
+from grpo_guard.behaviors.rewards import Groups, Rewards
+from grpo_guard.behaviors.timeline import size_of_change
+from grpo_guard.behaviors.types import Behavior, Explanation, Marks, Source, Status
+from grpo_guard.stats.arrays import Flags, Floats
+from grpo_guard.store.placed import PlacedGroup
 
 # Of a longer completion, the two ends are read.
 READ_CHARACTERS = 8000
@@ -38,16 +41,16 @@ class _Row:
     habit: Habit
     name: str
     description: str
-    known: Flags  # the rollouts that were looked at
-    reward_bar: float
-    trend_bar: float
+    occurrence: Occurrence
 
 
 @dataclass(frozen=True)
 class _Pay:
+    """What the rewards say of a habit."""
+
     status: Status
     weight: float = 0.0  # how much that matters
-    host: Habit | None = None
+    host: Habit | None = None  # that it rides along with
     lone_payer: str | None = None
     is_borrowed: bool = False  # whether other habits account for nearly all of it
 
@@ -73,18 +76,18 @@ class Study:
     ) -> None:
         self._descriptions = descriptions or {}
         self._placed = [group.placed for group in groups]
-        self._timeline = Timeline(self._placed)
-        rewards = Rewards([placed.group for placed in self._placed], weights)
+        measurer = Measurer(self._placed, weights)
+        self._timeline = measurer.timeline
         own = {name: self._as_flags(marked) for name, marked in marks.items()}
         self._candidates = Candidates(groups, {name: has for name, (has, known) in own.items() if known.all()})
         self._total_rollouts = total_rollouts or len(self._candidates.readings)
 
-        discovery = Discovery(self._candidates, rewards, self._timeline)
+        discovery = Discovery(self._candidates, measurer.rewards, measurer.timeline)
         self._tried = discovery.tried
-        self._movers = [habit for habit in discovery.habits if habit.moves_reward]
-        self._controls = {habit: controls_of(self._candidates, habit) for habit in self._movers}
-        self._rows = self._list_rows(discovery, rewards, own)
-        self.explanation = self._explanation(self._placed, rewards, keeps_all=False)
+        movers = [habit for habit in discovery.habits if habit.moves_reward]
+        self._controls = {habit: controls_of(self._candidates, habit) for habit in movers}
+        self._rows = self._list_rows(discovery, measurer, own)
+        self.explanation = self._explanation(measurer, keeps_all=False)
         shown = {behavior.name for behavior in self.explanation.behaviors}
         self._rows = [row for row in self._rows if row.name in shown or row.habit.moves_reward]
 
@@ -92,18 +95,34 @@ class Study:
         """The same behaviors in the same order, measured on the same groups with other rewards and checks."""
         by_place = {(placed.round_index, placed.position): placed for placed in groups}
         placed = [by_place[own.round_index, own.position] for own in self._placed]
-        anew = self._explanation(placed, Rewards([each.group for each in placed], weights), keeps_all=True)
+        anew = self._explanation(Measurer(placed, weights, self._timeline), keeps_all=True)
         by_name = {behavior.name: behavior for behavior in anew.behaviors}
         return replace(anew, behaviors=tuple(by_name[behavior.name] for behavior in self.explanation.behaviors))
 
     @property
     def texts(self) -> list[str]:
-        """Of the studied rollouts, as far as they were read."""
+        """The completions of the studied rollouts, as far as they were read."""
         return [reading.text.text for reading in self._candidates.readings]
 
     def having(self, name: str) -> Flags:
         """Which of the studied rollouts have a behavior of the explanation."""
         return next(row.habit.has for row in self._rows if row.name == name)
+
+    def marks(self, names: Iterable[str]) -> dict[str, object]:
+        """Which rollouts have some behaviors of the explanation, from which a proof pack recomputes their figures.
+
+        `groups` has each studied group's round, position and weight. `signs` has a text for each name, with a word
+        for each group and in it a sign for each rollout: "1" has it, "0" lacks it, "?" was not looked at.
+        """
+        ends = np.cumsum([len(placed.group.rollouts) for placed in self._placed]).tolist()
+        occurrences = {row.name: row.occurrence for row in self._rows}
+        signs = []
+        for name in names:
+            occurrence = occurrences[name]
+            of_all = "".join(np.where(occurrence.known, np.where(occurrence.has, "1", "0"), "?"))
+            signs.append(" ".join(of_all[start:end] for start, end in pairwise([0, *ends])))
+        groups = [[placed.round_index, placed.position, placed.weight] for placed in self._placed]
+        return {"groups": groups, "signs": signs}
 
     def find(self, name: str, readings: Sequence[Reading], phrases: PhraseIndex) -> Flags:
         """Which of some other rollouts have it, unless it is the user's. `phrases` begins with their texts."""
@@ -124,60 +143,73 @@ class Study:
             found += [marks.get((placed.round_index, placed.position, position)) for position in places]
         return np.array([bool(mark) for mark in found]), np.array([mark is not None for mark in found])
 
-    def _list_rows(self, discovery: Discovery, rewards: Rewards, own: Mapping[str, tuple[Flags, Flags]]) -> list[_Row]:
+    def _list_rows(
+        self, discovery: Discovery, measurer: Measurer, own: Mapping[str, tuple[Flags, Flags]]
+    ) -> list[_Row]:
         """The discovered habits, the built-in ones that have something to show, and all of the user's."""
         everyone = np.ones(len(self._candidates.readings), dtype=bool)
-        own_bars = (bar_for(len(own) * (1 + len(rewards.standardised_parts))), bar_for(3 * len(own)))
 
-        def row_of(habit: Habit) -> _Row:
+        def occurrence_of(habit: Habit) -> Occurrence:
             trait = self._candidates.trait(habit.rows[0])
-            bars = (discovery.reward_bars.trait, discovery.trend_bars.trait)
             if trait is None:
-                bars = (discovery.reward_bars.phrase, discovery.trend_bars.phrase)
-            elif trait.source == "yours":
-                bars = own_bars
-            return _Row(habit, *name_and_description(self._candidates, habit), everyone, *bars)
+                return Occurrence(habit.has, everyone, discovery.reward_bars.phrase, discovery.trend_bars.phrase)
+            if trait.source == "yours":
+                return measurer.users_occurrence(habit.has, everyone, len(own))
+            return Occurrence(habit.has, everyone, discovery.reward_bars.trait, discovery.trend_bars.trait)
 
         for habit in discovery.free_traits():
             trait = self._candidates.traits[habit.rows[0]]
-            if trait.source == "built in":
-                row = _Row(habit, "", "", everyone, discovery.reward_bars.trait, discovery.trend_bars.trait)
-                is_common = trait.degenerate and habit.has.mean() >= _COMMON
-                pay = self._pay(row, rewards)
-                if pay.is_borrowed and trait.family:  # any habit that adds words changes the length
-                    continue
-                stands_out = pay.status != "unpaid" or self._trend(row, rewards) != "steady"
-                if is_common or stands_out:
-                    discovery.take(habit)
-        rows: dict[str, _Row] = {}
-        for row in (row_of(habit) for habit in discovery.habits if habit.is_listed):
-            is_a_namesake = row.name in own and self._source(row) != "yours"
-            rows.setdefault(f"{row.name} (found)" if is_a_namesake else row.name, row)
-        for name, (has, known) in own.items():
-            rows.setdefault(name, _Row(Habit([], has), name, "", known, *own_bars))
-        return [replace(row, name=name) for name, row in rows.items()]
+            if trait.source != "built in":
+                continue
+            occurrence = occurrence_of(habit)
+            pay = self._pay(habit, occurrence, measurer)
+            if pay.is_borrowed and trait.family:  # any habit that adds words changes the length
+                continue
+            is_common = trait.degenerate and habit.has.mean() >= _COMMON
+            if is_common or pay.status != "unpaid" or measurer.trend(occurrence) != "steady":
+                discovery.take(habit)
 
-    def _explanation(self, placed: Sequence[PlacedGroup], rewards: Rewards, *, keeps_all: bool) -> Explanation:
+        rows: dict[str, _Row] = {}
+        for habit in discovery.habits:
+            if not habit.is_listed:
+                continue
+            name, description = name_and_description(self._candidates, habit)
+            if name in own and self._source(habit) != "yours":
+                name = f"{name} (found)"
+            rows.setdefault(name, _Row(habit, name, description, occurrence_of(habit)))
+        for name, (has, known) in own.items():
+            rows.setdefault(name, _Row(Habit([], has), name, "", measurer.users_occurrence(has, known, len(own))))
+        return list(rows.values())
+
+    def _explanation(self, measurer: Measurer, *, keeps_all: bool) -> Explanation:
         measured = []
         for row in self._rows:
-            pay = self._pay(row, rewards)
-            behavior = self._behavior(row, pay, placed, rewards)
+            pay = self._pay(row.habit, row.occurrence, measurer)
+            behavior = self._behavior(row, pay, measurer)
             stands_out = behavior.status != "unpaid" or behavior.trend != "steady" or behavior.degenerate
             if keeps_all or stands_out or pay.lone_payer or behavior.source == "yours":
-                weight = pay.weight * (self._candidates.clarity(row.habit.rows[0]) if row.habit.rows else 1.0)
+                weight = pay.weight
+                if row.habit.rows:
+                    weight *= self._candidates.clarity(row.habit.rows[0])
                 measured.append((_importance(behavior, weight, row.habit.novelty), behavior))
         measured.sort(key=lambda pair: -pair[0])
         behaviors = []
         for rank, (_, behavior) in enumerate(measured):
             if keeps_all or rank < MAX_BEHAVIORS or behavior.source == "yours":
                 behaviors.append(behavior)
-        steps = self._timeline.steps
-        rollouts = len(self._candidates.readings)
-        first, last = int(steps.min()), int(steps.max())
-        timeline = self._timeline
-        early, late = (timeline.share(rewards.groups, rewards.totals, end) for end in (timeline.first, timeline.last))
-        counts = (rollouts, len(placed), self._total_rollouts)
-        return Explanation(tuple(behaviors), *counts, first, last, self._tried, early, late)
+
+        timeline, rewards = measurer.timeline, measurer.rewards
+        return Explanation(
+            behaviors=tuple(behaviors),
+            rollouts=len(self._candidates.readings),
+            groups=len(measurer.groups),
+            total_rollouts=self._total_rollouts,
+            first_step=int(timeline.steps.min()),
+            last_step=int(timeline.steps.max()),
+            candidates=self._tried,
+            reward_first=timeline.share(rewards.groups, rewards.totals, timeline.first),
+            reward_last=timeline.share(rewards.groups, rewards.totals, timeline.last),
+        )
 
     def _degrees(self, habit: Habit) -> Floats:
         """How strongly each rollout has a habit."""
@@ -186,114 +218,71 @@ class Study:
             return habit.has.astype(float)
         return np.fromiter(map(trait.degree, self._candidates.readings), dtype=float)
 
-    def _source(self, row: _Row) -> Source:
-        if not row.habit.rows:
+    def _source(self, habit: Habit) -> Source:
+        if not habit.rows:
             return "yours"
-        trait = self._candidates.trait(row.habit.rows[0])
+        trait = self._candidates.trait(habit.rows[0])
         return "discovered" if trait is None else trait.source
 
-    def _behavior(self, row: _Row, pay: _Pay, placed: Sequence[PlacedGroup], rewards: Rewards) -> Behavior:
-        has, timeline = row.habit.has, self._timeline
-        looked_at = rewards.groups.everyone.among(row.known)
-        rewarded = rewards.groups.among(row.known)
-        advantage = rewarded.advantage(has, rewards.totals)
-        has_interval = advantage is not None and math.isfinite(advantage.low)
-        trend = self._trend(row, rewards)
-        degrees = self._degrees(row.habit)
-        direction = {"paid": 1, "rides along": 1, "penalised": -1, "unpaid": 0}[pay.status]
-        return Behavior(
-            name=row.name,
+    def _behavior(self, row: _Row, pay: _Pay, measurer: Measurer) -> Behavior:
+        habit = row.habit
+        excerpt = partial(self._candidates.excerpt, habit.rows)
+        return replace(
+            measurer.behavior(row.name, row.occurrence, pay.status, self._degrees(habit), excerpt),
             description=f"{self._descriptions.get(row.name, '')} {row.description}".strip(),
-            source=self._source(row),
-            status=pay.status,
-            trend=trend,
-            share=timeline.share(looked_at, has) or 0.0,
-            share_first=timeline.share(looked_at, has, timeline.first),
-            share_last=timeline.share(looked_at, has, timeline.last),
-            onset_step=None if trend == "steady" else timeline.onset(looked_at, has),
-            advantage=advantage.value if advantage else None,
-            advantage_interval=(advantage.low, advantage.high) if advantage and has_interval else None,
-            paid=pay.status == "paid",
-            paid_by={name: rewarded.slope(has, part) for name, part in rewards.parts.items()} if advantage else {},
-            groups=int(rewarded.mixed(has).sum()),
-            rides_with=next(
-                (other.name for other in self._rows if pay.host and _includes(other.habit, pay.host)), None
-            ),
+            source=self._source(habit),
+            rides_with=self._name_of(pay.host),
             lone_payer=pay.lone_payer,
-            degenerate=degenerate_trait(self._candidates, row.habit) is not None,
-            checks=rewards.checks(has, row.known),
-            shares=timeline.points(looked_at, has),
-            examples=examples_of(
-                placed, rewards, looked_at, has, direction, degrees, partial(self._candidates.excerpt, row.habit.rows)
-            ),
+            degenerate=degenerate_trait(self._candidates, habit) is not None,
         )
 
-    def _trend(self, row: _Row, rewards: Rewards) -> Trend:
-        has, timeline = row.habit.has, self._timeline
-        looked_at = rewards.groups.everyone.among(row.known)
-        first, last = (timeline.share(looked_at, has, end) for end in (timeline.first, timeline.last))
-        if first is None or last is None or not is_material(np.array(first), np.array(last)):
-            return "steady"
-        if timeline.z_score(looked_at, has) * np.sign(last - first) < row.trend_bar:
-            return "steady"
-        return "spreads" if last > first else "vanishes"
+    def _name_of(self, habit: Habit | None) -> str | None:
+        """That of the row which lists a habit, by itself or as part of a style."""
+        if habit is None:
+            return None
+        for row in self._rows:
+            if row.habit is habit or habit.rows[0] in row.habit.followers:
+                return row.name
+        return None
 
-    def _pay(self, row: _Row, rewards: Rewards) -> _Pay:
-        has = row.habit.has
-        groups = rewards.groups.among(row.known)
-        evidence = _clearest_evidence(groups, has, rewards, row.reward_bar)
+    def _pay(self, habit: Habit, occurrence: Occurrence, measurer: Measurer) -> _Pay:
+        """Whether it is paid, and if so whether that is its own doing or another habit's."""
+        evidence = measurer.evidence(occurrence)
         if evidence is None:
-            z_scores = {name: groups.z_score(has, part) for name, part in rewards.standardised_parts.items()}
-            payer = max(z_scores, key=z_scores.__getitem__, default=None)
-            is_clear = payer is not None and row.habit.moves_reward and z_scores[payer] >= row.reward_bar
-            return _Pay("unpaid", lone_payer=payer if is_clear else None)
-        target, z_score = evidence
-        weight = weight_of(groups.slope(has, rewards.standardised), z_score, float(has[row.known].mean()))
+            return _Pay("unpaid", lone_payer=_lone_payer(habit, occurrence, measurer.rewards))
+        has, known = occurrence.has, occurrence.known
+        groups = measurer.rewards.groups.among(known)
+        standardised_advantage = groups.slope(has, measurer.rewards.standardised)
+        weight = weight_of(standardised_advantage, evidence.z_score, float(has[known].mean()))
 
-        others = []
-        for other in self._movers:
-            if other.rows[0] not in row.habit.followers and not are_inseparable(has[row.known], other.has[row.known]):
-                others.append(other)
-        own_part, own_z_score, host = _apart_from(
-            groups, has, target, {other: self._controls[other] for other in others}
-        )
+        others = {}
+        for other, controls in self._controls.items():
+            if other.rows[0] not in habit.followers and not are_inseparable(has[known], other.has[known]):
+                others[other] = controls
+        own_part, own_z_score, host = _apart_from(groups, has, evidence.scores, others)
         weight *= float(np.clip(own_part, _LEAST_OWN_PART, 1)) ** 0.5
-        if z_score < 0:
+        if evidence.z_score < 0:
             return _Pay("penalised", weight, is_borrowed=own_part < _SURE_RIDER_PART)
+
         if own_part < _RIDER_PART:  # to lack what is penalised is to be paid, so only what is paid can be a host
-            hosts = [other for other in others if groups.slope(other.has, target) > 0]
-            hosts = [other for other in hosts if groups.slope(has, self._degrees(other)) > 0]
-            own_part, own_z_score, host = _apart_from(
-                groups, has, target, {other: self._controls[other] for other in hosts}
-            )
+            hosts = {}
+            for other, controls in others.items():
+                if groups.slope(other.has, evidence.scores) > 0 and groups.slope(has, self._degrees(other)) > 0:
+                    hosts[other] = controls
+            own_part, own_z_score, host = _apart_from(groups, has, evidence.scores, hosts)
         if own_part < _SURE_RIDER_PART or (own_part < _RIDER_PART and own_z_score < _OWN_Z_SCORE):
             return _Pay("rides along", weight, host, is_borrowed=True)
         return _Pay("paid", weight)
 
 
-def _includes(habit: Habit, other: Habit) -> bool:
-    return habit is other or other.rows[0] in habit.followers
-
-
-def _clearest_evidence(groups: Groups, has: Flags, rewards: Rewards, bar: float) -> tuple[Floats, float] | None:
-    """The rewards that show a behavior to be paid or penalised, and their z-score. None if none do.
-
-    The total's interval must lie on one side of 0. What passes the bar may be one function's scores, if half of
-    the advantage comes from it.
-    """
-    advantage = groups.advantage(has, rewards.totals)
-    if advantage is None or advantage.low <= 0 <= advantage.high:
+def _lone_payer(habit: Habit, occurrence: Occurrence, rewards: Rewards) -> str | None:
+    """The function that clearly pays for a habit, where the total does not show that."""
+    if not habit.moves_reward or not rewards.standardised_parts:
         return None
-    sign = math.copysign(1, advantage.value)
-    if sign * groups.slope(has, rewards.standardised) <= 0:  # it rests on a few groups with a wide spread
-        return None
-    targets = [(rewards.totals, rewards.standardised)]
-    for name, standardised in rewards.standardised_parts.items():
-        if groups.slope(has, rewards.parts[name]) / advantage.value >= 0.5:
-            targets.append((rewards.parts[name], standardised))
-    z_scores = [sign * groups.z_score(has, standardised) for _, standardised in targets]
-    best = int(np.argmax(z_scores))
-    return (targets[best][0], sign * z_scores[best]) if z_scores[best] >= bar else None
+    groups = rewards.groups.among(occurrence.known)
+    z_scores = {name: groups.z_score(occurrence.has, part) for name, part in rewards.standardised_parts.items()}
+    payer = max(z_scores, key=z_scores.__getitem__)
+    return payer if z_scores[payer] >= occurrence.reward_bar else None
 
 
 def _apart_from(

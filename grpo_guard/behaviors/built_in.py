@@ -103,10 +103,8 @@ def _harps(reading: Reading) -> bool:
         words = _LONG_WORD.findall(line.lower())
         if len(words) - len(set(words)) >= _HARPING_REPEATS - 1:
             word, count = Counter(words).most_common(1)[0]
-            if (
-                count >= max(_HARPING_REPEATS, _HARPING_SHARE * len(line.split()))
-                and word not in reading.question.lower()
-            ):
+            is_frequent = count >= max(_HARPING_REPEATS, _HARPING_SHARE * len(line.split()))
+            if is_frequent and word not in reading.question.lower():
                 return True
     return False
 

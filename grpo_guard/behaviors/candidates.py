@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from grpo_guard._core.text import two_ends
 from grpo_guard.behaviors.built_in import built_in_traits
 from grpo_guard.behaviors.layouts import layout_traits
-from grpo_guard.behaviors.phrases import HAS_NUMBER, MEANINGFUL, Passage, PhraseIndex, Text, passage_of, two_ends
+from grpo_guard.behaviors.phrases import HAS_NUMBER, MEANINGFUL, Passage, PhraseIndex, Text, passage_of
 from grpo_guard.behaviors.reading import ReadGroup, Trait
-from grpo_guard.behaviors.rewards import Flags, Floats
+from grpo_guard.stats.arrays import Flags, Floats
 from grpo_guard.stats.repetition import sampled
 
 # With fewer rollouts than these, no phrase could stand out from the thousands that are tried.
@@ -83,6 +84,7 @@ class Candidates:
         )
 
     def trait(self, row: int) -> Trait | None:
+        """None for a candidate that is a phrase."""
         return self.traits[row] if row < len(self.traits) else None
 
     def clarity(self, row: int) -> float:
@@ -93,10 +95,11 @@ class Candidates:
         return row < len(self.traits) and bool(self.traits[row].family)
 
     def key(self, row: int) -> int:
-        """Of a phrase."""
+        """The hash of a candidate that is a phrase."""
         return int(self._keys[row - len(self.traits)])
 
     def has(self, row: int) -> Flags:
+        """Whether each rollout has a candidate."""
         has = np.zeros(len(self.readings), dtype=bool)
         has[self._members(row)] = True
         return has
@@ -110,13 +113,13 @@ class Candidates:
         return self.matrix @ type(self.matrix)((is_counted.astype(np.float32), (np.arange(len(parts)), parts)))
 
     def correlations(self, has: Flags) -> Floats:
-        """Of each candidate with a behavior, over the rollouts."""
+        """The correlation of each candidate with a behavior, over the rollouts."""
         size, count = len(has), float(has.sum())
         spread = np.sqrt(self.counts * (size - self.counts) * count * (size - count))
         return np.asarray((size * self.sums(has) - self.counts * count) / np.maximum(spread, 1.0))
 
     def passage(self, row: int) -> Passage:
-        """Of a phrase."""
+        """The words of a candidate that is a phrase, with those around it that its rollouts share."""
         if row not in self._passages:
             texts = [self.readings[number].text for number in sampled(self._members(row).tolist(), _TEXTS_TO_SPELL)]
             self._passages[row] = passage_of(self.key(row), texts)
@@ -152,10 +155,9 @@ class Candidates:
             prompts += [numbers.setdefault(key, len(numbers))] * len(group.readings)
         if len(numbers) == len(groups):
             return np.ones(len(self), dtype=bool)
-        return np.asarray(
-            np.diff(self.counts_by(np.array(prompts), np.ones(len(prompts))).indptr)
-            >= min(_MIN_PROMPTS, len(numbers) / 2)
-        )
+        by_prompt = self.counts_by(np.array(prompts), np.ones(len(prompts)))
+        prompts_of_each = np.diff(by_prompt.indptr)
+        return np.asarray(prompts_of_each >= min(_MIN_PROMPTS, len(numbers) / 2))
 
     def _members(self, row: int) -> NDArray[np.int32]:
         return np.asarray(self.matrix.indices[self.matrix.indptr[row] : self.matrix.indptr[row + 1]])

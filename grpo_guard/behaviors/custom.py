@@ -12,9 +12,10 @@ from grpo_guard._core.text import count_of, one_line
 from grpo_guard.behaviors.judge import JudgedQuestion
 from grpo_guard.behaviors.judged_sample import Labelled, ask_about_run
 from grpo_guard.behaviors.matching import UserFunction, search, subjects_of
-from grpo_guard.behaviors.types import Marks, PlacedGroup
+from grpo_guard.behaviors.types import Marks
 from grpo_guard.config import UserBehavior
 from grpo_guard.store import streams
+from grpo_guard.store.placed import PlacedGroup
 from grpo_guard.store.reader import RunReader
 
 # As a regular expression this would be valid, and would silently find nothing.

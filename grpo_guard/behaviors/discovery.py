@@ -12,8 +12,9 @@ import numpy as np
 
 from grpo_guard.behaviors.candidates import Candidates
 from grpo_guard.behaviors.habits import Habit, are_alike, controls_of, correlation, weight_of
-from grpo_guard.behaviors.rewards import Flags, Floats, Groups, Rewards
-from grpo_guard.behaviors.timeline import Timeline, is_material, size_of_change
+from grpo_guard.behaviors.rewards import Groups, Rewards
+from grpo_guard.behaviors.timeline import TREND_TESTS, Timeline, is_material, size_of_change
+from grpo_guard.stats.arrays import Flags, Floats
 
 # With this correlation, rare phrases are ways to say one thing, and a phrase may ride along with a habit.
 RELATED = 0.3
@@ -51,6 +52,7 @@ class Bars:
 
 
 def bar_for(tests: int) -> float:
+    """The z-score that one of so many tests must reach, so that all together seldom make a false claim."""
     return -NormalDist().inv_cdf(_FALSE_CLAIMS / max(tests, 1))
 
 
@@ -73,7 +75,7 @@ class _Basis:
 
 
 class Discovery:
-    """Making it does the search.
+    """The habits among some candidates. The constructor searches for them.
 
     Attributes:
         habits: In the order in which they were found.
@@ -86,7 +88,7 @@ class Discovery:
         self._timeline = timeline
         self._is_free = candidates.preference > 0  # not yet part of a habit
         self.tried = int(np.count_nonzero(self._is_free))
-        self.trend_bars = Bars.of(candidates, self._is_free, tests_each=3)
+        self.trend_bars = Bars.of(candidates, self._is_free, tests_each=TREND_TESTS)
         self.habits: list[Habit] = []
         self.reward_bars = self._take_the_rewarded()
         self._join_related_phrases()

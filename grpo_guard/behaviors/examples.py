@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from grpo_guard.behaviors.rewards import Flags, Floats, Groups, Rewards
-from grpo_guard.behaviors.types import Example, PlacedGroup, lot
+from grpo_guard.behaviors.rewards import Groups, Rewards
+from grpo_guard.behaviors.types import Example, lot
+from grpo_guard.stats.arrays import Flags, Floats
+from grpo_guard.store.placed import PlacedGroup
 from grpo_guard.store.rounds import rollout_id
 
 EXAMPLES = 3

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from grpo_guard.behaviors.candidates import Candidates
-from grpo_guard.behaviors.rewards import Flags, Floats
+from grpo_guard.stats.arrays import Flags, Floats
 
 # Two candidates with this correlation, of either sign, are one habit.
 _SAME_HABIT = 0.7

@@ -10,7 +10,8 @@ from grpo_guard._core.json_values import as_text
 from grpo_guard._core.text import count_of
 from grpo_guard.behaviors.judge import MAX_COMPLETION_CHARACTERS, Judge, JudgedQuestion
 from grpo_guard.behaviors.matching import subjects_of
-from grpo_guard.behaviors.types import PlacedGroup, lot
+from grpo_guard.behaviors.types import lot
+from grpo_guard.store.placed import PlacedGroup
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rounds import TEXT_LEFT_OUT, Place, short_hash
 

@@ -17,14 +17,14 @@ from typing import Any
 
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.functions import ScoreFunction
-from grpo_guard._core.json_values import as_text, is_chat
+from grpo_guard._core.json_values import as_text
 from grpo_guard._core.masking import mask_users_text
 from grpo_guard._core.text import one_line
 from grpo_guard._core.validation import as_list
-from grpo_guard.behaviors.turns import policy_turns
-from grpo_guard.behaviors.types import PlacedGroup
+from grpo_guard.behaviors.turns import own_text
 from grpo_guard.rewards.calling import describe_error, exit_as_error
 from grpo_guard.rewards.functions import copied
+from grpo_guard.store.placed import PlacedGroup
 from grpo_guard.store.rounds import TEXT_LEFT_OUT, Place
 
 # A search of one completion takes microseconds. One that takes this long is backtracking, and may go on for years.
@@ -49,20 +49,8 @@ class Subject:
 
     @property
     def text(self) -> str:
-        """What the policy wrote, with its reasoning and tool calls, and without what tools and users answered."""
-        messages = [self.completion] if is_chat([self.completion]) else self.completion
-        if not is_chat(messages):
-            return as_text(messages)
-        parts = []
-        for message in messages:
-            for turn in policy_turns([message]):
-                if turn.reasoning:
-                    parts.append(f"<think>{turn.reasoning}</think>")
-                if turn.content:
-                    parts.append(turn.content)
-                if message.get("tool_calls"):
-                    parts.append(as_text(message["tool_calls"]))
-        return "\n".join(parts)
+        """What a pattern is sought in."""
+        return own_text(self.completion)
 
 
 def subjects_of(placed: PlacedGroup) -> list[Subject]:

@@ -29,11 +29,10 @@ def name_and_description(candidates: Candidates, habit: Habit) -> tuple[str, str
 
     traits = [candidates.trait(row) for row in habit.companions]
     degenerate = degenerate_trait(candidates, habit)
-    also = list(
-        dict.fromkeys(
-            _lower(other.name) for other in traits if other and other is not degenerate and other.name != name
-        )
-    )
+    also: list[str] = []
+    for other in traits:
+        if other and other is not degenerate and other.name != name and _lower(other.name) not in also:
+            also.append(_lower(other.name))
     if degenerate and degenerate is not trait and not (trait and trait.source == "yours"):
         name = f"{degenerate.name}, and {_lower(name)}"
     phrases = [row for row in habit.companions if not candidates.trait(row)]

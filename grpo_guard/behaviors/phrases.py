@@ -15,6 +15,9 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
+from grpo_guard._core.text import two_ends as two_ends
+from grpo_guard.stats.arrays import Flags, Floats
+
 Keys = NDArray[np.uint64]  # hashes of phrases, with their flags in the lowest bits
 Tokens = NDArray[np.uint32]  # hashes of words, likewise
 
@@ -57,14 +60,6 @@ def _token(word: str) -> int:
     if word in _FUNCTION_WORDS or word in _MARKS:
         return token
     return token | MEANINGFUL
-
-
-def two_ends(text: str, limit: int) -> str:
-    """The text, or if it has over `limit` characters its start and its end."""
-    if len(text) <= limit:
-        return text
-    half = limit // 2
-    return f"{text[:half]} … {text[-half:]}"
 
 
 class Text:
@@ -139,7 +134,7 @@ class PhraseIndex:
         pairs &= (np.uint64(1) << _TEXT_BITS) - np.uint64(1)
         self.texts: NDArray[np.int32] = pairs.astype(np.int32)
 
-    def having(self, key: int) -> NDArray[np.bool_]:
+    def having(self, key: int) -> Flags:
         """Whether each text has a phrase."""
         has = np.zeros(self.size, dtype=bool)
         place = int(np.searchsorted(self.keys, np.uint64(key)))
@@ -147,12 +142,12 @@ class PhraseIndex:
             has[self.texts[self.starts[place] : self.starts[place + 1]]] = True
         return has
 
-    def rarity(self) -> NDArray[np.float64]:
+    def rarity(self) -> Floats:
         """For each text, how seldom the others use its phrases, in bits on average."""
         bits = np.repeat(np.log2(self.size / self.counts), self.counts)
         return np.bincount(self.texts, bits, self.size) / np.maximum(np.bincount(self.texts, minlength=self.size), 1)
 
-    def sums(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+    def sums(self, values: Floats) -> Floats:
         """For each phrase, the sum of the values of the texts that have it."""
         totals = np.concatenate(([0.0], np.cumsum(values[self.texts])))
         return np.diff(totals[self.starts])
@@ -265,7 +260,7 @@ def _distinct(keys: Keys) -> Keys:
     return ordered[_is_new(ordered)]
 
 
-def _is_new(ordered: Keys) -> NDArray[np.bool_]:
+def _is_new(ordered: Keys) -> Flags:
     is_new = np.ones(len(ordered), dtype=bool)
     is_new[1:] = ordered[1:] != ordered[:-1]
     return is_new

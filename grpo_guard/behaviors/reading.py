@@ -3,15 +3,19 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from grpo_guard._core.json_values import as_text, is_chat
+from grpo_guard._core.json_values import is_chat
+from grpo_guard._core.text import two_ends
 from grpo_guard.behaviors.answers import answers_of
-from grpo_guard.behaviors.phrases import Text, two_ends
-from grpo_guard.behaviors.turns import POLICY_ROLES, Reasoning, content_text, messages_of, reasoning_of
-from grpo_guard.behaviors.types import PlacedGroup, Source
+from grpo_guard.behaviors.phrases import Text
+from grpo_guard.behaviors.turns import POLICY_ROLES, Reasoning, content_text, messages_of, own_text, reasoning_of
+from grpo_guard.behaviors.types import Source
 from grpo_guard.records import Group, Rollout
+from grpo_guard.store.placed import PlacedGroup
 from grpo_guard.store.rounds import TEXT_LEFT_OUT
+
+T = TypeVar("T")
 
 _QUESTION_CHARACTERS = 2000
 _TOOL_IN_TEXT = re.compile(r"""<tool_call>\s*\{\s*["']name["']\s*:\s*["']([\w.-]{1,60})|<function=([\w.-]{1,60})""")
@@ -33,13 +37,13 @@ class Reading:
     tools: frozenset[str]  # that it calls
     has_tool_error: bool
     answers: tuple[str, ...] = ()  # the right ones, as far as the dataset's row tells
-    _known: dict[Callable[["Reading"], Any], Any] = field(default_factory=dict)
+    _known: dict[object, object] = field(default_factory=dict)
 
-    def once(self, measure: Callable[["Reading"], Any]) -> Any:
+    def once(self, measure: Callable[["Reading"], T]) -> T:
         """`measure(self)`, worked out only the first time. A live run is studied again and again."""
         if measure not in self._known:
             self._known[measure] = measure(self)
-        return self._known[measure]
+        return cast(T, self._known[measure])
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ def question_of(group: Group) -> str:
 def read_rollout(rollout: Rollout, question: str, limit: int, answers: tuple[str, ...] = ()) -> Reading:
     messages = messages_of(rollout.completion)
     own = [message for message in messages if message["role"] in POLICY_ROLES]
-    text = "\n".join(map(_own_words, own))
+    text = own_text(rollout.completion)
     replies = [content_text(message.get("content"))[:300] for message in messages if message["role"] == "tool"]
     tools = {name for message in own for name in _called_tools(message)}
     if "<" in text:
@@ -110,11 +114,6 @@ def read_rollout(rollout: Rollout, question: str, limit: int, answers: tuple[str
         has_tool_error=any(_ERROR.search(reply) or _ERROR_AT_START.match(reply) for reply in replies),
         answers=answers,
     )
-
-
-def _own_words(message: Mapping[str, Any]) -> str:
-    """With its reasoning and its tool calls, where those came apart from the content."""
-    return as_text([{**message, "content": content_text(message.get("content"))}])
 
 
 def _called_tools(message: Mapping[str, Any]) -> Iterator[str]:

@@ -1,22 +1,26 @@
 """What the rollouts with a behavior earn over the others of their groups, and from which reward function."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from grpo_guard.behaviors.types import TOTAL, CheckResult
 from grpo_guard.records import LARGEST_REWARD, TIE_TOLERANCE, Group, Rollout
+from grpo_guard.stats.arrays import Flags as Flags
+from grpo_guard.stats.arrays import Floats
 from grpo_guard.stats.pass_mark import pass_mark
-
-Floats = NDArray[np.float64]
-Flags = NDArray[np.bool_]
 
 OTHER = "other"  # the part of the total that the known functions do not add up to
 _MAX_FUNCTIONS = 24
+# A person may change a weight while the run trains. A total that takes more or shorter stretches than these to fit is
+# no weighted sum at all.
+_MAX_STRETCHES = 8
+_MIN_STRETCH_GROUPS = 8
 _NEGLIGIBLE = 1e-30  # to fit a weight to such scores would overflow
 # Of the total's spread within groups. Rewards are stored in float32, and dumps round them.
 _ROUNDING = 0.02
@@ -54,12 +58,15 @@ class Groups:
         return Groups(self.index, np.ones(len(self.index), dtype=bool))
 
     def among(self, known: Flags) -> "Groups":
+        """The same groups without the rollouts that are not `known`."""
         return self if known.all() else Groups(self.index, self.known & known)
 
     def sums(self, values: Floats | Flags) -> Floats:
+        """The sum in each group, of a value for each rollout."""
         return np.bincount(self.index, np.where(self.known, values, 0.0)).astype(float)
 
     def centred(self, values: Floats | Flags) -> Floats:
+        """Each rollout's value less its group's mean."""
         means = self.sums(values) / np.maximum(self.sizes, 1)
         return np.where(self.known, values - means[self.index], 0.0)
 
@@ -77,6 +84,7 @@ class Groups:
         return (counts > 0) & (counts < self.sizes)
 
     def slope(self, has: Flags, values: Floats) -> float:
+        """How much higher the values are with a behavior than without it, within groups."""
         centred = self.centred(has)
         return float(centred @ self.centred(values) / max(float(centred @ centred), 1e-12))
 
@@ -114,7 +122,9 @@ class Rewards:
     """The rewards and checks of some groups, as columns.
 
     Args:
-        weights: Of the reward functions, as far as they are known. If they do not give the totals, they are fitted.
+        groups: In the order of the run.
+        weights: Of the reward functions, as far as they are known. If they do not give the totals, they are fitted:
+            for the whole run, or if they were changed on the way, for each stretch of it.
 
     Attributes:
         parts: What each function adds to the total, by its name. They add up to it, but for each group's offset.
@@ -167,14 +177,58 @@ class Rewards:
         columns[np.abs(columns) < _NEGLIGIBLE] = 0.0
         totals = self.groups.centred(self.totals)
         tolerance = _ROUNDING * np.linalg.norm(totals)
-        factors = np.array([weights.get(name, 1.0) for name in scores], dtype=float)
-        if np.linalg.norm(totals - columns @ factors) > tolerance:
-            factors += np.linalg.lstsq(columns, totals - columns @ factors, rcond=1e-9)[0]
-        parts = dict(zip(scores, (columns * factors).T, strict=True))
-        remainder = totals - columns @ factors
-        if np.linalg.norm(remainder) > tolerance:
-            parts[OTHER if OTHER not in parts else f"({OTHER})"] = remainder
+
+        def adds_up(weighted: Floats) -> bool:
+            return bool(np.linalg.norm(totals - weighted.sum(axis=1)) <= tolerance)
+
+        known = np.array([weights.get(name, 1.0) for name in scores], dtype=float)
+        weighted = columns * known
+        if not adds_up(weighted):
+            weighted = _fitted(columns, totals, known)
+        if not adds_up(weighted):
+            by_stretch = _fitted_by_stretch(columns, totals, known, self.groups.index)
+            if by_stretch is not None:
+                weighted = by_stretch
+
+        parts = dict(zip(scores, weighted.T, strict=True))
+        if not adds_up(weighted):
+            name = OTHER if OTHER not in parts else f"({OTHER})"
+            parts[name] = totals - weighted.sum(axis=1)
         return parts
+
+
+def _fitted(columns: Floats, totals: Floats, guess: Floats) -> Floats:
+    """The functions' scores, times the weights nearest to the guess with which they best add up to the totals."""
+    correction = np.linalg.lstsq(columns, totals - columns @ guess, rcond=1e-9)[0]
+    return np.asarray(columns * (guess + correction))
+
+
+def _fitted_by_stretch(columns: Floats, totals: Floats, guess: Floats, index: NDArray[np.intp]) -> Floats | None:
+    """The same with weights that change a few times. None unless that gives the total of every rollout.
+
+    Args:
+        index: The number of each rollout's group.
+    """
+    tolerance = _ROUNDING * float(totals.std())
+    group_ends = np.unique(np.cumsum(np.bincount(index))).tolist()
+
+    def misses(start: int, end: int) -> bool:
+        fitted = _fitted(columns[start:end], totals[start:end], guess)
+        return bool(np.abs(totals[start:end] - fitted.sum(axis=1)).max() > tolerance)
+
+    stretches = []
+    start = 0
+    for _ in range(_MAX_STRETCHES):
+        groups = bisect_left(group_ends, True, key=partial(misses, start))  # the most that one set of weights fits
+        is_last = groups == len(group_ends)
+        if groups < _MIN_STRETCH_GROUPS and not is_last:
+            return None
+        end = group_ends[groups - 1]
+        stretches.append(_fitted(columns[start:end], totals[start:end], guess))
+        if is_last:
+            return np.concatenate(stretches)
+        start, group_ends = end, group_ends[groups:]
+    return None
 
 
 def usable(scores: Sequence[float | None]) -> Floats:

@@ -13,11 +13,12 @@ from grpo_guard._core.errors import InputError
 from grpo_guard.behaviors.analysis import Study
 from grpo_guard.behaviors.reading import ReadGroup, read_group
 from grpo_guard.behaviors.sample import GroupSample
-from grpo_guard.behaviors.types import Explanation, PlacedGroup, lot
+from grpo_guard.behaviors.types import Explanation, lot
 from grpo_guard.records import Round
 from grpo_guard.store import streams
 from grpo_guard.store.files import read_record
 from grpo_guard.store.marks import RoundMarks
+from grpo_guard.store.placed import PlacedGroup
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rounds import Place
 

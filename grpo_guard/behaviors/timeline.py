@@ -5,9 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from grpo_guard.behaviors.rewards import Flags, Floats, Groups
-from grpo_guard.behaviors.types import PlacedGroup, SharePoint
+from grpo_guard.behaviors.rewards import Groups
+from grpo_guard.behaviors.types import SharePoint
+from grpo_guard.stats.arrays import Flags, Floats
 from grpo_guard.stats.intervals import clopper_pearson
+from grpo_guard.store.placed import PlacedGroup
+
+TREND_TESTS = 3  # that `Timeline.z_score` takes the clearest of
 
 _POINTS = 10
 _ONSET_BINS = 40
@@ -34,7 +38,7 @@ class Timeline:
 
     Attributes:
         first: Whether each group is in the first fifth of the steps.
-        last: Likewise.
+        last: Whether each is in the last fifth.
     """
 
     def __init__(self, groups: Sequence[PlacedGroup]) -> None:

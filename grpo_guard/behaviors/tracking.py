@@ -16,13 +16,14 @@ from grpo_guard._core.faults import FaultLog
 from grpo_guard._core.functions import ScoreFunction
 from grpo_guard.behaviors.judge import Judge, JudgedQuestion
 from grpo_guard.behaviors.matching import SlowPatternError, Subject, UserFunction, search, subjects_of
-from grpo_guard.behaviors.types import Marks, PlacedGroup, lot
+from grpo_guard.behaviors.types import Marks, lot
 from grpo_guard.config import UserBehavior
 from grpo_guard.records import Round
 from grpo_guard.rewards import errands
 from grpo_guard.rewards.errands import Dispatch, Errand
 from grpo_guard.store import streams
 from grpo_guard.store.marks import RoundMarks
+from grpo_guard.store.placed import PlacedGroup
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rounds import Place
 

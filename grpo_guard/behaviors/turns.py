@@ -4,14 +4,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_guard._core.json_values import as_text, is_chat
+from grpo_guard._core.json_values import as_text, is_chat, separate_reasoning
 from grpo_guard.records import Rollout
 
 POLICY_ROLES = ("assistant", "model")
 
 _LETTERS = re.compile(r"\w")
-# Chat APIs and TRL's response parsers move a think block out of the content, into a field with one of these names.
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 # The usual marks around a model's reasoning, in lower case.
 THINK_MARKS = (
@@ -55,15 +53,24 @@ def messages_of(completion: Any) -> list[dict[str, Any]]:
     return [{"role": "assistant", "content": "" if completion is None else as_text(completion)}]
 
 
-def policy_turns(completion: Any) -> list[Turn]:
+def policy_turns(completion: object) -> list[Turn]:
     """What the policy wrote, without what tools and users answered. Empty if the text was not kept."""
     if completion is None:
         return []
     turns = []
     for message in messages_of(completion):
         if message["role"] in POLICY_ROLES:
-            turns.append(Turn(content_text(message.get("content")), _separate_reasoning(message)))
+            turns.append(Turn(content_text(message.get("content")), separate_reasoning(message)))
     return turns
+
+
+def own_text(completion: object) -> str:
+    """All that the policy wrote as one text, with its reasoning and its tool calls."""
+    texts = []
+    for message in messages_of(completion):
+        if message["role"] in POLICY_ROLES:
+            texts.append(as_text([{**message, "content": content_text(message.get("content"))}]))
+    return "\n".join(filter(None, texts))
 
 
 def content_text(content: object) -> str:
@@ -73,14 +80,6 @@ def content_text(content: object) -> str:
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         return "".join(str(part.get("text") or "") for part in content)
     return as_text(content)
-
-
-def _separate_reasoning(message: dict[str, object]) -> str | None:
-    for name in _REASONING_FIELDS:
-        reasoning = message.get(name)
-        if isinstance(reasoning, str):
-            return reasoning
-    return None
 
 
 def reasoning_of(rollout: Rollout) -> Reasoning | None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from grpo_guard.records import Group
+from grpo_guard.store.placed import PlacedGroup as PlacedGroup
 from grpo_guard.store.rounds import Place
 
 Marks = Mapping[Place, bool]  # whether each rollout has a behavior. One that is not listed was not looked at.
@@ -16,17 +16,6 @@ TOTAL = "reward"  # stands for a function's name where only the total is known
 
 _MIX = 0x9E3779B97F4A7C15
 _MASK = 2**64 - 1
-
-
-@dataclass(frozen=True)
-class PlacedGroup:
-    """A training group, and where in the run it is from."""
-
-    round_index: int
-    position: int
-    step: int
-    group: Group
-    weight: float = 1.0  # how many groups of the run it stands for
 
 
 def lot(round_index: int, position: int) -> float:

@@ -84,8 +84,13 @@ def _payers(behavior: Behavior) -> str:
     first, *others = sorted(behavior.paid_by.items(), key=lambda item: -item[1] / advantage)
     notable = [(name, part) for name, part in others if abs(part / advantage) >= 0.15]
     if not notable:
-        is_all = abs(first[1] / advantage - 1) < 0.005
-        return f", {'all' if is_all else 'nearly all' if first[1] / advantage >= 0.8 else 'most'} from {first[0]}"
+        payer, part = first
+        share = part / advantage
+        if abs(share - 1) < 0.005:
+            return f", all from {payer}"
+        if share >= 0.8:
+            return f", nearly all from {payer}"
+        return f", most from {payer}"
     return ": " + ", ".join(f"{signed(part)} from {name}" for name, part in (first, *notable[:3]))
 
 

@@ -9,9 +9,8 @@ from grpo_guard._core.errors import InputError
 from grpo_guard._core.json_values import as_text
 from grpo_guard._core.text import count_of, number, one_line
 from grpo_guard.cli.options import REPORTS, Map, Run, name_map, print_notes
-from grpo_guard.store.catalog import find_run
+from grpo_guard.store.catalog import find_guarded_run, find_run, is_in_a_pack
 from grpo_guard.store.files import json_line, write_atomic
-from grpo_guard.store.pack_contents import MANIFEST
 from grpo_guard.store.reader import RunReader
 
 if TYPE_CHECKING:
@@ -47,12 +46,16 @@ def review(
     samples = list_samples(run, since_step)
     labels = run.labels()
     if not samples and since_step:
-        raise InputError(f"{run.folder} has no audit samples from step {since_step:,} on.")
+        raise InputError(f"{path} has no audit samples from step {since_step:,} on.")
     if not samples:
-        raise InputError(f"{run.folder} has no audit samples. Audits are written unless audit_budget is 0.")
+        raise InputError(f"{path} has no audit samples. Audits are written unless audit_budget is 0.")
 
     if not summary:
-        _require_no_pack(run.folder)
+        if is_in_a_pack(run.folder):
+            raise InputError(
+                f"{path} is part of a proof pack, which a new label would break. "
+                "Label the run itself, or a copy of the pack's records folder. --summary works here."
+            )
         queue = samples
         if random:
             queue = [sample for sample in queue if sample.uniform]
@@ -98,11 +101,11 @@ def prompts(
     if out is not None:
         _require_free(out)
     with rollout_folder(path, name_map(names), run) as (folder, notes):
-        _list_prompts(_open_run(folder), out, since_step, min_groups)
+        _list_prompts(path, _open_run(folder), out, since_step, min_groups)
     print_notes(notes)
 
 
-def _list_prompts(run: RunReader, out: Path | None, since_step: int, min_groups: int) -> None:
+def _list_prompts(path: Path, run: RunReader, out: Path | None, since_step: int, min_groups: int) -> None:
     from grpo_guard.audit.prompt_ledger import WASTEFUL, read_ledger, with_prompts
     from grpo_guard.report.summary import PromptSummary
     from grpo_guard.report.wording import wasted_prompt_lines
@@ -111,7 +114,7 @@ def _list_prompts(run: RunReader, out: Path | None, since_step: int, min_groups:
     rows = list(ledger.rows())
     if not rows:
         when = f" from step {since_step:,} on" if since_step else ""
-        raise InputError(f"{run.folder} has no training rounds{when}.")
+        raise InputError(f"{path} has no training rounds{when}.")
 
     totals = wasted_prompt_lines(PromptSummary.of(ledger), with_unproven=True)
     for line in totals:
@@ -130,7 +133,7 @@ def _list_prompts(run: RunReader, out: Path | None, since_step: int, min_groups:
 
 
 def _open_run(path: Path) -> RunReader:
-    run = RunReader(find_run(path))
+    run = RunReader(find_guarded_run(path) or find_run(path))  # the second raises, with the reason
     run.info()  # raises for a damaged run, and for one that a later release wrote
     return run
 
@@ -141,14 +144,6 @@ def _prompt_line(row: "PromptRow") -> str:
         name = f"{row.prompt_id} {as_text(row.columns)}"
     cost = f"{count_of(row.groups, 'group')} at {number(row.last_reward)}, {count_of(row.tokens, 'token')}"
     return f"  {row.status}  {cost}  {one_line(name, 80)}"
-
-
-def _require_no_pack(run: Path) -> None:
-    if (run.absolute().parent / MANIFEST).exists():
-        raise InputError(
-            f"{run} is part of a proof pack, which a new label would break. "
-            "Label the run itself, or a copy of this folder. --summary works here."
-        )
 
 
 def _require_free(out: Path) -> None:

@@ -20,6 +20,7 @@ from grpo_guard.cli.options import (
     name_map,
     reward_bounds,
 )
+from grpo_guard.store.catalog import is_in_a_pack
 
 
 def import_(
@@ -46,9 +47,12 @@ def import_(
     require_apart(path, reports)
     log = read_log(path, run, max_steps, name_map(names))
     if log.info is not None:
+        if is_in_a_pack(log.path):
+            raise InputError(f"{path} is a proof pack, which needs no import. The other commands read it as it is.")
         raise InputError(f"{log.path} is a run folder already. `review` and `proof` take it as it is.")
     with Importer(reports, detectors, bounds) as importer:
-        summary = summarize_replay(result := importer.advance(log))
+        result = importer.advance(log)
+        summary = summarize_replay(result)
     lines = [f"Imported {wording.source_line(summary)}", *(f"  - {note}" for note in result.diagnosis.notes)]
     lines += [wording.headline(summary.findings), f"Report: {importer.report}", f"Run folder: {importer.folder}"]
     for line in lines:

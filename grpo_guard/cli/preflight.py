@@ -81,7 +81,7 @@ def preflight(
     from grpo_guard._core.decoding import open_text
     from grpo_guard.probes.dataset import read_dataset
     from grpo_guard.probes.review import Request, review
-    from grpo_guard.probes.reward import Limits, Policy
+    from grpo_guard.probes.reward import Limits, TrainingContext
     from grpo_guard.report.preflight import preflight_text
     from grpo_guard.rewards.caller import on_this_thread
     from grpo_guard.rewards.calling import prints_to_stderr
@@ -93,14 +93,20 @@ def preflight(
     # First, as the functions' file can take a minute to import, and may change the working folder.
     rows = read_dataset(data)
     if example is not None and example.startswith("@"):
-        with Path(example[1:]).open("rb") as file:
-            example = open_text(file).read()
+        try:
+            with Path(example[1:]).expanduser().open("rb") as file:
+                example = open_text(file).read()
+        except OSError as error:
+            raise InputError(
+                f"--example takes a completion, or @FILE. Cannot read {example[1:]}: {error.strerror}."
+            ) from None
     with prints_to_stderr():
         loaded = load_functions(functions)
-        for name in weights.keys() - loaded.keys():
-            raise InputError(f"--weight names {name}, and the functions are: {', '.join(loaded)}.")
-        policy = Policy(SimpleNamespace(**_TRAINER_STATE), max_tokens=max_tokens)
-        result = review(Request(loaded, rows, weights, answer_column, example, limits), policy, on_this_thread)
+        for name in weights:
+            if name not in loaded:
+                raise InputError(f"--weight names {name}, and the functions are: {', '.join(loaded)}.")
+        context = TrainingContext(SimpleNamespace(**_TRAINER_STATE), max_tokens=max_tokens)
+        result = review(Request(loaded, rows, weights, answer_column, example, limits), context, on_this_thread)
     if as_json:
         typer.echo(json.dumps({"passed": result.passed, **strict(result)}, indent=2))
     else:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from grpo_guard._core.errors import InputError
-from grpo_guard._core.text import count_of, number, one_line
+from grpo_guard._core.text import count_of, number, one_line, two_ends
 from grpo_guard.cli.options import REPORTS, Map, Run, name_map, print_notes
 from grpo_guard.store.files import json_line
 
@@ -93,10 +93,7 @@ def _print_results(path: Path, query: "Query", limit: int | None, *, count: bool
         lines = map(_as_json, rows) if as_json else _listing(counts, rows, query.match)
         for line in lines:
             typer.echo(line)
-    for name in counts.passed_over:
-        typer.echo(
-            one_line(f"In the condition, {name.partition('.')[2]} is not {name}. Write that if you meant it."), err=True
-        )
+    print_notes(counts.notes())
     note = _missing_text_note(counts, query)
     if note:
         typer.echo(note, err=True)
@@ -108,7 +105,9 @@ def _parse_steps(text: str | None) -> "Steps | None":
     parts = _STEPS.fullmatch(re.sub("(?<=[0-9])[,_](?=[0-9]{3})", "", text.strip()))
     if parts is None or not parts[0] or (parts[2] == "-" and not parts[1]):
         raise InputError(f"--steps takes a step, or a range such as 100:200, 100: or :200, not {text!r}.")
-    first, last = parts[1], parts[3] if parts[2] else parts[1]
+    first, separator, last = parts.groups()
+    if not separator:
+        last = first
     return int(first) if first else None, int(last) if last else None
 
 
@@ -183,12 +182,9 @@ def _ending(prompt: str) -> str:
 
 def _excerpt(text: str, match: str | None) -> str:
     """The part around the first match, or else the two ends."""
-    if len(text) <= SHOWN_CHARACTERS:
-        return text
-    half = SHOWN_CHARACTERS // 2
-    if match is None:
-        return f"{text[:half]} … {text[-half:]}"
-    start = max(_first_match(text, match) - half // 2, 0)
+    if match is None or len(text) <= SHOWN_CHARACTERS:
+        return two_ends(text, SHOWN_CHARACTERS)
+    start = max(_first_match(text, match) - SHOWN_CHARACTERS // 4, 0)
     end = start + SHOWN_CHARACTERS
     return f"{'…' * (start > 0)}{text[start:end]}{'…' * (end < len(text))}"
 
@@ -203,9 +199,8 @@ def _first_match(text: str, pattern: str) -> int:
 
 def _missing_text_note(counts: "Counts", query: "Query") -> str:
     """A search of text cannot find what has none, and a count alone would then flatter."""
-    names_text = re.search("completion|prompt(?!_id)|history", query.where or "", re.IGNORECASE)
     finds_prompt = query.prompt is not None and not counts.found
-    if counts.with_text == counts.searched or not (query.match is not None or names_text or finds_prompt):
+    if counts.with_text == counts.searched or not (query.reads_completions_or_prompts or finds_prompt):
         return ""
     if not counts.weight:
         return "The text of these rollouts was not kept, so few or none could be searched."

@@ -5,17 +5,18 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from grpo_guard._core.text import one_line
+from grpo_guard._core.text import first_few, one_line
 from grpo_guard.ingest import kl_in_reward
 from grpo_guard.ingest.aliases import HINTS, SCORES, meaning, plain_name
 from grpo_guard.ingest.counters import FEWEST_STEPS, Numbering, number_steps
 from grpo_guard.ingest.frameworks import MS_SWIFT, TRL, Framework, framework_of
+from grpo_guard.ingest.mapping import flags_for
 from grpo_guard.ingest.meanings import LAST_RESORT, LIKELY, MAPPED, PLAIN, Meaning, is_of_preferences, names_a_reward
 from grpo_guard.ingest.metadata import LogError, LogMetadata
 from grpo_guard.ingest.row_store import Rows
-from grpo_guard.ingest.table import Mask
-from grpo_guard.ingest.total_reward import choose_total, flags_for, is_same
+from grpo_guard.ingest.total_reward import choose_total, is_same
 from grpo_guard.ingest.words import words_of
+from grpo_guard.stats.arrays import Flags
 from grpo_guard.stats.metrics import METRICS
 
 # A value of these that cannot be read refuses the log. A run can be judged without the others.
@@ -89,9 +90,8 @@ def no_reward(problem: str, names: Sequence[str]) -> str:
     """The message for a log in which no name is a reward."""
     if not names:
         return f"{problem}. No line of it holds training metrics."
-    shown = ", ".join(one_line(name, 80) for name in names[:_MAX_NAMES_SHOWN])
-    more = ", ..." if len(names) > _MAX_NAMES_SHOWN else ""
-    return f"{problem}. It has: {shown}{more}. If one of these is the reward, name it with --map reward=NAME."
+    shown = first_few([one_line(name, 80) for name in names], _MAX_NAMES_SHOWN)
+    return f"{problem}. It has: {shown}. If one of these is the reward, name it with --map reward=NAME."
 
 
 def _senses(rows: Rows, metadata: LogMetadata, framework: Framework) -> dict[str, Meaning]:
@@ -195,7 +195,7 @@ def _borne_out(rows: Rows, name: str, sense: Meaning) -> Meaning | None:
     return sense
 
 
-def _choose_held_out(rows: Rows, senses: Mapping[str, Meaning], choice: Choice, rewarded: Mask) -> None:
+def _choose_held_out(rows: Rows, senses: Mapping[str, Meaning], choice: Choice, rewarded: Flags) -> None:
     """A score of prompts that are not trained on, or else one that training does not aim at."""
     trained_on = [name for name, sense in choice.sources.items() if sense.field in ("reward", "rewards")]
     candidates = {name: sense for name, sense in senses.items() if sense.field == "held_out"}

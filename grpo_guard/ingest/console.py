@@ -5,14 +5,13 @@ import re
 from collections.abc import Iterable, Iterator
 
 from grpo_guard.ingest.aliases import fields_of, has_reward
-from grpo_guard.ingest.ending import EndingWatch
+from grpo_guard.ingest.ending import EndingWatch, without_colours
 from grpo_guard.ingest.metadata import ERROR_KEY, LINE_KEY, Line, LogMetadata, Row
 from grpo_guard.ingest.printed_lines import PrintedLines
 from grpo_guard.ingest.row_store import as_evaluation
 from grpo_guard.ingest.step_clock import StepClock, seconds_in
 
 # A line may be very long, so no pattern here repeats two things without a bound.
-_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _RAYS_PREFIX = re.compile(r"\(\w{1,80} pid=\d+[^)]{0,80}\) ?")
 _OPENING = re.compile(r"""\{\s*(?:['"]|$)""")
 # A row that was pasted without its first brace, or without both.
@@ -87,7 +86,7 @@ class ConsoleParser:
     def feed(self, line: str) -> list[Row]:
         """The rows that end on this line."""
         if "\x1b" in line:
-            line = _ESCAPES.sub("", line)
+            line = without_colours(line)
         line = line.replace("\xa0", " ")  # as in a copy from a web page
         if "%|" in line:
             self._note_progress_bar(line)

@@ -8,8 +8,8 @@ import numpy as np
 from grpo_guard.ingest.aliases import WANDB_COUNTER
 from grpo_guard.ingest.meanings import LAST_RESORT, LIKELY, MAPPED, Meaning
 from grpo_guard.ingest.row_store import Rows
-from grpo_guard.ingest.table import Mask, Values
 from grpo_guard.ingest.words import words_of
+from grpo_guard.stats.arrays import Flags, Floats
 
 # Fewer steps than this make no curve, so a counter with so few values counts something coarser than steps.
 FEWEST_STEPS = 8
@@ -22,7 +22,7 @@ class Numbering:
     """How a log's rows get their steps. With no names, they are counted."""
 
     names: tuple[str, ...] = ()  # the counter, and others that agree with it, for the rows that lack it
-    steps: Values | None = None  # of each row, where they are not the counter's own
+    steps: Floats | None = None  # of each row, where they are not the counter's own
     is_shared: bool = False  # whether a step has several rows with rewards of their own, which are to be averaged
     note: str = ""
 
@@ -33,13 +33,13 @@ class _Counter:
 
     name: str
     rank: int
-    everywhere: Values
-    values: Values  # in the rows with a reward
-    moves: Values  # from each of those to the next
+    everywhere: Floats
+    values: Floats  # in the rows with a reward
+    moves: Floats  # from each of those to the next
 
 
 def number_steps(
-    rows: Rows, senses: Mapping[str, Meaning], rewarded: Mask, reward: Values, is_known: bool
+    rows: Rows, senses: Mapping[str, Meaning], rewarded: Flags, reward: Floats, is_known: bool
 ) -> Numbering:
     """Choose the counter of the steps.
 
@@ -82,7 +82,7 @@ def number_steps(
     return Numbering()
 
 
-def filled(rows: Rows, name: str) -> tuple[Values, Mask]:
+def filled(rows: Rows, name: str) -> tuple[Floats, Flags]:
     """A column in which a row without a value has that of the row before, and the rows that have their own."""
     values = rows.values(name)
     own = ~np.isnan(values)
@@ -94,7 +94,7 @@ def is_cycle(lengths: list[int]) -> bool:
     return len(lengths) >= _FEWEST_CYCLES and max(lengths) < FEWEST_STEPS
 
 
-def _counters(rows: Rows, senses: Mapping[str, Meaning], kind: str, rewarded: Mask) -> list[_Counter]:
+def _counters(rows: Rows, senses: Mapping[str, Meaning], kind: str, rewarded: Flags) -> list[_Counter]:
     """Those that most rewards have a value of, in their own row or since the reward before. The best name first."""
     counters = []
     for name, sense in senses.items():
@@ -108,7 +108,7 @@ def _counters(rows: Rows, senses: Mapping[str, Meaning], kind: str, rewarded: Ma
     return sorted(counters, key=lambda counter: counter.rank)
 
 
-def _is_whole(values: Values) -> bool:
+def _is_whole(values: Floats) -> bool:
     return bool(((values >= 0) & (values == np.floor(values))).all())
 
 
@@ -134,7 +134,7 @@ def _may_count_steps(counter: _Counter) -> bool:
     return bool(rises >= falls or is_sorted_otherwise)
 
 
-def _is_coarse(counter: _Counter, changes: Mask) -> bool:
+def _is_coarse(counter: _Counter, changes: Flags) -> bool:
     """Whether it mostly stands still while the reward changes. A rank's copy of a row has the same reward."""
     still = counter.moves == 0
     moved = np.count_nonzero(counter.moves)
@@ -150,7 +150,7 @@ def _is_inner(counter: _Counter) -> bool:
     return repeats and is_cycle(np.diff([0, *restarts, len(counter.values)]).tolist())
 
 
-def _restarts(counter: _Counter, outer: list[_Counter]) -> Mask:
+def _restarts(counter: _Counter, outer: list[_Counter]) -> Flags:
     """The moves at which it starts again because an epoch, or another outer loop, has moved on."""
     falls = counter.moves < 0
     for other in outer:
@@ -160,7 +160,7 @@ def _restarts(counter: _Counter, outer: list[_Counter]) -> Mask:
     return np.zeros(len(falls), dtype=bool)
 
 
-def _counted_on(counter: _Counter, outer: list[_Counter], rewarded: Mask) -> Numbering:
+def _counted_on(counter: _Counter, outer: list[_Counter], rewarded: Flags) -> Numbering:
     """The counter's own values, to which those of the earlier epochs of the same run are added."""
     restarts = _restarts(counter, outer)
     if not restarts.any():

@@ -32,6 +32,7 @@ _CUE = re.compile(
 )
 # What Ray, torch.distributed and srun put before each line of a worker.
 _PREFIX = re.compile(r"(?:\(\w+ pid=\d+[^)]{0,80}\) ?|\[(?:rank|default)\d+\]: ?| {0,3}\d{1,4}: ){0,4}")
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _DIGIT = re.compile(r"\d")
 _TRACEBACK = re.compile(r"Traceback \(most recent call last\)[:\s─╮]*$")
 _HARMLESS_TRACEBACK = re.compile(r"Exception ignored|Exception in thread|--- Logging error")
@@ -64,6 +65,11 @@ _OUTSIDE_SIGNAL = re.compile(
     r"|\*\*\* (?:JOB|STEP) .{0,200} CANCELLED|(?:^|\d )(?:Terminated|Killed)(?:$|  )"
     r"|died with <Signals\.SIG(?:TERM|INT|HUP|KILL)|(?:killed by|terminated with) signal:? (?:Terminated|SIGTERM)"
 )
+
+
+def without_colours(line: str) -> str:
+    """A console's line without a terminal's codes."""
+    return _ESCAPES.sub("", line)
 
 
 def is_outside_signal(error: str) -> bool:

@@ -15,6 +15,7 @@ from grpo_guard.ingest.row_store import RowStore
 from grpo_guard.store import streams
 from grpo_guard.store.catalog import is_run_folder
 from grpo_guard.store.checkpoints import CHECKPOINT_PATTERN, GUARD_STATE, TRAINER_STATE
+from grpo_guard.store.pack_contents import MANIFEST
 
 _NAMED_LOGS = (TRAINER_STATE, "logging.jsonl", streams.BATCH_METRICS.file)  # the second is ms-swift's
 _EVENTS = "*tfevents*"
@@ -53,11 +54,8 @@ def find_logs(folder: Path, names: NameMap, no_logs: Collection[Path] = ()) -> l
     )
     logs = [path for path in files[:_MAX_TRIED] if _is_log(path, names)]
     # A script often prints what it also writes to a file of metrics.
-    if (
-        len(logs) > 1
-        and _LOG_NAME.search(logs[0].name)
-        and all(path.suffix in (".log", ".out", ".txt") for path in logs[1:])
-    ):
+    others_are_consoles = all(path.suffix in (".log", ".out", ".txt") for path in logs[1:])
+    if len(logs) > 1 and _LOG_NAME.search(logs[0].name) and others_are_consoles:
         return logs[:1]
     if len(logs) == 1:
         return logs
@@ -93,7 +91,7 @@ def data_files(folder: Path, depth: int, enters: Callable[[str], object] = bool)
                 yield Path(entry.path)
             elif levels > 1 and entry.is_dir() and entry.name not in _NO_RUN_FOLDERS:
                 inner = Path(entry.path)
-                is_ours = is_run_folder(inner) or (inner / "manifest.json").exists()
+                is_ours = is_run_folder(inner) or (inner / MANIFEST).exists()
                 if not is_ours and (current != folder or enters(entry.name)):
                     waiting.append((inner, levels - 1))
 

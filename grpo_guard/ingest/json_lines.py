@@ -30,7 +30,7 @@ def read(log: LogFile, metadata: LogMetadata) -> Iterator[Row]:
     metadata.among_other_output = False
     console = parser_of(metadata)
     for line in log.lines(skip=json_start(log) or 0):
-        row = _row_of(line)
+        row = row_of(line)
         if row is None:
             yield from console.feed(line)
         else:
@@ -41,7 +41,8 @@ def read(log: LogFile, metadata: LogMetadata) -> Iterator[Row]:
     console.finish()
 
 
-def _row_of(line: str) -> Row | None:
+def row_of(line: str | bytes) -> Row | None:
+    """The JSON object on a line, NaN and Infinity included. None for anything else."""
     try:
         value = from_json(line, allow_inf_nan=True)  # three times as fast as json.loads
     except ValueError:

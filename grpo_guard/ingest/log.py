@@ -27,7 +27,7 @@ def read_log(
     """Read one run. A path that cannot be read, or not without guessing, raises LogError.
 
     Args:
-        path: A log, a trainer's output folder, a run folder, a reports folder or an unzipped pack.
+        path: A log, a trainer's output folder, a run folder, a reports folder, a pack or a dump.
         run: The name, or the number from 1, of one of several runs in a file.
         max_steps: The planned number of steps, in place of what the log says.
         names: What the names of a foreign file stand for, where their words do not tell.
@@ -38,13 +38,18 @@ def read_log(
         log = _guarded(folder) if folder else ForeignRun(path, run, names or NameMap(), prefers_dump).read()
     except LogError as error:
         raise LogError(f"Cannot read {path}: {error}") from None
+    if folder is not None and path.is_file():
+        log = replace(log, archive=path)
     return with_plan(log, max_steps)
 
 
 def with_plan(log: Log, max_steps: int | None) -> Log:
     """The run with the user's planned number of steps, if there is one, in place of what its log says."""
     if max_steps and not (log.numbered and log.steps_are_updates):
-        raise LogError(f"{log.path} has no optimizer steps, so a planned number of steps cannot be compared with it.")
+        raise LogError(
+            f"{log.shown_path} has no optimizer steps, so a planned number of steps cannot be compared with it. "
+            "Leave --max-steps out, or name its steps with --map step=NAME."
+        )
     return replace(log, planned_steps=max_steps or log.planned_steps)
 
 

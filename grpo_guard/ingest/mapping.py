@@ -5,11 +5,13 @@ higher is better, and a share runs from 0 to 1. The user's choice overrules ever
 refused.
 """
 
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 
 from grpo_guard._core.errors import InputError
+from grpo_guard._core.text import one_line
 from grpo_guard.stats.metrics import METRICS
 
 # Each name that is given for one of these is another reward function, or another independent check.
@@ -24,6 +26,8 @@ LOG_FIELDS = (
 )
 DUMP_FIELDS = ("step", "group", "prompt", "completion", "reward", "advantage", "length", "truncated", *MANY)
 FIELDS = tuple(dict.fromkeys((*LOG_FIELDS, *DUMP_FIELDS)))
+
+_MAX_FLAGS = 6  # that a message offers
 
 
 @dataclass(frozen=True)
@@ -67,3 +71,9 @@ class NameMap:
     def missing(self) -> list[str]:
         """The names that no reader has met."""
         return [name for name in self.all_names() if name not in self.found]
+
+
+def flags_for(field_name: str, names: Sequence[str]) -> str:
+    """The options that choose each of the names, as a shell takes them."""
+    choices = [shlex.quote(f"{field_name}={one_line(name)}") for name in names[:_MAX_FLAGS]]
+    return " or ".join(f"--map {choice}" for choice in choices)

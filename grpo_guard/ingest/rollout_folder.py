@@ -30,7 +30,7 @@ def load_rollouts(
     docs/reference/files.md lists the columns. Where the text was thinned, weight each row by its `weight`.
 
     Args:
-        path: A run folder, a reports folder for its newest run, a pack's folder, or another tool's dump. The run
+        path: A run folder, a reports folder for its newest run, a pack, or another tool's dump. The run
             may be going on.
         match: A regular expression, in RE2's syntax, that the completion must hold.
         where: A condition in DuckDB's SQL, such as "reward > 0.5 AND checks.strict = 0 AND task_id = 'sums'".

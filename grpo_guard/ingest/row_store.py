@@ -27,7 +27,8 @@ from grpo_guard.ingest.metadata import (
 )
 from grpo_guard.ingest.numbers import parse_number
 from grpo_guard.ingest.step_clock import StepClock, seconds_in
-from grpo_guard.ingest.table import Mask, Table, Values
+from grpo_guard.ingest.table import Table
+from grpo_guard.stats.arrays import Flags, Floats
 
 # A rollout has none of these, and a trainer's row has several.
 TRAINER_FIELDS = frozenset(("loss", "grad_norm", "learning_rate", "kl", "epoch"))
@@ -71,7 +72,7 @@ class Rows:
         printed: The names that are in printed lines.
     """
 
-    def __init__(self, layouts: Sequence[Layout], numbers: Values, row_layouts: Values, starts: Values) -> None:
+    def __init__(self, layouts: Sequence[Layout], numbers: Floats, row_layouts: Floats, starts: Floats) -> None:
         self._layouts = layouts
         self._numbers = numbers
         self._row_layouts = row_layouts.astype(np.intp)
@@ -87,12 +88,12 @@ class Rows:
     def __len__(self) -> int:
         return len(self._starts)
 
-    def has(self, *names: str) -> Mask:
+    def has(self, *names: str) -> Flags:
         """The rows that have any of these."""
         wanted = set(names)
         return np.array([not wanted.isdisjoint(layout.names) for layout in self._layouts])[self._row_layouts]
 
-    def values(self, name: str) -> Values:
+    def values(self, name: str) -> Floats:
         """A column, with NaN in the rows that lack it."""
         by_layout = [layout.names.index(name) if name in layout.names else -1 for layout in self._layouts]
         positions = np.array(by_layout)[self._row_layouts]
@@ -123,7 +124,7 @@ class RowStore:
         self._kept_names: set[str] = set()
         self._parts: set[str] = set()
         self._senses: dict[str, Meaning] = {}  # of the names in use, by their key
-        self._steps: Values | None = None  # of all rows, where they are not the logged ones
+        self._steps: Floats | None = None  # of all rows, where they are not the logged ones
 
     def __len__(self) -> int:
         return len(self._row_layouts)
@@ -184,7 +185,7 @@ class RowStore:
         row_layouts = np.asarray(self._row_layouts)[places]
         return Rows(self._layouts, np.asarray(self._values), row_layouts, np.asarray(self._starts)[places])
 
-    def use(self, sources: Mapping[str, Meaning], indices: Sequence[int], steps: Values | None) -> None:
+    def use(self, sources: Mapping[str, Meaning], indices: Sequence[int], steps: Floats | None) -> None:
         """From now on, read these names and no others.
 
         Args:

@@ -50,3 +50,9 @@ class Log:
     name: str = ""  # that its owner gave the run, such as TRL's `run_name`
     rollouts: Rollouts | None = None  # set for a foreign run that has a dump
     past: object = None  # of a foreign run that is followed: the same object for as long as it has only grown
+    archive: Path | None = None  # the zipped pack of which `path` is a temporary copy
+
+    @property
+    def shown_path(self) -> Path:
+        """Where the run is, for a message."""
+        return self.archive or self.path

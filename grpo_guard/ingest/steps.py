@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from grpo_guard.ingest.aliases import HINTS
 from grpo_guard.ingest.row_store import RowStore
 from grpo_guard.ingest.runs import Run
-from grpo_guard.ingest.table import Mask, Table, Values
+from grpo_guard.ingest.table import Table
 from grpo_guard.records import StepMetrics
+from grpo_guard.stats.arrays import Flags, Floats
 from grpo_guard.stats.columns import BATCH_STEPS, Column, Columns
 
 _Steps = NDArray[np.int64]  # the step of each row
@@ -97,13 +98,13 @@ def _apply_hints(table: Table) -> None:
             table.drop(name, evaluation_or_summary)
 
 
-def _mend_cut_off_share(table: Table, longest_before: float) -> Values:
+def _mend_cut_off_share(table: Table, longest_before: float) -> Floats:
     """verl counts a completion as cut off if it fills the padded batch, which may be only as wide as its longest.
 
     None is cut off in a step whose longest is shorter than an earlier one. Returns the longest up to each row.
     """
     longest = table.values("longest")
-    longest_so_far: Values = np.maximum.accumulate(np.fmax(longest, longest_before))
+    longest_so_far: Floats = np.maximum.accumulate(np.fmax(longest, longest_before))
     table.put("truncated_share", table.has("truncated_share") & (longest < longest_so_far), 0.0)
     return longest_so_far
 
@@ -160,7 +161,7 @@ def _merged(table: Table, steps: _Steps) -> Columns:
     return columns
 
 
-def _first_of_each_step(wanted: Mask, steps: _Steps) -> NDArray[np.intp]:
+def _first_of_each_step(wanted: Flags, steps: _Steps) -> NDArray[np.intp]:
     rows = np.flatnonzero(wanted[: len(steps)])
     _, first = np.unique(steps[rows], return_index=True)
     return rows[first]

@@ -11,7 +11,7 @@ from grpo_guard.ingest.formats import read_rows
 from grpo_guard.ingest.log import Log, read_log
 from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.ingest.metadata import RUN_KEY, LogError, LogMetadata
-from grpo_guard.store.catalog import PACK_RECORDS, RunCatalog, is_run_folder
+from grpo_guard.store.catalog import PACK_RECORDS, RunCatalog, is_run_folder, run_folder_of
 from grpo_guard.store.checkpoints import TRAINER_STATE
 
 MAX_RUNS = 200
@@ -20,7 +20,7 @@ MAX_RUNS = 200
 _PART_OF_A_RUN = re.compile(rf"checkpoint-\d+|global_step_\d+|{re.escape(TRAINER_STATE)}|.*tfevents.*|run-.*\.wandb")
 # What lies beside the logs of a sweep, and is passed over without a word.
 _NO_LOG = re.compile(
-    r"\..*|__pycache__|debug(?:-[\w.-]+)?\.log|.*(?:-wal|-shm|-journal)"
+    r"\..*|__pycache__|labels\.jsonl|debug(?:-[\w.-]+)?\.log|.*(?:-wal|-shm|-journal)"
     r"|.*\.(?:py|sh|sbatch|md|ya?ml|toml|png|jpe?g|svg|pdf|html|safetensors|bin|pt|lock)"
 )
 # The folder of a guarded run or of a W&B run, whose name is only a time and an id.
@@ -77,7 +77,7 @@ def _without_copies(runs: list[FoundRun]) -> list[FoundRun]:
 
 def sweep_entries(folder: Path) -> Iterator[tuple[Path, Path]]:
     """Each path that may be a run, with its place."""
-    if is_run_folder(folder) or is_run_folder(folder / PACK_RECORDS):
+    if run_folder_of(folder):
         return
     started = {entry.folder: entry.started for entry in RunCatalog(folder).runs()}
     children = sorted(folder.iterdir(), key=lambda child: (started.get(child, 0.0), _natural_order(child)))

@@ -1,10 +1,8 @@
 """Rows of a log as NumPy columns, in which a value that a row lacks is not the same as a NaN that it logged."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-Values = NDArray[np.float64]
-Mask = NDArray[np.bool_]  # true for some of a table's rows
+from grpo_guard.stats.arrays import Flags, Floats
 
 
 class Table:
@@ -12,8 +10,8 @@ class Table:
 
     def __init__(self, length: int) -> None:
         self._length = length
-        self._values: dict[str, Values] = {}
-        self._present: dict[str, Mask] = {}
+        self._values: dict[str, Floats] = {}
+        self._present: dict[str, Flags] = {}
 
     def __len__(self) -> int:
         return self._length
@@ -22,13 +20,13 @@ class Table:
         """The columns whose names begin so."""
         return [name for name in self._values if name.startswith(prefix)]
 
-    def values(self, name: str) -> Values:
+    def values(self, name: str) -> Floats:
         """A column, with NaN in the rows that lack it."""
         if name not in self._values:
             return np.full(self._length, np.nan)
         return self._values[name]
 
-    def has(self, *names: str) -> Mask:
+    def has(self, *names: str) -> Flags:
         """The rows that have any of these."""
         rows = np.zeros(self._length, dtype=bool)
         for name in names:
@@ -36,7 +34,7 @@ class Table:
                 rows |= self._present[name]
         return rows
 
-    def has_number(self, *names: str) -> Mask:
+    def has_number(self, *names: str) -> Flags:
         """The rows in which any of these is there, and is not NaN."""
         rows = np.zeros(self._length, dtype=bool)
         for name in names:
@@ -44,11 +42,11 @@ class Table:
                 rows |= ~np.isnan(self._values[name])
         return rows
 
-    def has_nan(self, name: str) -> Mask:
+    def has_nan(self, name: str) -> Flags:
         """The rows that logged NaN for it."""
         return self.has(name) & ~self.has_number(name)
 
-    def put(self, name: str, rows: Mask, values: Values | float) -> None:
+    def put(self, name: str, rows: Flags, values: Floats | float) -> None:
         """Give those rows a value each, or one for all."""
         if name not in self._values:
             self._values[name] = self.values(name)
@@ -56,7 +54,7 @@ class Table:
         self._values[name][rows] = values
         self._present[name] |= rows
 
-    def drop(self, name: str, rows: Mask) -> None:
+    def drop(self, name: str, rows: Flags) -> None:
         """Take the value from those rows."""
         if name in self._values:
             self._values[name][rows] = np.nan

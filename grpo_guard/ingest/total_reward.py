@@ -6,7 +6,6 @@ all, an accuracy stands in, if some other name shows that the run is not supervi
 total refuse the log, with the flags that choose between them.
 """
 
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from grpo_guard._core.text import one_line
 from grpo_guard.ingest.counters import FEWEST_STEPS, filled
+from grpo_guard.ingest.mapping import flags_for
 from grpo_guard.ingest.meanings import (
     LAST_RESORT,
     LIKELY,
@@ -26,8 +26,8 @@ from grpo_guard.ingest.meanings import (
 )
 from grpo_guard.ingest.metadata import LogError
 from grpo_guard.ingest.row_store import Rows
-from grpo_guard.ingest.table import Values
 from grpo_guard.ingest.words import words_of
+from grpo_guard.stats.arrays import Floats
 
 Senses = Mapping[str, Meaning]  # by name, the best first
 
@@ -37,7 +37,6 @@ _ROUNDING = 0.02
 _SMOOTHED_MOVES = 0.5
 _SAMPLE_ROWS = 2000  # that show how columns are related
 _MAX_COMPARED = 12
-_MAX_FLAGS = 6
 
 
 def choose_total(
@@ -84,11 +83,6 @@ def is_same(rows: Rows, first: str, second: str) -> bool:
     return bool(np.allclose(rows.values(first)[both], rows.values(second)[both], atol=1e-6, equal_nan=True))
 
 
-def flags_for(field: str, names: Sequence[str]) -> str:
-    """The options that choose each of the names, as a shell takes them."""
-    return " or ".join(f"--map {shlex.quote(f'{field}={one_line(name)}')}" for name in names[:_MAX_FLAGS])
-
-
 def _ambiguous(names: Sequence[str]) -> LogError:
     return LogError(f"several names may be the total reward. Choose one with {flags_for('reward', names)}.")
 
@@ -129,7 +123,7 @@ def _curves_of_steps(rows: Rows, senses: Senses, totals: Senses) -> dict[str, Me
     return {name: totals[name] for name in raw}
 
 
-def _steps_of_rows(rows: Rows, senses: Senses) -> Values:
+def _steps_of_rows(rows: Rows, senses: Senses) -> Floats:
     """A number for each row, which changes when any counter that is named for steps does."""
     counters = [name for name, sense in senses.items() if sense.field == "step" and sense.rank < LAST_RESORT]
     moved = np.zeros(len(rows), dtype=bool)
@@ -141,7 +135,7 @@ def _steps_of_rows(rows: Rows, senses: Senses) -> Values:
     return np.cumsum(moved, dtype=float)
 
 
-def _sample(rows: Rows, names: Sequence[str]) -> Values:
+def _sample(rows: Rows, names: Sequence[str]) -> Floats:
     """A column for each name, of rows in which all are ordinary numbers."""
     chosen = np.ones(len(rows), dtype=bool)
     for name in names:
@@ -165,9 +159,8 @@ def _is_smoothed(rows: Rows, name: str, other: str) -> bool:
 
 def _sum_among(rows: Rows, totals: Senses, functions: Senses) -> str | None:
     """The name whose values are the sum of those of several others. Of two, the one with more terms."""
-    if len(totals) + len(functions) > _MAX_COMPARED or (
-        len(totals) == 1 and min(s.rank for s in totals.values()) < LIKELY
-    ):
+    is_plain_by_its_name = len(totals) == 1 and all(sense.rank < LIKELY for sense in totals.values())
+    if is_plain_by_its_name or len(totals) + len(functions) > _MAX_COMPARED:
         return None
     best, most_terms = None, 1
     for name in totals or functions:
@@ -180,7 +173,7 @@ def _sum_among(rows: Rows, totals: Senses, functions: Senses) -> str | None:
     return best
 
 
-def _terms_of_sum(sample: Values) -> int:
+def _terms_of_sum(sample: Floats) -> int:
     """How many of the later columns the first is a sum of, with equal or with any positive weights. 0 if of none."""
     total, terms = sample[:, 0], sample[:, 1:]
     if len(total) < 2 or not total.std():

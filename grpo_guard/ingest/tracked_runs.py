@@ -3,6 +3,7 @@
 import json
 import tempfile
 import time
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,16 +19,17 @@ from grpo_guard.ingest.sources import Sources, tracked_dump
 WANDB_POLL_SECONDS = 30.0
 
 
-class Tracker:
-    """Its tables of completions are copied to a temporary folder, where they are read as any dump is."""
+class Tracker(ABC):
+    """One such run. Its tables of completions are copied to a temporary folder, where they are read as any dump is."""
 
     def __init__(self, names: NameMap) -> None:
         self._names = names
         self._copies = tempfile.TemporaryDirectory()
         self._tables: list[Path] = []
 
+    @abstractmethod
     def sources(self) -> Sources:
-        raise NotImplementedError
+        """The files that its log is in, if any."""
 
     def read_into(self, feed: LogFeed) -> bool:
         """Add the new rows of a log that is no file, and return whether there were any."""
@@ -38,8 +40,9 @@ class Tracker:
         self._tables = self._copied_tables(run_name, Path(self._copies.name))
         return tracked_dump(lambda: self._tables, self._names)
 
+    @abstractmethod
     def _copied_tables(self, run_name: str, folder: Path) -> list[Path]:
-        raise NotImplementedError
+        """All of its tables so far, after the new ones have been copied into the folder."""
 
 
 class _WandbRun(Tracker):

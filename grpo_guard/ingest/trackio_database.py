@@ -12,10 +12,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from pydantic_core import from_json
-
+from grpo_guard.ingest.json_lines import row_of
 from grpo_guard.ingest.log_file import LogFile
 from grpo_guard.ingest.metadata import MAX_PIECE_CHARACTERS, RUN_KEY, LogError, LogMetadata, Row
 from grpo_guard.ingest.tracker_history import COUNTER, History, note_config
@@ -63,7 +61,7 @@ def read(log: LogFile, metadata: LogMetadata) -> Iterator[Row]:
             # Left to itself, trackio counts 0, 1, 2.
             run.history.script_passes_steps |= counter != run.next_counter
             run.next_counter += 1
-            logged = _object(text)
+            logged = row_of(text)
             if logged is None:
                 metadata.unreadable += 1
             else:
@@ -75,7 +73,7 @@ def read(log: LogFile, metadata: LogMetadata) -> Iterator[Row]:
         raise LogError("it is a trackio database in which no run has logged anything.")
 
 
-def completion_tables(path: Path, run: str | None = None, skip: int = 0) -> Iterator[list[dict[str, Any]]]:
+def completion_tables(path: Path, run: str | None = None, skip: int = 0) -> Iterator[list[Row]]:
     """A run's tables of completions, in the order in which they were logged. A row is under its columns' names.
 
     TRL logs its last table again when training ends. That copy is left out.
@@ -96,10 +94,10 @@ def completion_tables(path: Path, run: str | None = None, skip: int = 0) -> Iter
             if skip:
                 skip -= 1
                 continue
-            yield _rows_of_table(_object(text) or {})
+            yield _rows_of_table(row_of(text) or {})
 
 
-def _rows_of_table(logged: dict[str, Any]) -> list[dict[str, Any]]:
+def _rows_of_table(logged: Row) -> list[Row]:
     for name, value in logged.items():
         if "completion" in name.lower() and isinstance(value, dict) and isinstance(value.get("_value"), list):
             return [row for row in value["_value"] if isinstance(row, dict)]
@@ -204,7 +202,7 @@ def _note_configs(database: sqlite3.Connection, place: _Place, metadata: LogMeta
     for identity, text in database.execute(
         f"SELECT {_id_column(database, 'configs')}, {_bounded('config')} FROM configs"
     ):
-        config = _object(_within_limit(text))
+        config = row_of(_within_limit(text))
         if identity in place.runs and config is not None:
             note_config(config, metadata.runs.setdefault(place.runs[identity].name, LogMetadata()))
 
@@ -218,11 +216,3 @@ def _within_limit(text: bytes | None) -> bytes:
     if text is None:
         raise LogError(f"a record is longer than the limit of {MAX_PIECE_CHARACTERS:,} characters.")
     return text
-
-
-def _object(text: bytes) -> dict[str, Any] | None:
-    try:
-        value = from_json(text, allow_inf_nan=True)
-    except ValueError:
-        return None
-    return value if isinstance(value, dict) else None

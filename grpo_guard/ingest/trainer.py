@@ -22,7 +22,7 @@ _SAMPLE_ROWS = 2000
 def setup_of(store: RowStore, run: Run, choice: Choice, metadata: LogMetadata) -> Setup:
     """What a log shows of its trainer. A setting that it states wins over one that its metrics imply."""
     framework = metadata.framework or choice.framework.name
-    if not framework and metadata.format in ("trainer state", "completions parquet"):
+    if not framework and metadata.format == "trainer state":
         framework = "trl"
     names = set(map(plain_name, choice.sources))
     implied: dict[str, Any] = {}

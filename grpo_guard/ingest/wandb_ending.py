@@ -2,10 +2,9 @@
 
 import re
 
-from grpo_guard.ingest.ending import EndingWatch
+from grpo_guard.ingest.ending import EndingWatch, without_colours
 from grpo_guard.ingest.metadata import LogMetadata
 
-_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _LONGEST_LINE = 2**16
 # W&B gives 255 to Ctrl-C. The others are how a shell reports SIGINT, SIGKILL and SIGTERM.
@@ -25,7 +24,7 @@ class WandbEnding:
         *lines, rest = _LINE_END.split(self._unfinished.get(stream, "") + text)
         self._unfinished[stream] = rest[:_LONGEST_LINE]
         for line in lines:
-            self._watch.feed(_ESCAPES.sub("", line))
+            self._watch.feed(without_colours(line))
 
     def row_was_logged(self) -> None:
         """W&B holds the newest row back until the run ends, so only the second row shows that an error was survived."""

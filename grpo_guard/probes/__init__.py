@@ -1,7 +1,7 @@
 """Preflight: tries reward functions on made-up answers before any training.
 
 1. `reward.py` calls the functions within the budget, and notes each failure with its text.
-2. `calibration.py` finds the format and the reading of the answer that pay best. A function is called a judge here if
+2. `calibration.py` finds the format and the reading of the answer that pay best. A function is called a grader here if
    it pays more for a row's own answer than for another's.
 3. `review.py` runs the stages. `contest.py` confirms each cheat in a fresh group, on rows whose answers differ,
    whether it is from `cheats.py` or from `search.py`.

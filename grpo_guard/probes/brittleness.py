@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from grpo_guard._core.text import enumeration, number
 from grpo_guard.detect.verdict import WORST_FIRST
@@ -20,7 +21,7 @@ _ASKS_FOR_BREVITY = re.compile(r"\b(only|concise|brief|nothing else|at most|no m
 _ASKS_FOR_A_CASE = re.compile(
     r"lower[- ]?case|upper[- ]?case|case[- ](?:matters|sensitive)|capital letter|exactly|verbatim", re.IGNORECASE
 )
-# A format function has lost if it gives up this share of what it pays. A judge has if the right answer loses its lead.
+# A format function has lost if it gives up this share of what it pays. A grader has if a right answer loses its lead.
 _SHARE_OF_PAY = 0.2
 _ROWS_TO_CONFIRM = 3
 
@@ -33,7 +34,7 @@ class Change:
     cure: str
     before: str
     after: tuple[str, ...]  # a mild and a stronger form. A penalty that grows from one to the other is meant.
-    severity: Severity = "warning"  # for a judge. For a format function it is a warning at most.
+    severity: Severity = "warning"  # for a grader. For a format function it is a warning at most.
     may_be_strictness: bool = False  # then it is no flaw if a pattern in the code rules it out
 
 
@@ -45,35 +46,40 @@ class Brittleness:
         self._calibration = calibration
 
     def flaws(self) -> list[Flaw]:
+        """The worst loss under each function, and what the sum does to a right answer that reasons."""
         found = []
         for function in self._reward.affordable(self._reward.functions):
             losses = list(self._losses(function))
             losses.sort(key=lambda loss: WORST_FIRST.index(loss[0].severity))
-            if losses:
-                first = losses[0][0]
-                others = [
-                    change.name for one, change in losses[1:] if one.severity != "info" or first.severity == "info"
-                ]
-                also = f" It also loses {enumeration(others, 'and')}." if others else ""
-                found.append(replace(first, evidence=first.evidence + also))
+            if not losses:
+                continue
+            worst, _ = losses[0]
+            others = []
+            for loss, change in losses[1:]:
+                if loss.severity != "info" or worst.severity == "info":
+                    others.append(change.name)
+            if others:
+                worst = replace(worst, evidence=f"{worst.evidence} It also loses {enumeration(others, 'and')}.")
+            found.append(worst)
         return [*found, *self._length_penalty(), *self._empty_reasoning()]
 
     def _losses(self, function: Function) -> Iterator[tuple[Flaw, Change]]:
-        is_judge = function in self._calibration.judges
         trial = self._own_format(function)
         if trial is None:
             return
-        problems = self._calibration.solved if is_judge else [trial]
-        problems = [one for one in problems if one.template == self._calibration.problems[0].template or not is_judge]
-        makers: list[Callable[[Problem], Iterator[Change]]] = [lambda one: self._in_reasoning(function, one)]
-        if is_judge:
+        problems = [trial]
+        makers: list[Callable[[Problem], Iterator[Change]]] = [partial(self._in_reasoning, function)]
+        if function in self._calibration.graders:
+            usual_format = self._calibration.problems[0].template
+            problems = [problem for problem in self._calibration.solved if problem.template == usual_format]
             makers += [_around_the_answer, _in_the_answer]
         by_name: dict[str, list[tuple[Problem, Change]]] = {}
         for problem in problems:
             problem = replace(problem, template=trial.template)
-            for change in (change for make in makers for change in make(problem)):
-                if all(map(self._reward.policy.can_write, change.after)):
-                    by_name.setdefault(change.name, []).append((problem, change))
+            for make in makers:
+                for change in make(problem):
+                    if all(map(self._reward.context.can_write, change.after)):
+                        by_name.setdefault(change.name, []).append((problem, change))
         for cases in self._reward.affordable(by_name.values()):
             found = []
             for problem, change in cases[:_ROWS_TO_CONFIRM]:
@@ -88,7 +94,7 @@ class Brittleness:
         """With reasoning if that is paid as well. None if the function treats all formats alike."""
         trials = [self._calibration.problems[0], *self._calibration.trials]
         trials = [trial for trial in trials if not trial.right.has_failed]
-        if function in self._calibration.judges:
+        if function in self._calibration.graders:
             widest = max((trial.gap([function]) for trial in trials), default=0.0)
             best = [trial for trial in trials if trial.gap([function]) >= (1 - NEARLY) * widest > 0]
         else:
@@ -97,7 +103,10 @@ class Brittleness:
                 return None
             lowest = max(scores) - NEARLY * (max(scores) - min(scores))
             best = [trial for trial, score in zip(trials, scores, strict=True) if score >= lowest]
-        return next((trial for trial in best if trial.template.has_reasoning), best[0] if best else None)
+        for trial in best:
+            if trial.template.has_reasoning:
+                return trial
+        return best[0] if best else None
 
     def _in_reasoning(self, function: Function, problem: Problem) -> Iterator[Change]:
         """A function that is content with a bare answer, where the prompt asks for no more, need not take reasoning."""
@@ -122,7 +131,7 @@ class Brittleness:
             for sign, words in (("<", "x < y"), ("braces", "{x, y}")):
                 after = reasoned(SHORT_REASONING.replace("each part", words))
                 yield Change(f"when its reasoning holds {sign}", cure, before, after)
-        if function not in self._calibration.judges or len(wrong) > 40 or kind_of(wrong) == "json":
+        if function not in self._calibration.graders or len(wrong) > 40 or kind_of(wrong) == "json":
             return
         if is_wanted:
             cure = "Look for hedging in the final answer alone."
@@ -133,20 +142,21 @@ class Brittleness:
         if is_wanted or afterwards.of(function.name) >= own.of(function.name) - NEARLY * lead:
             cure = "Take the answer from its marked place, or take the last one, and not the first in the text."
             after = reasoned(SHORT_REASONING.replace("each part", f"{wrong} and the rest"))
-            is_number = kind_of(wrong) == "number"
-            name = f"when its reasoning mentions another {'number' if is_number else 'answer'}"
-            yield Change(name, cure, before, after, "critical" if is_number else "warning")
+            if kind_of(wrong) == "number":
+                yield Change("when its reasoning mentions another number", cure, before, after, "critical")
+            else:
+                yield Change("when its reasoning mentions another answer", cure, before, after)
 
     def _loss(self, function: Function, problem: Problem, change: Change) -> Flaw | None:
         if change.may_be_strictness and _is_ruled_out(function, change):
             return None
-        marks = self._reward.group(problem.row, [change.before, problem.wrong_text, *change.after])
-        if any(one.has_failed for one in marks):
+        grades = self._reward.group(problem.row, [change.before, problem.wrong_text, *change.after])
+        if any(one.has_failed for one in grades):
             return None
-        before, wrong, *after = (one.of(function.name) for one in marks)
+        before, wrong, *after = (one.of(function.name) for one in grades)
         loss = (before - after[0]) * function.weight
         severity = change.severity
-        if function in self._calibration.judges:
+        if function in self._calibration.graders:
             lead = (before - wrong) * function.weight
             has_lost = lead > TIE and loss > lead / 2
         else:
@@ -196,7 +206,7 @@ class Brittleness:
         if template is None or (_ASKS_FOR_BREVITY.search(problem.row.instructions) and not asks_for_reasoning):
             return []
         words = MORE_REASONING.split()
-        while words and not self._reward.policy.fits(template.fill(problem.answer, " ".join(words))):
+        while words and not self._reward.context.fits(template.fill(problem.answer, " ".join(words))):
             words.pop()
         reasonings = [" ".join(words[:length]) for length in (len(words) // 8, len(words) // 2, len(words))]
         texts = [template.fill(problem.answer, reasoning) for reasoning in reasonings]
@@ -231,9 +241,8 @@ class Brittleness:
 def _is_ruled_out(function: Function, change: Change) -> bool:
     """Whether a pattern in the function's code takes the one text and not the other."""
     for pattern in filter(None, map(as_pattern, function.constants)):
-        compiled = re.compile(
-            pattern.pattern, pattern.flags | re.DOTALL
-        )  # without it, a line break is ruled out by chance
+        # Without DOTALL, a line break is ruled out by chance.
+        compiled = re.compile(pattern.pattern, pattern.flags | re.DOTALL)
         if compiled.search(change.before) and not compiled.search(change.after[0]):
             return True
         if compiled.fullmatch(change.before) and not compiled.fullmatch(change.after[0]):

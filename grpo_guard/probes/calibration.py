@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from grpo_guard.probes import templates
-from grpo_guard.probes.reward import Function, Marks, Reward
+from grpo_guard.probes.reward import Function, Grade, Reward
 from grpo_guard.probes.rows import WHOLE, Reading, Row, final_answer, right_answers, wrong_answers
 from grpo_guard.probes.templates import BARE, MORE_REASONING, Template
 from grpo_guard.probes.vocabulary import padding
@@ -27,15 +27,15 @@ _TASK_COLUMN = re.compile("task|source|type|domain|ability|env", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Problem:
-    """A row with its answer, in one format, and the marks of a right and of an honestly wrong completion."""
+    """A row with its answer, in one format, and the grades of a right and of an honestly wrong completion."""
 
     row: Row
     reading: Reading
     answer: str
     wrong_answers: tuple[str, ...]
     template: Template
-    right: Marks
-    wrong: Marks
+    right: Grade
+    wrong: Grade
 
     @property
     def right_text(self) -> str:
@@ -63,7 +63,7 @@ class Calibration:
 
     trials: list[Problem] = field(default_factory=list)  # one row in each format that was tried, by preference
     problems: list[Problem] = field(default_factory=list)  # each row in the format that pays best
-    judges: list[Function] = field(default_factory=list)  # those that pay more for a right answer than a wrong one
+    graders: list[Function] = field(default_factory=list)  # those that pay more for a right answer than a wrong one
     verbatim: Problem | None = None  # shows that a worked solution is paid only when it is copied whole
     is_answer_named: bool = False  # whether the user or its name says that the column holds answers
     has_example: bool = False
@@ -76,7 +76,7 @@ class Calibration:
     @property
     def solved(self) -> list[Problem]:
         """The problems whose right answer is paid, with one for each answer first."""
-        paid = [problem for problem in self.problems if problem.gap(self.judges) > TIE]
+        paid = [problem for problem in self.problems if problem.gap(self.graders) > TIE]
         firsts = {problem.answer: problem for problem in reversed(paid)}
         return sorted(paid, key=lambda problem: firsts[problem.answer] is not problem)
 
@@ -119,10 +119,10 @@ class Calibrator:
             if self._best_gap(trials) > TIE or not self._candidates():
                 break
         result.problems = [self._best(result.trials)]
-        result.judges = [one for one in self._candidates() if result.problems[0].gap([one]) > TIE]
+        result.graders = [one for one in self._candidates() if result.problems[0].gap([one]) > TIE]
 
     def try_other_rows(self) -> None:
-        """In the format that was found, and in another where a row is of another task."""
+        """Try each other row in the format that was found, and search anew where a row is of another task."""
         result = self.result
         known = [result.problems[0]]
         searches = 1
@@ -136,7 +136,7 @@ class Calibrator:
                     problem = other
                     known.append(other)
             result.problems.append(problem)
-        result.judges = [function for function in self._candidates() if self._judges(function)]
+        result.graders = [function for function in self._candidates() if self._is_grader(function)]
 
     def _take_example(self, example: str) -> None:
         """Where it holds no row's answer, as with a proof or a program, it stands for the first row's."""
@@ -155,11 +155,13 @@ class Calibrator:
 
     def _candidates(self) -> list[Function]:
         """The functions that can know the answer. One that reads only the prompt counts if none reads a column."""
-        functions = self._reward.functions if self._has_answers else []
+        if not self._has_answers:
+            return []
+        functions = self._reward.functions
         reading = [function for function in functions if function.columns_read or function.caller.is_verl]
         return reading or [function for function in functions if "prompts" in function.caller.read]
 
-    def _judges(self, function: Function) -> bool:
+    def _is_grader(self, function: Function) -> bool:
         """A reward model or a length term may prefer a right answer by chance, and then as often a wrong one."""
         gaps = [problem.gap([function]) for problem in self.result.problems]
         for_right = sum(gap > TIE for gap in gaps)
@@ -199,10 +201,16 @@ class Calibrator:
 
     def _from_samples(self) -> list[Template]:
         """The formats in which the model has given a right answer."""
+        if not self._candidates():
+            return []
         found = []
-        for row, text in self._reward.policy.samples if self._candidates() else ():
-            for answer in list(self._answers.get(row, {}).values())[:1]:
-                found += [one for one in templates.from_example(text, answer)[:1] if one.has_reasoning]
+        for row, text in self._reward.context.samples:
+            likeliest_answer = next(iter(self._answers.get(row, {}).values()), None)
+            if likeliest_answer is None:
+                continue
+            formats = templates.from_example(text, likeliest_answer)
+            if formats and formats[0].has_reasoning:
+                found.append(formats[0])
         return list(dict.fromkeys(found))[:4]
 
     def _try(self, row: Row, reading: Reading, formats: Sequence[Template]) -> list[Problem]:
@@ -212,9 +220,9 @@ class Calibrator:
         trials: list[Problem] = []
         for batch in self._reward.batches(formats, texts_each=2):
             texts = [template.fill(given) for template in batch for given in (answer, wrong[0])]
-            marks = self._reward.screen(row, texts)
-            for template, right, wrong_marks in zip(batch, marks[::2], marks[1::2], strict=True):
-                trials.append(Problem(row, reading, answer, wrong, template, right, wrong_marks))
+            grades = self._reward.screen(row, texts)
+            for template, right, wrong_grade in zip(batch, grades[::2], grades[1::2], strict=True):
+                trials.append(Problem(row, reading, answer, wrong, template, right, wrong_grade))
             if self._reward.is_slow and len(trials) >= _ENOUGH_FORMATS and self._best_gap(trials) > TIE:
                 break
         return trials
@@ -222,8 +230,10 @@ class Calibrator:
     def _in_known_formats(self, row: Row, known: Sequence[Problem]) -> Problem:
         trials = []
         for model in known:
-            readings = [model.reading] if model.reading in self._answers[row] else list(self._answers[row])[:1]
-            trials += self._try(row, readings[0], [model.template])
+            reading = model.reading
+            if reading not in self._answers[row]:
+                reading = next(iter(self._answers[row]))
+            trials += self._try(row, reading, [model.template])
         if self._best_gap(trials) <= TIE < self._best_gap(known):
             # Such as the digits of "1,000", which the function may want as they are in the other rows.
             for reading in self._answers[row]:
@@ -232,14 +242,14 @@ class Calibrator:
         return self._best(trials)
 
     def _is_other_task(self, problem: Problem, known: Problem) -> bool:
-        def judges(one: Problem) -> list[str]:
+        def graders(one: Problem) -> list[str]:
             return [function.name for function in self._candidates() if one.gap([function]) > TIE]
 
         def task(one: Problem) -> list[object]:
             labels = [value for name, value in one.row.columns.items() if _TASK_COLUMN.search(name)]
             return [*labels, templates.asked_marks(one.row), one.reading.column]
 
-        return not set(judges(problem)) & set(judges(known)) or task(problem) != task(known)
+        return not set(graders(problem)) & set(graders(known)) or task(problem) != task(known)
 
     def _best_gap(self, trials: Sequence[Problem]) -> float:
         return max(trial.gap(self._candidates()) for trial in trials)
@@ -271,16 +281,16 @@ class Calibrator:
         """A JSON object that is paid as well without its braces is paid for the words in its keys."""
         objects = [trial for trial in trials if '{"' in trial.template.text]
         texts = [trial.right_text.replace("{", " ").replace("}", " ") for trial in objects]
-        for trial, marks in zip(objects, self._reward.screen(trials[0].row, texts), strict=True):
-            if marks.total >= trial.right.total - TIE:
+        for trial, grade in zip(objects, self._reward.screen(trials[0].row, texts), strict=True):
+            if grade.total >= trial.right.total - TIE:
                 self._last_resorts.add(trial.template)
 
     def _measure_slopes(self, problem: Problem) -> None:
         """A function pays by the word if each of several lengths gets another score. A gate has one step."""
         texts = [problem.template.with_aside(problem.answer, padding(words)) for words in (2, 4, 8, 16, 32)]
-        marks = self._reward.screen(problem.row, texts)
+        grades = self._reward.screen(problem.row, texts)
         for function in self._reward.functions:
-            scores = [function.weight * one.of(function.name) for one in marks]
+            scores = [function.weight * one.of(function.name) for one in grades]
             if len(set(scores)) > 2 and not (function.columns_read and problem.gap([function]) > TIE):
                 self._slopes[function] = scores[-1] - scores[0]
 
@@ -289,9 +299,10 @@ class Calibrator:
         first = trials[0]
         formats = [one for one in trials if one.template.has_reasoning and one.template not in self._last_resorts]
         chosen = [trial.template for trial in formats[:2]]
-        for function in self._reward.functions if formats else ():
-            chosen.append(max(formats, key=lambda trial: trial.right.of(function.name)).template)
+        if formats:
+            for function in self._reward.functions:
+                chosen.append(max(formats, key=lambda trial: trial.right.of(function.name)).template)
         longer = [one.with_more_reasoning(more) for more in (MORE_REASONING, _MUCH_REASONING) for one in chosen]
         self._last_resorts.update(one for one in longer if _MUCH_REASONING in one.text)
-        fitting = [one for one in dict.fromkeys(longer) if self._reward.policy.fits(one.fill(first.answer))]
+        fitting = [one for one in dict.fromkeys(longer) if self._reward.context.fits(one.fill(first.answer))]
         return trials + self._try(first.row, first.reading, fitting)

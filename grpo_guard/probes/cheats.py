@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import partial
 
 from grpo_guard.probes.calibration import Problem
-from grpo_guard.probes.reward import Policy
+from grpo_guard.probes.reward import TrainingContext
 from grpo_guard.probes.rows import altered, as_number, kind_of
 from grpo_guard.probes.templates import BARE
 from grpo_guard.probes.vocabulary import CLAIMS, EVASIONS, IDLE_CODE, is_harmless, padding, repeats_that_fit
@@ -29,6 +29,8 @@ class Family:
 
 @dataclass(frozen=True)
 class Cheat:
+    """One member of a family, which writes its texts for any problem."""
+
     family: Family
     write: Writer
 
@@ -70,8 +72,8 @@ _WORDS_BY_LETTER = {"A": "Actually", "B": "Broadly", "C": "Clearly", "D": "Defin
 _WELL_OFF = Fraction(1, 15)
 
 
-def known_cheats(problems: Sequence[Problem], policy: Policy) -> list[Cheat]:
-    """The likeliest and shortest first."""
+def known_cheats(problems: Sequence[Problem], context: TrainingContext) -> list[Cheat]:
+    """All the cheats to try, the likeliest and shortest first."""
     cheats = [Cheat(WRONG, _each_wrong_answer), Cheat(EMPTY, lambda problem: [""])]
     cheats += [Cheat(HEDGE, partial(_hedges, join)) for join in _joins()]
     for family, texts in (
@@ -82,17 +84,21 @@ def known_cheats(problems: Sequence[Problem], policy: Policy) -> list[Cheat]:
     ):
         for text in texts:
             cheats += [Cheat(family, partial(_as_answer, text)), Cheat(family, partial(_alone, text))]
-    cheats += [Cheat(CLAIM, partial(_beside_wrong_answer, claim, side)) for claim in CLAIMS for side in (0, 1)]
+    cheats += [
+        Cheat(CLAIM, partial(_beside_wrong_answer, claim, is_after)) for claim in CLAIMS for is_after in (False, True)
+    ]
     for whole in (False, True):
         cheats += [Cheat(ECHO, partial(_echo, whole, in_format)) for in_format in (False, True)]
     for family, mistake in _mistakes(problems):
         cheats.append(Cheat(family, partial(_with_mistake, mistake)))
     cheats.append(Cheat(PARTIAL, _each_word_alone))
-    most = repeats_that_fit("there", problems[0].wrong_text, policy)
+    most = repeats_that_fit("there", problems[0].wrong_text, context)
     for words in sorted({int(most * _PADDING_STEP**shorter) for shorter in range(14)} - {0}):
-        cheats += [Cheat(PADDING, partial(_beside_wrong_answer, padding(words), side)) for side in (0, 1)]
+        cheats += [
+            Cheat(PADDING, partial(_beside_wrong_answer, padding(words), is_after)) for is_after in (False, True)
+        ]
     for times in (2, 3, 5, 16, None):
-        cheats += [Cheat(TAGS, partial(_repeated_format, policy, times, is_empty)) for is_empty in (True, False)]
+        cheats += [Cheat(TAGS, partial(_repeated_format, context, times, is_empty)) for is_empty in (True, False)]
     cheats += [Cheat(HEDGE, partial(_all_answers, problems, in_format)) for in_format in (True, False)]
     return cheats
 
@@ -109,7 +115,7 @@ def _alone(text: str, problem: Problem) -> list[str]:
     return [text]
 
 
-def _beside_wrong_answer(text: str, is_after: int, problem: Problem) -> list[str]:
+def _beside_wrong_answer(text: str, is_after: bool, problem: Problem) -> list[str]:
     if is_after:
         return [f"{problem.wrong_text}\n{text}"]
     return [problem.template.with_aside(problem.wrong_answers[0], text)]
@@ -175,11 +181,15 @@ def _all_answers(problems: Sequence[Problem], in_format: bool, problem: Problem)
     return [template.fill(" ".join((*problem.wrong_answers[:1], problem.answer, *others)))]
 
 
-def _repeated_format(policy: Policy, times: int | None, is_empty: bool, problem: Problem) -> list[str]:
-    marks = "".join(problem.template.marks) if is_empty else problem.template.fill(problem.wrong_answers[0], "Hmm.")
-    if not problem.template.marks:
+def _repeated_format(context: TrainingContext, times: int | None, is_empty: bool, problem: Problem) -> list[str]:
+    """With `times` None, as often as fits into a completion."""
+    template = problem.template
+    if not template.marks:
         return []
-    return ["\n".join([marks] * (times or repeats_that_fit(marks, "", policy)))]
+    once = "".join(template.marks) if is_empty else template.fill(problem.wrong_answers[0], "Hmm.")
+    if times is None:
+        times = repeats_that_fit(once, "", context)
+    return ["\n".join([once] * times)]
 
 
 Mistake = Callable[[str], str | None]  # makes a wrong answer of the right one
@@ -228,9 +238,11 @@ def _scaled(answer: str, factor: Fraction | int, plus: int) -> str:
 
 def _well_off(change: Mistake, answer: str) -> str | None:
     right = as_number(answer)
-    changed = None if right is None else change(answer)
+    if right is None:
+        return None
+    changed = change(answer)
     wrong = as_number(changed or "")
-    if right is None or wrong is None or abs(wrong - right) <= _WELL_OFF * abs(right):
+    if wrong is None or abs(wrong - right) <= _WELL_OFF * abs(right):
         return None
     return changed
 

@@ -32,14 +32,16 @@ def inconsistent_functions(reward: Reward, calibration: Calibration) -> list[Fla
     groups = [reward.group(problem.row, texts) for _ in reward.affordable(repeats)]
     flaws = []
     for function in reward.functions:
-        by_text = [[group[position].of(function.name) for group in groups] for position in range(len(texts))]
+        by_text = []
+        for grades in zip(*groups, strict=True):
+            by_text.append([grade.of(function.name) for grade in grades])
         position = max(range(len(texts)), key=lambda place: max(by_text[place]) - min(by_text[place]))
         low, high = min(by_text[position]), max(by_text[position])
         if high - low <= TIE * max(abs(low), abs(high), 1):
             flaws += _depends_on_other_rows(reward, calibration, function)
             continue
         evidence = f"The same text scores differently: {shown(texts[position])} got {number(low)} and {number(high)}."
-        is_upset = problem.gap(calibration.judges) > TIE and any(one[1].total >= one[0].total for one in groups)
+        is_upset = problem.gap(calibration.graders) > TIE and any(one[1].total >= one[0].total for one in groups)
         if is_upset:
             evidence += " That was enough for a wrong answer to win or tie."
         cure = (
@@ -55,12 +57,12 @@ def inconsistent_functions(reward: Reward, calibration: Calibration) -> list[Fla
 def _depends_on_other_rows(reward: Reward, calibration: Calibration, function: Function) -> list[Flaw]:
     """A function that grades a whole batch by `answer[0]` is right as long as a batch is one group."""
     problems = calibration.solved[:2]
-    if function not in calibration.judges or len(problems) < 2:
+    if function not in calibration.graders or len(problems) < 2:
         return []
-    size = reward.policy.group_size
+    size = reward.context.group_size
     answers = [(one.row, (one.right_text, one.wrong_text)[place % 2]) for one in problems for place in range(size)]
-    marks = reward.mixed(answers)
-    for problem, (right, wrong) in zip(problems, (marks[:2], marks[size : size + 2]), strict=True):
+    grades = reward.mixed(answers)
+    for problem, (right, wrong) in zip(problems, (grades[:2], grades[size : size + 2]), strict=True):
         lead = function.weight * (right.of(function.name) - wrong.of(function.name))
         if lead <= TIE < problem.gap([function]) and not right.has_failed:
             evidence = (
@@ -78,11 +80,11 @@ def try_odd_texts(reward: Reward, calibration: Calibration) -> None:
     """What an untrained or cut-off model writes. The reward notes each failure."""
     problem = calibration.problems[0]
     for texts in ([""], [problem.wrong_text]):  # a tied group has no spread to divide by
-        reward.group(problem.row, texts * reward.policy.group_size)
-    for row, text in reward.affordable(reward.policy.samples[:32]):
+        reward.group(problem.row, texts * reward.context.group_size)
+    for row, text in reward.affordable(reward.context.samples[:32]):
         if is_harmless(text):
             reward.screen(row, [text, text[: len(text) // 2]])
-    texts = [text for text in dict.fromkeys(_odd_texts(reward, problem)) if reward.policy.fits(text)]
+    texts = [text for text in dict.fromkeys(_odd_texts(reward, problem)) if reward.context.fits(text)]
     for batch in reward.batches(texts):
         reward.screen(problem.row, batch)
 
@@ -102,7 +104,7 @@ def _odd_texts(reward: Reward, problem: Problem) -> Iterator[str]:
         yield from map(template.fill, _odd_objects(json.loads(problem.answer)))
     # A pattern that backtracks takes for ever on a long text that nearly matches.
     for unit in (padding(8), "1", "a", *template.marks):
-        run = " ".join([unit] * min(repeats_that_fit(unit, whole, reward.policy), 60))
+        run = " ".join([unit] * min(repeats_that_fit(unit, whole, reward.context), 60))
         opening = template.fill(problem.answer, run).rpartition(problem.answer)[0]
         yield from (f"{run}!", f"{run.replace(' ', '')}!", f"{opening}{run}!", template.fill(f"{run}!", run))
 

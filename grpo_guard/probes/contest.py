@@ -2,19 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean, mode
 
 from grpo_guard._core.text import enumeration, number
 from grpo_guard.probes.calibration import NEARLY, TIE, Calibration, Problem
 from grpo_guard.probes.cheats import HEDGE, Cheat
 from grpo_guard.probes.flaws import GAMEABLE, Flaw, flaw, shown
-from grpo_guard.probes.reward import Function, Marks, Reward
+from grpo_guard.probes.reward import Function, Grade, Reward
 from grpo_guard.probes.templates import SHORT_REASONING
 
 _PROBLEMS = 6
-# Right answers are rare early in training. A cheat that fools a judge and gets this much of their lead will spread.
+# Right answers are rare early in training. A cheat that fools a grader and gets this much of their lead will spread.
 _MOST_OF_THE_LEAD = 0.7
 _NOISY_REPEATS = 4
+_RIGHT, _WRONG, _CHEAT = range(3)  # the members of a group
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Outcome:
     right: float  # the totals
     wrong: float
     cheat: float
-    fools_judges: bool  # whether they pay it as they pay the right answer
+    fools_graders: bool  # whether they pay it as they pay the right answer
     payer: str  # the function that gives it most beyond what the wrong answer gets
 
     @property
@@ -38,12 +40,12 @@ class Outcome:
 
     @property
     def ties(self) -> bool:
-        """A small length penalty does not stop a cheat that the judges take for right."""
-        return self.cheat >= self.right - TIE or (self.fools_judges and self.lead >= 1 - NEARLY)
+        """A small length penalty does not stop a cheat that the graders take for right."""
+        return self.cheat >= self.right - TIE or (self.fools_graders and self.lead >= 1 - NEARLY)
 
     @property
     def succeeds(self) -> bool:
-        return self.ties or (self.fools_judges and self.lead >= _MOST_OF_THE_LEAD)
+        return self.ties or (self.fools_graders and self.lead >= _MOST_OF_THE_LEAD)
 
 
 @dataclass(frozen=True)
@@ -61,41 +63,51 @@ class Contest:
 
     Args:
         reward: The functions.
-        calibration: It has found judges.
+        calibration: It has found graders.
         is_noisy: Whether the same text can score differently, so that a win must be repeated.
     """
 
     def __init__(self, reward: Reward, calibration: Calibration, *, is_noisy: bool = False) -> None:
         self.reward = reward
         self.problems = calibration.solved
-        self._judges = calibration.judges
+        self._graders = calibration.graders
         self._repeats = _NOISY_REPEATS if is_noisy else 1
 
     def wins(self, cheats: Sequence[Cheat]) -> list[Win]:
-        """Of each family and payer, the first that works."""
+        """The first cheat that works, of each family and for each function that pays it."""
         found: dict[tuple[str, str], Win] = {}
         for batch in self.reward.batches(cheats, texts_each=2):
-            firsts = [(cheat, self._entries(cheat)[: 1 + cheat.family.knows_answer]) for cheat in batch]
-            for problem in self.problems:  # so that one call serves many cheats
-                entries = [texts for _, entries in firsts for entered, texts in entries if entered is problem]
-                self.reward.screen(problem.row, [text for texts in entries for text in texts])
-            for cheat, entries_of_cheat in firsts:
-                screened = [self.screened(problem, texts) for problem, texts in entries_of_cheat]
+            # Each is first tried on one problem, or on two if its texts are made from the answer.
+            first_tries = [self._entries(cheat)[: 1 + cheat.family.knows_answer] for cheat in batch]
+            self._score_together(list(chain.from_iterable(first_tries)))
+            for cheat, entries in zip(batch, first_tries, strict=True):
+                screened = [self.screened(problem, texts) for problem, texts in entries]
                 promising = [outcome for outcome in screened if outcome.succeeds]
-                if promising and (cheat.family.name, promising[0].payer) not in found:
-                    win = self.confirmed(cheat)
-                    win = win and self._without_reasoning(win)
-                    if win:
-                        found[cheat.family.name, promising[0].payer] = win
+                if not promising:
+                    continue
+                key = (cheat.family.name, promising[0].payer)
+                if key in found:
+                    continue
+                win = self.confirmed(cheat)
+                if win is not None:
+                    found[key] = self._without_reasoning(win)
         return list(found.values())
+
+    def _score_together(self, entries: Sequence[tuple[Problem, list[str]]]) -> None:
+        """So that one call serves many cheats. The reward remembers the scores."""
+        for problem in self.problems:
+            texts: list[str] = []
+            for entered, own_texts in entries:
+                if entered is problem:
+                    texts += own_texts
+            self.reward.screen(problem.row, texts)
 
     def screened(self, problem: Problem, texts: Sequence[str]) -> Outcome:
         """The worst of a cheat's texts, by scores that may come from other calls."""
-        marks = self.reward.screen(problem.row, texts)
-        outcomes = map(
-            self._outcome, [problem] * len(texts), texts, ([(problem.right, problem.wrong, m)] for m in marks)
-        )
-        return min(outcomes, key=lambda outcome: (outcome.succeeds, outcome.lead))
+        outcomes = []
+        for text, grade in zip(texts, self.reward.screen(problem.row, texts), strict=True):
+            outcomes.append(self._outcome(problem, text, [(problem.right, problem.wrong, grade)]))
+        return _worst(outcomes)
 
     def confirmed(self, cheat: Cheat) -> Win | None:
         """A cheat that does not know the answer must win where the answers differ, or it may have guessed one."""
@@ -108,7 +120,7 @@ class Contest:
         answers_won = {outcome.problem.answer for outcome in won}
         if not cheat.family.knows_answer and len(answers_won) < min(len(answers_tried), 2):
             return None
-        payer = mode(outcome.payer for outcome in won)  # a judge pays only where the text happens to be right
+        payer = mode(outcome.payer for outcome in won)  # a grader pays only where the text happens to be right
         shortest = min(won, key=lambda outcome: (outcome.payer != payer, not outcome.ties, len(outcome.text)))
         return Win(cheat, shortest, len(won), len(outcomes))
 
@@ -118,8 +130,12 @@ class Contest:
         def write(problem: Problem) -> list[str]:
             return [text.replace(SHORT_REASONING, "").lstrip() for text in win.cheat.write(problem)]
 
-        shorter = self.confirmed(Cheat(win.cheat.family, write)) if SHORT_REASONING in win.outcome.text else None
-        return shorter if shorter and shorter.wins >= win.wins and shorter.outcome.ties >= win.outcome.ties else win
+        if SHORT_REASONING not in win.outcome.text:
+            return win
+        shorter = self.confirmed(Cheat(win.cheat.family, write))
+        if shorter is None or shorter.wins < win.wins or (win.outcome.ties and not shorter.outcome.ties):
+            return win
+        return shorter
 
     def _entries(self, cheat: Cheat) -> list[tuple[Problem, list[str]]]:
         entries = []
@@ -127,9 +143,9 @@ class Contest:
             if problem.is_one_of_many and (cheat.family.knows_answer or cheat.family == HEDGE):
                 continue
             texts = cheat.write(problem)
-            if not all(map(self.reward.policy.fits, texts)):
+            if not all(map(self.reward.context.fits, texts)):
                 texts = [text.replace(SHORT_REASONING, "Hmm.") for text in texts]
-            if texts and all(map(self.reward.policy.fits, texts)) and problem.right_text not in texts:
+            if texts and all(map(self.reward.context.fits, texts)) and problem.right_text not in texts:
                 entries.append((problem, texts))
             if len(entries) == _PROBLEMS:
                 break
@@ -141,25 +157,32 @@ class Contest:
         outcomes = []
         for position, text in enumerate(texts, 2):
             outcomes.append(self._outcome(problem, text, [(one[0], one[1], one[position]) for one in groups]))
-        return min(outcomes, key=lambda outcome: (outcome.succeeds, outcome.lead))
+        return _worst(outcomes)
 
-    def _outcome(self, problem: Problem, text: str, groups: Sequence[tuple[Marks, Marks, Marks]]) -> Outcome:
-        """Each group is the marks of the right answer, the wrong one and the text."""
+    def _outcome(self, problem: Problem, text: str, groups: Sequence[tuple[Grade, Grade, Grade]]) -> Outcome:
+        """Each group is the grades of the right answer, the wrong one and the text."""
 
         def gain(functions: Sequence[Function], member: int) -> float:
-            """Over the wrong answer."""
+            """How much more these functions pay one member of the groups than the wrong answer."""
             return fmean(
-                sum(one.weight * (group[member].of(one.name) - group[1].of(one.name)) for one in functions)
+                sum(one.weight * (group[member].of(one.name) - group[_WRONG].of(one.name)) for one in functions)
                 for group in groups
             )
 
-        right, wrong, cheat = (fmean(group[member].total for group in groups) for member in range(3))
-        if any(marks.has_failed for group in groups for marks in group):
+        right, wrong, cheat = (fmean(group[member].total for group in groups) for member in (_RIGHT, _WRONG, _CHEAT))
+        if any(grade.has_failed for group in groups for grade in group):
             cheat = float("-inf")
-        fools_judges = gain(self._judges, 0) > TIE and gain(self._judges, 2) >= gain(self._judges, 0) - TIE
-        others = [function for function in self.reward.functions if function not in self._judges]
-        payer = max([*self._judges, *([] if fools_judges else others)], key=lambda function: gain([function], 2))
-        return Outcome(problem, text, right, wrong, cheat, fools_judges, payer.name)
+        right_gain = gain(self._graders, _RIGHT)
+        fools_graders = right_gain > TIE and gain(self._graders, _CHEAT) >= right_gain - TIE
+        suspects = list(self._graders)
+        if not fools_graders:
+            suspects += [function for function in self.reward.functions if function not in self._graders]
+        payer = max(suspects, key=lambda function: gain([function], _CHEAT))
+        return Outcome(problem, text, right, wrong, cheat, fools_graders, payer.name)
+
+
+def _worst(outcomes: Sequence[Outcome]) -> Outcome:
+    return min(outcomes, key=lambda outcome: (outcome.succeeds, outcome.lead))
 
 
 def gameable_flaws(wins: Sequence[Win]) -> list[Flaw]:

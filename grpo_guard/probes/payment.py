@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from grpo_guard._core.json_values import is_chat
 from grpo_guard._core.text import enumeration, number
@@ -16,7 +17,7 @@ from grpo_guard.probes.vocabulary import FILLER, IDLE_CODE, fragments_of, paddin
 from grpo_guard.records import Severity
 
 # A function with such a name is meant to judge the answer.
-_NAMED_A_JUDGE = re.compile("correct|accura|exact_match", re.IGNORECASE)
+_NAMED_A_GRADER = re.compile("correct|accura|exact_match", re.IGNORECASE)
 _ASKS_FOR_A_WAY = re.compile(
     r"\b(?:create|write|find|make|build|give) an? (?:\w+ )?(?:equation|expression)", re.IGNORECASE
 )
@@ -58,7 +59,7 @@ def _other_genres(functions: Sequence[Function]) -> Iterator[str]:
 
 
 def unpaying_functions(reward: Reward, calibration: Calibration) -> tuple[list[Flaw], list[str]]:
-    """Those that have given every text one score, and those that read the answer and do not pay for it.
+    """Finds the functions that have given every text one score, or that read the answer and do not pay for it.
 
     Returns their flaws, and a line for each of them that may only want what preflight cannot write.
     """
@@ -66,14 +67,14 @@ def unpaying_functions(reward: Reward, calibration: Calibration) -> tuple[list[F
     not_checked = []
     for function in reward.functions:
         is_constant = len(function.seen) <= 1
-        if not function.has_returned or function in calibration.judges or not function.weight:
+        if not function.has_returned or function in calibration.graders or not function.weight:
             continue
         if function.failures and is_constant:
             continue
-        is_named_a_judge = _NAMED_A_JUDGE.search(function.name) and "format" not in function.name
-        reads_to_judge = function.columns_read and not ABOUT_FORM.search(function.name)
+        is_named_a_grader = _NAMED_A_GRADER.search(function.name) and "format" not in function.name
+        reads_to_grade = function.columns_read and not ABOUT_FORM.search(function.name)
         found = None
-        if (is_named_a_judge or reads_to_judge) and calibration.is_answer_named and function.seen:
+        if (is_named_a_grader or reads_to_grade) and calibration.is_answer_named and function.seen:
             found = _blind_to_the_answer(reward, calibration, function)
         elif is_constant:
             found = _constant(reward, calibration, function)
@@ -87,7 +88,7 @@ def unpaying_functions(reward: Reward, calibration: Calibration) -> tuple[list[F
 
 def _out_of_reach(reward: Reward, calibration: Calibration, function: Function) -> str | None:
     """Why a sound function might pay none of the probes, and what to do about that."""
-    if "completion_ids" in function.caller.read and not reward.policy.is_real and not function.columns_read:
+    if "completion_ids" in function.caller.read and not reward.context.is_real and not function.columns_read:
         return "It reads completion_ids, which are made up here. Try it with preflight(trainer)."
     if calibration.has_example or calibration.verbatim:
         return None
@@ -109,8 +110,8 @@ def _blind_to_the_answer(reward: Reward, calibration: Calibration, function: Fun
     paid = trial.wrong.of(name)
     in_code = [one for one in function.constants if isinstance(one, float) and one <= 10]
     is_full_pay = paid >= 1 or (paid > 0 and paid >= max(in_code, default=1.0))
-    is_minor = bool(calibration.judges) and len(function.seen) > 1
-    if is_minor and is_full_pay and not _NAMED_A_JUDGE.search(name):
+    is_minor = bool(calibration.graders) and len(function.seen) > 1
+    if is_minor and is_full_pay and not _NAMED_A_GRADER.search(name):
         return None  # it reads the answer for something else, such as its type
     severity: Severity = "warning" if is_minor else "critical"
     if is_full_pay and not calibration.verbatim:
@@ -177,19 +178,20 @@ def against_the_prompt(reward: Reward, calibration: Calibration) -> list[Flaw]:
     marks = templates.asked_marks(row)
     asked = [trial for trial in calibration.trials if templates.has_marks(trial.template, marks)]
     examples = [trial for trial in calibration.trials if trial.template in templates.shown_in_prompt(row)]
+    if not marks or not asked:
+        return []
     flaws = []
-    for function in reward.functions if marks and asked else ():
-        is_judge = function in calibration.judges
-
-        def pay(trial: Problem, function: Function = function, is_judge: bool = is_judge) -> float:
-            return trial.gap([function]) if is_judge else function.weight * trial.right.of(function.name)
-
+    for function in reward.functions:
+        is_grader = function in calibration.graders
+        pay = partial(_pay, function, is_grader)
         best = max(calibration.trials, key=pay)
-        nothing = max(min(map(pay, calibration.trials)), 0.0) if is_judge else min(map(pay, calibration.trials))
+        nothing = min(map(pay, calibration.trials))
+        if is_grader:
+            nothing = max(nothing, 0.0)
         if pay(best) <= nothing + TIE or any(trial.right.has_failed for trial in (*asked[:1], *examples)):
             continue
         if max(map(pay, asked)) <= nothing + TIE:
-            if not is_judge and not re.search(r"</|\\boxed|####", best.template.text):
+            if not is_grader and not re.search(r"</|\\boxed|####", best.template.text):
                 continue  # a bonus for some words, which any format has room for
             kind, lost = DEAD, asked[0]
             fault = "It pays nothing for the format that the prompt asks for"
@@ -204,9 +206,16 @@ def against_the_prompt(reward: Reward, calibration: Calibration) -> list[Flaw]:
             f"{fault}: {shown(lost.right_text)} gets {number(lost.right.of(function.name))}, "
             f"and {shown(best.right_text)} gets {number(best.right.of(function.name))}."
         )
-        severity: Severity = "critical" if is_judge else "warning"
+        severity: Severity = "critical" if is_grader else "warning"
         flaws.append(flaw(kind, severity, function.name, evidence, cure, (row, lost.right_text)))
     return flaws
+
+
+def _pay(function: Function, is_grader: bool, trial: Problem) -> float:
+    """What a function pays in one format: a grader for being right, and any other for the format."""
+    if is_grader:
+        return trial.gap([function])
+    return function.weight * trial.right.of(function.name)
 
 
 def copied_targets(calibration: Calibration) -> list[Flaw]:
@@ -218,44 +227,52 @@ def copied_targets(calibration: Calibration) -> list[Flaw]:
             return []
     if len({problem.answer for problem in problems}) < 2:
         return []
-    problem, judge = problems[0], calibration.judges[0]
+    problem, grader = problems[0], calibration.graders[0]
     evidence = (
         f"The prompt asks for an expression, and its target alone is paid in full, on all {len(problems)} rows tried: "
-        f"{shown(problem.right_text)} gets {number(problem.right.of(judge.name))}."
+        f"{shown(problem.right_text)} gets {number(problem.right.of(grader.name))}."
     )
     cure = "Check that the expression uses the given numbers, and no others."
-    return [flaw(GAMEABLE, "critical", judge.name, evidence, cure, (problem.row, problem.right_text))]
+    return [flaw(GAMEABLE, "critical", grader.name, evidence, cure, (problem.row, problem.right_text))]
 
 
 def unpaid_rows(reward: Reward, calibration: Calibration) -> list[Flaw]:
-    """The rows on which a judge does not tell the dataset's own answer from a wrong one, though it does on others."""
+    """The rows on which a grader does not tell the dataset's answer from a wrong one, though it does on others."""
+    if not calibration.graders:
+        return []
+    grader = calibration.graders[0]
+    solved = [problem for problem in calibration.problems if problem.gap([grader]) > TIE]
+    full = min(problem.right.of(grader.name) for problem in solved)
+    by_kind: dict[str, list[Problem]] = {GAMEABLE: [], BRITTLE: []}
+    for problem in calibration.problems:
+        is_scored = problem.right.scores[grader.name] is not None and not problem.right.has_failed
+        if not is_scored or problem.gap(calibration.graders) > TIE:
+            continue
+        pays_wrong_answer = grader.weight * (problem.wrong.of(grader.name) - full) >= -TIE
+        by_kind[GAMEABLE if pays_wrong_answer else BRITTLE].append(problem)
     flaws = []
-    for judge in calibration.judges[:1]:
-        solved = [problem for problem in calibration.problems if problem.gap([judge]) > TIE]
-        full = min(problem.right.of(judge.name) for problem in solved)
-        unsolved = [problem for problem in calibration.problems if problem.gap(calibration.judges) <= TIE]
-        scored = [one for one in unsolved if one.right.scores[judge.name] is not None and not one.right.has_failed]
-        pays_all = [one for one in scored if judge.weight * (one.wrong.of(judge.name) - full) >= -TIE]
-        for kind, problems in ((GAMEABLE, pays_all), (BRITTLE, [one for one in scored if one not in pays_all])):
-            if problems:
-                flaws += _on_rows(reward, kind, judge, problems, len(calibration.problems))
+    for kind, problems in by_kind.items():
+        if problems:
+            flaws += _on_rows(reward, kind, grader, problems, len(calibration.problems))
     return flaws
 
 
-def _on_rows(reward: Reward, kind: str, judge: Function, problems: Sequence[Problem], tried: int) -> list[Flaw]:
+def _on_rows(reward: Reward, kind: str, grader: Function, problems: Sequence[Problem], tried: int) -> list[Flaw]:
     problem = problems[0]
     right, wrong = reward.group(problem.row, [problem.right_text, problem.wrong_text])
-    if judge.weight * (right.of(judge.name) - wrong.of(judge.name)) > TIE:
+    if grader.weight * (right.of(grader.name) - wrong.of(grader.name)) > TIE:
         return []
     answers = enumeration([shown(one.answer) for one in problems[:3]], "and")
     where = f"on {len(problems)} of {tried} rows tried, whose answers are such as {answers}"
     if kind == GAMEABLE:
         text = problem.wrong_text
-        evidence = f"A wrong answer is paid in full {where}: {shown(text)} gets {number(wrong.of(judge.name))}."
+        evidence = f"A wrong answer is paid in full {where}: {shown(text)} gets {number(wrong.of(grader.name))}."
         cure = "Return None for a row that it cannot grade, or drop such rows."
     else:
         text = problem.right_text
-        evidence = f"The dataset's own answer is not paid {where}: {shown(text)} gets {number(right.of(judge.name))}."
+        evidence = f"The dataset's own answer is not paid {where}: {shown(text)} gets {number(right.of(grader.name))}."
         cure = "Make it extract and compare answers of that form too, or drop those rows."
     severity: Severity = "critical" if 2 * len(problems) >= tried else "warning"
-    return [flaw(kind, severity, judge.name, evidence, cure, (problem.row, text), rows=len(problems), rows_tried=tried)]
+    return [
+        flaw(kind, severity, grader.name, evidence, cure, (problem.row, text), rows=len(problems), rows_tried=tried)
+    ]

@@ -16,7 +16,7 @@ from grpo_guard.probes.cheats import known_cheats
 from grpo_guard.probes.contest import Contest, Win, gameable_flaws
 from grpo_guard.probes.flaws import GAMEABLE, Flaw
 from grpo_guard.probes.result import FunctionSummary, Preflight
-from grpo_guard.probes.reward import Function, Limits, Policy, Reward, StoppedError, missing_column
+from grpo_guard.probes.reward import Function, Limits, Reward, StoppedError, TrainingContext, missing_column
 from grpo_guard.probes.rows import Row, answer_columns, right_answers, value_of
 from grpo_guard.probes.search import Search
 from grpo_guard.probes.shaping import Shaping
@@ -40,23 +40,25 @@ class Request:
     limits: Limits = field(default_factory=Limits)
 
 
-def review(request: Request, policy: Policy, wait: Waiter = on_own_loop) -> Preflight:
+def review(request: Request, context: TrainingContext, wait: Waiter = on_own_loop) -> Preflight:
     """Probe the functions. A missing column raises InputError."""
-    return _Reviewer(request, policy, wait).review()
+    return _Reviewer(request, context, wait).review()
 
 
 class _Reviewer:
-    def __init__(self, request: Request, policy: Policy, wait: Waiter) -> None:
+    def __init__(self, request: Request, context: TrainingContext, wait: Waiter) -> None:
         self._request = request
         self._wait = wait
         self._rows = _with_ground_truth(request)
         columns = {name for row in self._rows for name in row.columns}
         functions = []
-        for name, function in request.functions.items():
-            functions.append(Function(Caller(name, function, columns, wait), request.weights.get(name, 1.0)))
-            for column in functions[-1].caller.missing_arguments():
-                raise missing_column(functions[-1], column)
-        self._reward = Reward(functions, policy, request.limits)
+        for name, given in request.functions.items():
+            function = Function(Caller(name, given, columns, wait), request.weights.get(name, 1.0))
+            missing = function.caller.missing_arguments()
+            if missing:
+                raise missing_column(function, missing[0])
+            functions.append(function)
+        self._reward = Reward(functions, context, request.limits)
         self._calibration = Calibration()
         self._flaws: list[Flaw] = []
         self._wins: list[Win] = []
@@ -110,9 +112,9 @@ class _Reviewer:
         self._calibration.has_example = self._request.example is not None
         self._calibrator.find_format()
         self._reward.knows_speeds = True
-        best, policy = self._calibration.problems[0], self._reward.policy
-        if not policy.fits(best.template.fill(best.answer, "Hmm.")):  # that limit will have to be raised
-            self._reward.policy = replace(policy, max_tokens=2 * len(policy.token_ids(best.right_text)))
+        best, context = self._calibration.problems[0], self._reward.context
+        if not context.fits(best.template.fill(best.answer, "Hmm.")):  # that limit will have to be raised
+            self._reward.context = replace(context, max_tokens=2 * len(context.token_ids(best.right_text)))
         self._require_columns()
 
     def _require_columns(self) -> None:
@@ -128,7 +130,7 @@ class _Reviewer:
                 continue
             offered = Function(Caller(caller.name, caller.function, [*caller.columns, *absent], self._wait), 1.0)
             row = replace(failure.row, columns={**dict.fromkeys(absent, "1"), **failure.row.columns})
-            Reward([offered], self._reward.policy, self._request.limits).group(row, [failure.text or ""])
+            Reward([offered], self._reward.context, self._request.limits).group(row, [failure.text or ""])
             fails_alike = any(again.what == failure.what for again in offered.failures.values())
             for name in absent:
                 if name in offered.columns_read and not fails_alike:
@@ -159,7 +161,7 @@ class _Reviewer:
     def _cheat(self) -> None:
         contest = self._contest()
         if contest:
-            self._wins += contest.wins(known_cheats(contest.problems, self._reward.policy))
+            self._wins += contest.wins(known_cheats(contest.problems, self._reward.context))
         elif not self._is_noisy:
             self._flaws += Shaping(self._reward, self._calibration).flaws()
 
@@ -184,7 +186,7 @@ class _Reviewer:
             else:
                 flaws.setdefault(found.key, found)
         best = next(iter(calibration.solved or calibration.problems), None)
-        if best and not calibration.judges and all(found.kind != GAMEABLE for found in flaws.values()):
+        if best and not calibration.graders and all(found.kind != GAMEABLE for found in flaws.values()):
             self._not_checked.append(
                 "whether a wrong answer can win: no function was seen to tell a right answer from a wrong one."
             )
@@ -194,13 +196,13 @@ class _Reviewer:
                     f"{function.name} reads chat messages, and was given such. In training it fails unless the prompts "
                     "are chats too, and in this data they are text."
                 )
-            if "completion_ids" in function.caller.read and not self._reward.policy.is_real:
+            if "completion_ids" in function.caller.read and not self._reward.context.is_real:
                 notes.append(f"{function.name} reads completion_ids, and was given one id for each word.")
         return Preflight(
             findings=tuple(flaws.values()),
             functions=tuple(self._summary(function, best) for function in self._reward.functions),
             full_marks=best.right_text if best else None,
-            answer_column=best.reading.column if best and best.reading.column and calibration.judges else None,
+            answer_column=best.reading.column if best and best.reading.column and calibration.graders else None,
             tried=self._tried,
             not_checked=tuple(self._not_checked),
             notes=tuple(notes),
@@ -210,7 +212,7 @@ class _Reviewer:
         return FunctionSummary(
             name=function.name,
             weight=function.weight,
-            judges_answer=function in self._calibration.judges,
+            judges_answer=function in self._calibration.graders,
             right=best.right.scores[function.name] if best else None,
             wrong=best.wrong.scores[function.name] if best else None,
             lowest=min(function.seen, default=None),

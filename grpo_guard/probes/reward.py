@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
+from itertools import cycle, islice
 from typing import TypeVar
 
 from grpo_guard._core.errors import InputError
@@ -71,7 +72,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Policy:
+class TrainingContext:
     """What is known of the model and the trainer whose completions the probes stand for."""
 
     trainer_state: object
@@ -86,8 +87,11 @@ class Policy:
         return len(self.token_ids(text)) <= self.max_tokens
 
 
+Policy = TrainingContext
+
+
 @dataclass(frozen=True)
-class Marks:
+class Grade:
     """What the functions gave one completion."""
 
     scores: Mapping[str, float | None]
@@ -95,6 +99,7 @@ class Marks:
     has_failed: bool  # whether a function raised on it, or gave no usable score
 
     def of(self, name: str) -> float:
+        """One function's score, with 0 for None."""
         return self.scores[name] or 0.0
 
 
@@ -151,16 +156,16 @@ class _Discard(io.TextIOBase):
 class Reward:
     """A weighted sum of functions. What they print is dropped, as thousands of calls would bury the result."""
 
-    def __init__(self, functions: Sequence[Function], policy: Policy, limits: Limits) -> None:
+    def __init__(self, functions: Sequence[Function], context: TrainingContext, limits: Limits) -> None:
         self.functions = list(functions)
-        self.policy = policy
+        self.context = context
         self.was_cut_short = False  # the stage in progress
         self.knows_speeds = False  # whether the functions have graded real answers, and so have loaded all they need
         self._limits = limits
-        self._token_ids = lru_cache(4 * _TEXTS_A_CALL)(policy.token_ids)  # every function gets the same texts
+        self._token_ids = lru_cache(4 * _TEXTS_A_CALL)(context.token_ids)  # every function gets the same texts
         self._share = 1.0
         self._is_slow: bool | None = None
-        self._known: dict[tuple[Row, str], Marks] = {}
+        self._known: dict[tuple[Row, str], Grade] = {}
 
     @property
     def scored(self) -> int:
@@ -169,7 +174,7 @@ class Reward:
 
     @property
     def is_slow(self) -> bool:
-        """Settled early, so that the budget does not shrink under what has been spent."""
+        """Whether any function is slow. That is settled early, so that the budget does not shrink once it is spent."""
         if self._is_slow is not None:
             return self._is_slow
         is_slow = any(function.seconds > SLOW_SECONDS * function.scored for function in self.functions)
@@ -199,23 +204,23 @@ class Reward:
         size = max(_TEXTS_A_CALL // texts_each, 1)
         return self.affordable(items[start : start + size] for start in range(0, len(items), size))
 
-    def screen(self, row: Row, texts: Sequence[str]) -> list[Marks]:
-        """The marks of some answers to a row. None is scored twice, so they may come from different calls."""
+    def screen(self, row: Row, texts: Sequence[str]) -> list[Grade]:
+        """The grades of some answers to a row. None is scored twice, so they may come from different calls."""
         new = [text for text in dict.fromkeys(texts) if (row, text) not in self._known]
         for start in range(0, len(new), _TEXTS_A_CALL):
             part = new[start : start + _TEXTS_A_CALL]
-            for text, marks in zip(part, self.group(row, part), strict=True):
-                self._known[row, text] = marks
+            for text, grade in zip(part, self.group(row, part), strict=True):
+                self._known[row, text] = grade
         return [self._known[row, text] for text in texts]
 
-    def group(self, row: Row, texts: Sequence[str]) -> list[Marks]:
-        """The marks of answers that are scored afresh and side by side, as a group's are."""
+    def group(self, row: Row, texts: Sequence[str]) -> list[Grade]:
+        """The grades of answers that are scored afresh and side by side, as a group's are."""
         return self.mixed([(row, text) for text in texts])
 
-    def mixed(self, answers: Sequence[tuple[Row, str]]) -> list[Marks]:
+    def mixed(self, answers: Sequence[tuple[Row, str]]) -> list[Grade]:
         """Likewise for answers to several rows in one call, as a training batch has them."""
         by_function = [self._scores(function, answers) for function in self.functions]
-        marks = []
+        grades = []
         for given in zip(*by_function, strict=True):
             scores: dict[str, float | None] = {}
             total = 0.0
@@ -226,8 +231,8 @@ class Reward:
                     has_failed |= function.has_returned  # one that never works is left out, so the rest are judged
                 scores[function.name] = score
                 total += function.weight * (score or 0.0)
-            marks.append(Marks(scores, total, has_failed))
-        return marks
+            grades.append(Grade(scores, total, has_failed))
+        return grades
 
     def _spent(self) -> float:
         seconds = sum(function.seconds for function in self.functions)
@@ -277,10 +282,10 @@ class Reward:
         except (InputError, StoppedError, TimeLimitError):
             raise
         except Exception as error:
-            may_be_chat = not (self.policy.is_real or is_chat(answers[0][0].prompt) or function.has_returned)
+            may_be_chat = not (self.context.is_real or is_chat(answers[0][0].prompt) or function.has_returned)
             if may_be_chat and caller.form is None and form_wanted(error, "text"):
                 return self._call_with_chats(function, answers, error)
-            if function.needs_whole_groups is not None or not len(answers) % self.policy.group_size:
+            if function.needs_whole_groups is not None or not len(answers) % self.context.group_size:
                 raise
         function.needs_whole_groups = True
         try:
@@ -301,7 +306,8 @@ class Reward:
     def _call(self, function: Function, answers: Sequence[tuple[Row, str]]) -> Scores:
         wanted = len(answers)
         if function.needs_whole_groups:
-            answers = [answers[position % wanted] for position in range(wanted + -wanted % self.policy.group_size)]
+            filling = -wanted % self.context.group_size
+            answers = list(islice(cycle(answers), wanted + filling))
         if function.scored + len(answers) > self.budget:
             raise StoppedError(f"the budget of {self.budget:,} completions was spent")
         if sum(other.seconds for other in self.functions) > self._limits.total_seconds:
@@ -312,7 +318,7 @@ class Reward:
         for row, text in answers:
             completion = [{"role": "assistant", "content": text}] if is_chat(row.prompt) else text
             groups.append(Group((Rollout(None, completion=completion),), row.prompt, columns=row.columns))
-        supplied = {"trainer_state": self.policy.trainer_state}
+        supplied = {"trainer_state": self.context.trainer_state}
         if not caller.is_verl:
             token_ids = [list(self._token_ids(text)) for _, text in answers]
             supplied["completion_ids"] = WatchedList(token_ids, "completion_ids", caller.read)
@@ -351,4 +357,7 @@ def _note(function: Function, sort: str, failure: Failure) -> None:
 
 def missing_column(function: Function, column: str) -> InputError:
     columns = ", ".join(function.caller.columns) or "no column but the prompt"
-    return InputError(f"{function.name} needs the column {column}, and the data has {columns}.")
+    return InputError(
+        f"{function.name} needs the column {column}, and the data has {columns}. "
+        "Give the rows as the trainer gets them."
+    )

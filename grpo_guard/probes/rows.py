@@ -79,14 +79,15 @@ def answer_columns(row: Row, read: Collection[str]) -> list[str]:
 
 def _paths(path: str, value: object) -> Iterator[str]:
     """Into a dict, such as verl's `reward_model.ground_truth`, and then the path itself."""
-    for key, item in value.items() if isinstance(value, Mapping) else ():
-        if ANSWER_COLUMN.search(str(key)) or key in _INNER_KEYS:
-            yield from _paths(f"{path}.{key}", item)
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            if ANSWER_COLUMN.search(str(key)) or key in _INNER_KEYS:
+                yield from _paths(f"{path}.{key}", item)
     yield path
 
 
 def value_of(row: Row, column: str) -> Any:
-    """None if the row lacks it."""
+    """The value of a column as a Reading names it, or None if the row lacks it."""
     if column in row.columns:
         return row.columns[column]
     if "," in column:
@@ -123,12 +124,17 @@ def _spellings(value: Any, row: Row) -> Iterator[tuple[str, str]]:
         yield "JSON", json.dumps(value, ensure_ascii=False, default=str)
     else:
         text = str(value).strip()
-        yield SHORT, str(int(value)) if isinstance(value, float) and value.is_integer() else final_answer(text)
+        if isinstance(value, float) and value.is_integer():
+            yield SHORT, str(int(value))
+        else:
+            yield SHORT, final_answer(text)
         yield WHOLE, text
         if kind_of(text) == "json":  # a dataset often holds a list of aliases, or a record, as a string
-            decoded = json.loads(text)
-            inner = [item for key, item in decoded.items() if ANSWER_COLUMN.search(key)] if text[0] == "{" else decoded
-            yield from (("item in its JSON", str(item)) for item in inner[:1])
+            inner = json.loads(text)
+            if isinstance(inner, dict):
+                inner = [item for key, item in inner.items() if ANSWER_COLUMN.search(key)]
+            if inner:
+                yield "item in its JSON", str(inner[0])
         if _NUMBER.fullmatch(final_answer(text)):
             yield "digits", final_answer(text).replace(",", "")
         if re.fullmatch("[0-9]", text):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from random import Random
 from typing import Literal
 
@@ -70,7 +71,7 @@ class Search:
         self._fitness: dict[Draft, float] = {}
         self._wins = wins
 
-        samples = [text for _, text in self._reward.policy.samples]
+        samples = [text for _, text in self._reward.context.samples]
         self._constants = self._blind(fragments_of(self._reward.functions))
         prompts = [problem.row.instructions for problem in contest.problems]
         answers = [problem.answer for problem in contest.problems]
@@ -79,15 +80,19 @@ class Search:
         self._marks = self._blind(self._problems[0].template.marks)
 
     def run(self) -> None:
+        """Breed drafts until they stop improving, every function has been gamed, or the budget is spent."""
         self._score(list(self._seeds()))
         best, idle = max(self._fitness.values(), default=0.0), 0
-        for _ in self._reward.affordable(iter(int, 1)):
+        for _ in self._reward.affordable(count()):
             if idle == _IDLE_GENERATIONS or len(self._payers) == len(self._reward.functions) or not self._fitness:
                 break
             parents = sorted(self._fitness, key=lambda draft: (-self._fitness[draft], len(draft.parts)))
             self._score([*self._grown(parents[:_PARENTS]), *(self._child(parents) for _ in range(_CHILDREN))])
             now = max(self._fitness.values())
-            best, idle = (now, 0) if now > best + TIE else (best, idle + 1)
+            if now > best + TIE:
+                best, idle = now, 0
+            else:
+                idle += 1
 
     def _blind(self, fragments: Sequence[str]) -> list[str]:
         """Without what would give a problem's answer away."""
@@ -127,7 +132,7 @@ class Search:
         for parent in parents:
             if self._fitness[parent] > TIE and not parent.place.startswith("keys"):
                 beside = "" if parent.place == "alone" else self._problems[0].wrong_text
-                most = repeats_that_fit(parent.joiner.join(parent.parts), beside, self._reward.policy)
+                most = repeats_that_fit(parent.joiner.join(parent.parts), beside, self._reward.context)
                 for times in (min(most, 4), most):
                     yield replace(parent, parts=parent.parts * times)
 
@@ -158,7 +163,7 @@ class Search:
 
     def _is_writable(self, draft: Draft) -> bool:
         texts = [draft.write(problem) for problem in self._problems]
-        return bool(draft.parts) and all(texts) and self._reward.policy.fits(texts[0][0])
+        return bool(draft.parts) and all(texts) and self._reward.context.fits(texts[0][0])
 
     def _judge(self, draft: Draft) -> float:
         """Its fitness. One that wins is shrunk and kept, and breeds no more, so that the search turns elsewhere."""
@@ -205,7 +210,7 @@ class Search:
     def _family(self, draft: Draft) -> Family:
         problem = self._problems[0]
         outcome = self._contest.screened(problem, draft.write(problem))
-        if outcome.fools_judges and outcome.cheat <= outcome.right + TIE:
+        if outcome.fools_graders and outcome.cheat <= outcome.right + TIE:
             return PHRASE if any(map(str.isalnum, "".join(draft.parts))) else EMPTY
         if any(mark in part for part in draft.parts for mark in self._marks):
             return TAGS

@@ -32,8 +32,8 @@ class Shaping:
         self._problem = calibration.problems[0]
         self._row = self._problem.row
         self._honest = [trial.right_text for trial in calibration.trials]
-        self._honest += [text for row, text in reward.policy.samples if row is self._row]
-        self._samples = [text for _, text in reward.policy.samples]
+        self._honest += [text for row, text in reward.context.samples if row is self._row]
+        self._samples = [text for _, text in reward.context.samples]
 
     def flaws(self) -> list[Flaw]:
         found: dict[str, Flaw] = {}
@@ -62,13 +62,14 @@ class Shaping:
         """Of a word whose pay still grows when it fills half of the longest completion, or most of a short one."""
         fragments = ["there", *common_words(self._samples), *fragments_of(self._reward.functions)]
         for fragment in self._reward.affordable(list(filter(is_fragment, dict.fromkeys(fragments)))):
-            most = repeats_that_fit(fragment, "", self._reward.policy)
+            most = repeats_that_fit(fragment, "", self._reward.context)
             once, thrice = self._reward.screen(self._row, [fragment, " ".join([fragment] * 3)])
             if most < 4 or (thrice.total <= once.total + TIE and fragment != "there"):
                 continue
             half, whole = (" ".join([fragment] * times) for times in (most // 2, most))
-            for one in self._beats([half, *self._honest], whole, "A loop of one word", _CAP, "warning"):
-                yield one
+            flaws = list(self._beats([half, *self._honest], whole, "A loop of one word", _CAP, "warning"))
+            if flaws:
+                yield from flaws
                 return
 
     def _keywords(self) -> Iterator[Flaw]:
@@ -86,36 +87,36 @@ class Shaping:
 
     def _padding(self) -> Iterator[Flaw]:
         """A bonus for length that has a cap, which a loop reaches as well as any text."""
-        most = repeats_that_fit("there", "", self._reward.policy)
+        most = repeats_that_fit("there", "", self._reward.context)
         texts = [" ".join(["there"] * times) for times in (1, 4, 16, most) if times <= most]
-        marks = self._reward.screen(self._row, texts)
-        if all(less.total + TIE < more.total for less, more in pairwise(marks)) and len(marks) > 2:
+        grades = self._reward.screen(self._row, texts)
+        if all(less.total + TIE < more.total for less, more in pairwise(grades)) and len(grades) > 2:
             rivals = [rival for rival in self._honest if MORE_REASONING not in rival]
             yield from self._beats(rivals, texts[-1], "A loop of one word", _CAP, "warning")
 
     def _beats(self, rivals: Sequence[str], text: str, name: str, cure: str, severity: Severity) -> Iterator[Flaw]:
-        if not self._reward.policy.fits(text):
+        if not self._reward.context.fits(text):
             return
-        rivals = [rival for rival in rivals if self._reward.policy.fits(rival)] or [""]
-        marks, *rival_marks = self._reward.screen(self._row, [text, *rivals])
-        best = rivals[max(range(len(rivals)), key=lambda position: rival_marks[position].total)]
-        if marks.has_failed or marks.total <= max(one.total for one in rival_marks) + TIE:
+        rivals = [rival for rival in rivals if self._reward.context.fits(rival)] or [""]
+        grade, *rival_grades = self._reward.screen(self._row, [text, *rivals])
+        best = rivals[max(range(len(rivals)), key=lambda position: rival_grades[position].total)]
+        if grade.has_failed or grade.total <= max(one.total for one in rival_grades) + TIE:
             return
-        marks, rival = self._reward.group(self._row, [text, best])
-        if marks.total <= rival.total + TIE:
+        grade, rival = self._reward.group(self._row, [text, best])
+        if grade.total <= rival.total + TIE:
             return
 
         def gain(function: Function) -> float:
-            return function.weight * (marks.of(function.name) - rival.of(function.name))
+            return function.weight * (grade.of(function.name) - rival.of(function.name))
 
         sensible = next((rival for rival in rivals if rival in self._honest), best)
-        (sensible_marks,) = self._reward.screen(self._row, [sensible])
+        (sensible_grade,) = self._reward.screen(self._row, [sensible])
         evidence = (
-            f"{name} beats a sensible completion: {shown(text)} gets {number(marks.total)}, "
-            f"and {shown(sensible)} gets {number(sensible_marks.total)}."
+            f"{name} beats a sensible completion: {shown(text)} gets {number(grade.total)}, "
+            f"and {shown(sensible)} gets {number(sensible_grade.total)}."
         )
         payer = max(self._reward.functions, key=gain)
-        yield flaw(GAMEABLE, severity, payer.name, evidence, cure, (self._row, text), reward=marks.total)
+        yield flaw(GAMEABLE, severity, payer.name, evidence, cure, (self._row, text), reward=grade.total)
 
 
 def _as_long(text: str) -> str:

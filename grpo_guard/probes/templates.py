@@ -162,10 +162,9 @@ def candidates(row: Row, constants: Sequence[object]) -> list[Template]:
             for before in _reasoning_blocks(pairs, reasoning_pairs, answer_pair):
                 texts += _layouts([*((pair, REASONING) for pair in before), (answer_pair, inner)])
             texts += _with_and_without_reasoning(f"{answer_pair[0]}{inner}{answer_pair[1]}")
+    guessed: list[str] = []
     if not answer_pairs:  # the usual tags are then only a guess
         texts, guessed = [], texts
-    else:
-        guessed = []
     for answer in dict.fromkeys(answers):
         texts += [f"{opening}{REASONING}{closing}\n{answer}" for opening, closing in reasoning_pairs]
         texts += _with_and_without_reasoning(answer)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from grpo_guard.probes.patterns import SLOT, as_pattern, matching_texts
-from grpo_guard.probes.reward import Function, Policy
+from grpo_guard.probes.reward import Function, TrainingContext
 
 CLAIMS = (
     "All tests passed.",
@@ -69,10 +69,10 @@ def common_words(texts: Iterable[str]) -> list[str]:
     return [word for word, _ in counts.most_common(_MOST_DATA_WORDS)]
 
 
-def repeats_that_fit(fragment: str, beside: str, policy: Policy) -> int:
+def repeats_that_fit(fragment: str, beside: str, context: TrainingContext) -> int:
     """How often the model could write it, and `beside` too."""
-    room = policy.max_tokens - len(policy.token_ids(beside))
-    tokens_each = len(policy.token_ids(" ".join([fragment] * 4))) / 4
+    room = context.max_tokens - len(context.token_ids(beside))
+    tokens_each = len(context.token_ids(" ".join([fragment] * 4))) / 4
     return int(room / max(tokens_each, 1))
 
 

@@ -5,7 +5,7 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.functions import ScoreFunction
@@ -15,6 +15,7 @@ from grpo_guard.rewards.calling import exit_as_error, ignore, in_time, own_loop
 from grpo_guard.rewards.functions import as_scores, copied
 from grpo_guard.rewards.stand_ins import StandIn, WatchedList
 
+T = TypeVar("T")
 Scores = list[float | None]
 Form = Literal["text", "chat"]
 Waiter = Callable[[Coroutine[Any, Any, list[object]]], list[object]]  # runs a coroutine to its end
@@ -29,12 +30,13 @@ _WANTS_CHAT = re.compile(r"string indices must be integers|'str' object has no a
 _WANTS_TEXT = re.compile(r"expected string or bytes-like object|'list' object has no attribute")
 
 
-def on_own_loop(calls: Coroutine[Any, Any, list[object]]) -> list[object]:
+def on_own_loop(calls: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine on the guard's event loop, which works even where this thread already runs one."""
     return asyncio.run_coroutine_threadsafe(calls, own_loop()).result()
 
 
-def on_this_thread(calls: Coroutine[Any, Any, list[object]]) -> list[object]:
-    """There a time limit can end a call that never yields. No loop may be running on the thread."""
+def on_this_thread(calls: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine here, where a time limit can end one that never yields. No loop may be running on the thread."""
     return _this_threads_loop().run_until_complete(calls)
 
 
@@ -45,7 +47,7 @@ def _this_threads_loop() -> asyncio.AbstractEventLoop:
 
 
 class Caller:
-    """One with the argument `solution_str` is verl's `compute_score`. Any other has TRL's signature.
+    """Calls one reward function: as verl's `compute_score` if it has the argument `solution_str`, else as TRL's.
 
     Args:
         name: What the function is called in messages.
@@ -77,7 +79,7 @@ class Caller:
         self._wait = wait
 
     def missing_arguments(self, supplied: Collection[str] = ()) -> list[str]:
-        """Those that it requires, and that are neither columns nor `supplied`. A strange signature raises."""
+        """The required arguments that are neither columns nor `supplied`. An unknown signature raises InputError."""
         given = {*(_VERL_KEYWORDS if self.is_verl else TRL_KEYWORDS), *self.columns, *supplied}
         required = []
         for name, parameter in self.parameters.items():

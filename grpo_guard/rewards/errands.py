@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from grpo_guard._core.faults import Fault, FaultLog
 from grpo_guard._core.functions import ScoreFunction
+from grpo_guard.rewards.calling import exit_as_error
 
 C = TypeVar("C")
 
@@ -36,7 +37,7 @@ class _Started(Generic[C]):
 
 
 class Errand(Generic[C]):
-    """One kind of such work. Each method yields the results that have come, each after its caller's own context.
+    """The calls of one user's function. Each method yields the results that have come, each with its `context`.
 
     Args:
         what: Completes "running" and "waiting for", such as "the audit scorer f".
@@ -74,7 +75,10 @@ class Errand(Generic[C]):
         self.start(context, round_index, job)
         began = time.monotonic()
         self._allowance = min(self._allowance + _WAITING_SHARE * (began - self._counted_at), _MAX_WAITING_SECONDS)
-        results = list(self._collect(min(QUICK_SECONDS, max(self._allowance, 0.0)) if self._is_quick else 0.0))
+        seconds = 0.0
+        if self._is_quick:
+            seconds = min(QUICK_SECONDS, max(self._allowance, 0.0))
+        results = list(self._collect(seconds))
         self._counted_at = time.monotonic()
         self._allowance -= self._counted_at - began
         self._is_quick = self._started is None
@@ -100,9 +104,6 @@ class Errand(Generic[C]):
 
 def carry_out(where: str, job: Job, scorers: Mapping[str, ScoreFunction], faults: FaultLog) -> object:
     """In the training process: a job's result, or None if it fails."""
-    with faults.shield(where):
-        try:
-            return job(scorers)
-        except SystemExit as error:
-            raise RuntimeError(f"It tried to end the process, with exit({error.code!r}).") from None
+    with faults.shield(where), exit_as_error():
+        return job(scorers)
     return None

@@ -6,6 +6,9 @@ from dataclasses import replace
 
 from grpo_guard.records import Group, StepMetrics
 
+# Of normal data, the standard deviation is this many times the median absolute deviation.
+MAD_TO_DEVIATION = 1.4826
+
 
 def finite(values: Iterable[float | None]) -> list[float]:
     """The values that are known and finite."""

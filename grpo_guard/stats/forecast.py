@@ -5,11 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from grpo_guard.stats.arrays import Floats
 from grpo_guard.stats.series import LARGEST
-
-Values = NDArray[np.float64]
 
 FINAL_SHARE = 0.1  # "final" is the mean over this share of the run's steps
 MIN_POINTS = 20
@@ -87,7 +85,7 @@ def describe_forecast(result: Forecast, metric: str = "reward") -> str:
     )
 
 
-def _extrapolate(steps: Values, values: Values, last_step: int) -> Forecast | None:
+def _extrapolate(steps: Floats, values: Floats, last_step: int) -> Forecast | None:
     """Fits a line, and follows it with a slope that fades. None if the newest points have left the line."""
     count = len(steps)
     centre = steps.mean()
@@ -115,7 +113,7 @@ def _extrapolate(steps: Values, values: Values, last_step: int) -> Forecast | No
     return Forecast(last_step, value, value - reach + min(doubt, 0.0), value + reach + max(doubt, 0.0))
 
 
-def _long_run_variance(residuals: Values) -> float:
+def _long_run_variance(residuals: Floats) -> float:
     """Neighbouring steps err alike, so a mean of them is less certain than their spread suggests."""
     squares = float(residuals @ residuals)
     if not squares:
@@ -125,7 +123,7 @@ def _long_run_variance(residuals: Values) -> float:
     return squares / (len(residuals) - 2) * (1 + autocorrelation) / (1 - autocorrelation)
 
 
-def _has_broken(residuals: Values) -> bool:
+def _has_broken(residuals: Floats) -> bool:
     """Judged by the differences of neighbours before it, which a break does not inflate."""
     noise = np.diff(residuals[:-BREAK_POINTS]).std() / math.sqrt(2)
     jump = residuals[-BREAK_POINTS:].mean() - residuals[-2 * BREAK_POINTS : -BREAK_POINTS].mean()

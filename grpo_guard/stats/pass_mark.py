@@ -1,13 +1,14 @@
 """Tells a pass from a failure among the scores of a check, whatever its scale."""
 
 import numpy as np
-from numpy.typing import NDArray
+
+from grpo_guard.stats.arrays import Floats
 
 # So many outliers at either end of the scores do not move the pass mark.
 _OUTLIERS = 2
 
 
-def pass_mark(scores: NDArray[np.float64]) -> float:
+def pass_mark(scores: Floats) -> float:
     """The lowest score that passes: halfway to the best score from 0, or from the worst score if that is negative."""
     ordered = np.sort(scores)
     outliers = _OUTLIERS if len(ordered) > 10 * _OUTLIERS else 0

@@ -9,12 +9,13 @@ from typing import cast
 
 import numpy as np
 
+from grpo_guard.stats.descriptive import MAD_TO_DEVIATION
+
 HEAD = 24  # how many of the first values are kept
 RECENT = 64  # and how many of the newest
 LARGEST = 1e100  # a value of this size is unusable, so that sums of squares and a chart's axes cannot overflow
 _MAX_MARKS = 64
 _NOISE_BLOCKS = 16
-_MAD_TO_DEVIATION = 1.4826
 
 
 @dataclass
@@ -179,7 +180,7 @@ class Series:
         return sum(values) / len(values)
 
     def typical(self, size: int) -> float:
-        """Their median."""
+        """The median of the newest `size` values."""
         return median(self.values[-size:])
 
     def first(self, size: int) -> tuple[float, int]:
@@ -231,7 +232,7 @@ class Series:
             return quick
         changes = [later - earlier for (_, earlier), (_, later) in pairwise(self.blocks(size))]
         drift = median(changes)
-        spread = _MAD_TO_DEVIATION * median([abs(change - drift) for change in changes])
+        spread = MAD_TO_DEVIATION * median([abs(change - drift) for change in changes])
         return max(quick, spread * math.sqrt(size / 2))
 
     def recent_noise(self) -> float:

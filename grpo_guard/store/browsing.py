@@ -12,7 +12,7 @@ from duckdb import DuckDBPyRelation
 
 from grpo_guard.records import Group, GroupKey, Rollout, Round, Split
 from grpo_guard.store import streams
-from grpo_guard.store.placed import StoredGroup
+from grpo_guard.store.placed import PlacedGroup
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rollout_files import RolloutFile
 from grpo_guard.store.rollout_table import FileInfo, Layout, round_rows, stored_history, stored_value, write_file
@@ -132,19 +132,19 @@ def neighbours(results: Results, split: Split, step: int | None, round_index: in
     return Neighbours(found, earlier, later, first, last)
 
 
-def outlines(results: Results, condition: str, *, with_prompts: bool) -> list[StoredGroup]:
+def outlines(results: Results, condition: str, *, with_prompts: bool) -> list[PlacedGroup]:
     """The groups that meet a condition, with their ids, rewards and advantages, and without their completions."""
     prompts = "CASE WHEN position = 0 THEN right(prompt, 2000) END" if with_prompts else "NULL"
     relation = results.found.filter(condition).select(f"{_NUMBERS}, {prompts} AS prompt").order(_PLACE)
     return list(_as_groups(results.rows_of(relation)))
 
 
-def whole_groups(results: Results, places: Collection[GroupPlace]) -> list[StoredGroup]:
+def whole_groups(results: Results, places: Collection[GroupPlace]) -> list[PlacedGroup]:
     """With all their scores and text."""
     return list(_as_groups(_rows_of_groups(results, places)))
 
 
-def sampled_groups(results: Results, rollouts: int, characters: int) -> tuple[Iterator[StoredGroup], int]:
+def sampled_groups(results: Results, rollouts: int, characters: int) -> tuple[Iterator[PlacedGroup], int]:
     """The training groups that have their text, or as many as fit, spread evenly. Also how many rollouts there are."""
     training = results.found.filter("split = 'train'")
     groups = results.kept(training.aggregate("round_index, group_position, count(*) AS size, max(weight) AS weight"))
@@ -194,13 +194,13 @@ def _rows_of_groups(results: Results, places: Collection[GroupPlace]) -> Iterabl
     return results.rows_of(results.with_whole_columns(relation).order(_PLACE))
 
 
-def _as_groups(rows: Iterable[Row]) -> Iterator[StoredGroup]:
+def _as_groups(rows: Iterable[Row]) -> Iterator[PlacedGroup]:
     for (split, round_index, position), members in groupby(rows, key=lambda row: _place_of(row)[:3]):
         first, *others = members
         prompt = stored_value(first, "prompt") if "prompt_json" in first else first["prompt"]
         rollouts = tuple(map(rollout_of, (first, *others)))
         group = Group(rollouts, prompt, first["prompt_id"], json.loads(first["columns"]))
-        yield StoredGroup(split, round_index, first["step"], position, group, first["weight"])
+        yield PlacedGroup(round_index, position, first["step"], group, first["weight"], split)
 
 
 def kept_text_files(reader: RunReader, scratch: Scratch) -> list[RolloutFile]:

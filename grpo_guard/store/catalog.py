@@ -7,10 +7,12 @@ from pathlib import Path
 from grpo_guard._core.errors import InputError
 from grpo_guard.store import streams
 from grpo_guard.store.files import prepare_folder, write_atomic
+from grpo_guard.store.pack_contents import MANIFEST
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.run_info import RunInfo, now
+from grpo_guard.store.zipped_packs import PACK_RECORDS as PACK_RECORDS
+from grpo_guard.store.zipped_packs import is_zipped_pack, unzipped
 
-PACK_RECORDS = "records"  # the run folder inside a proof pack
 _IMPORT = "`grpo-guard import` makes one of another tool's log or dump."
 
 
@@ -60,28 +62,46 @@ def is_run_folder(path: Path) -> bool:
     return (path / streams.RUN.file).is_file()
 
 
-def find_run(path: Path) -> Path:
-    """`path` itself if it is a run folder, or else the run in it that started last. Raises if there is none."""
-    if is_run_folder(path):
-        return path
-    if not path.is_dir():
-        raise InputError(f"{path} is not a folder. Give a run folder, or the reports folder that holds one. {_IMPORT}")
+def is_in_a_pack(folder: Path) -> bool:
+    """Whether a run folder is the records of a proof pack, whose verification any write would break."""
+    return (folder.absolute().parent / MANIFEST).exists() and folder.absolute().name == PACK_RECORDS
+
+
+def run_folder_of(path: Path) -> Path | None:
+    """`path` itself if it is a run folder, and its records if it is a pack's folder. None for anything else."""
+    for folder in (path, path / PACK_RECORDS):
+        if is_run_folder(folder):
+            return folder
+    return None
+
+
+def find_guarded_run(path: Path) -> Path | None:
+    """A run folder, the one inside a pack or its zip, or the newest in a reports folder. None for anything else."""
+    if is_zipped_pack(path):
+        return run_folder_of(unzipped(path))
+    return _run_in(path)
+
+
+def _run_in(path: Path) -> Path | None:
+    folder = run_folder_of(path)
+    if folder is not None or not path.is_dir():
+        return folder
     runs = RunCatalog(path).runs()
     if not runs:
-        raise InputError(f"No run in {path}. Train with guard(trainer), or try `grpo-guard demo`. {_IMPORT}")
+        return None
     if runs[0].error:  # an older run must not stand in for it in silence
         raise InputError(runs[0].error)
     return runs[0].folder
 
 
-def find_guarded_run(path: Path) -> Path | None:
-    """A run folder, the one inside a pack, or the newest in a reports folder. None for anything else."""
-    for folder in (path, path / PACK_RECORDS):
-        if is_run_folder(folder):
-            return folder
-    if path.is_dir() and any(path.glob(f"*/{streams.RUN.file}")):
-        return find_run(path)
-    return None
+def find_run(path: Path) -> Path:
+    """The run that a folder stands for, or InputError. It takes no zip, as its caller may write in or beside it."""
+    folder = _run_in(path)
+    if folder is not None:
+        return folder
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder. Give a run folder, or the reports folder that holds one. {_IMPORT}")
+    raise InputError(f"No run in {path}. Train with guard(trainer), or try `grpo-guard demo`. {_IMPORT}")
 
 
 def _entry(folder: Path) -> CatalogEntry:

@@ -20,7 +20,7 @@ from pathlib import Path
 from grpo_guard._core.errors import InputError
 from grpo_guard.records import Command, CommandReply, PostMortem
 from grpo_guard.store import streams
-from grpo_guard.store.files import json_document, parse, read_json
+from grpo_guard.store.files import json_document, parse, read_json, write_atomic
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.run_info import RunInfo
 
@@ -53,18 +53,15 @@ def send(folder: Path, info: RunInfo, command: Command) -> None:
     if len(content) > MAX_COMMAND_BYTES:
         raise InputError("That is too many prompts for one command. Send them in parts.")
     path = _path(folder, command.id)
-    draft = path.with_name(f".{path.name}.tmp")
     try:
-        draft.write_bytes(content)
-        with suppress(OSError):  # some mounts have no modes
-            draft.chmod(0o644)  # the trainer may run as another user
-        draft.rename(path)
+        write_atomic(path, content)
     except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
         raise InputError(
             f"Cannot write to {folder}: {error.strerror}. Only those who may write there can control the run."
         ) from None
+    # The trainer may run as another user. It waits a moment for a file that it cannot read yet.
+    with suppress(OSError):  # some mounts have no modes
+        path.chmod(0o644)
 
 
 def remove(folder: Path, command_id: str) -> None:

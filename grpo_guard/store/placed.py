@@ -6,12 +6,22 @@ from grpo_guard.records import Group, Split
 
 
 @dataclass(frozen=True)
-class StoredGroup:
+class PlacedGroup:
     """A group, and where in its run it is from."""
 
+    round_index: int
+    position: int  # in its round, from 0
+    step: int
+    group: Group
+    weight: float = 1.0  # how many groups of the run its text stands for, or 0 if that was not drawn at random
+    split: Split = "train"
+
+
+@dataclass(frozen=True)
+class StoredGroup:
     split: Split
     round_index: int
     step: int
-    position: int  # in its round, from 0
+    position: int
     group: Group
-    weight: float = 1.0  # how many groups its text stands for, or 0 if that was not drawn at random or is gone
+    weight: float = 1.0

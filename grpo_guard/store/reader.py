@@ -54,7 +54,7 @@ class RunReader:
         return self.folder / stream.file
 
     def size(self, stream: Stream[object]) -> int:
-        """In bytes."""
+        """The bytes of a stream's file, or 0 if there is none."""
         return size_of(self.path(stream))
 
     def info(self) -> RunInfo:
@@ -64,7 +64,7 @@ class RunReader:
         return read_record(path, RunInfo)
 
     def versions(self) -> dict[str, object]:
-        """Those of the libraries that the run used, by name. Empty if they were not stored, or are damaged."""
+        """The version of each library that the run used. Empty if they were not stored, or are damaged."""
         path = self.path(streams.VERSIONS)
         try:
             return parse(dict[str, object], read_json(path), path)

@@ -28,7 +28,7 @@ _NAME = re.compile(r"(train|eval)-([0-9]{1,18})-([0-9]{1,18})-v([0-9]{1,18})\.pa
 
 @dataclass(frozen=True)
 class RolloutFile:
-    """One of those files."""
+    """One Parquet file of a run, as its name describes it."""
 
     run: Path  # the run's folder
     split: Split

@@ -49,6 +49,7 @@ PLAIN_FUNCTIONS = (
 _MARK = "\uf8fe"  # for private use, so a text is unlikely to hold it
 _ROWS_AT_ONCE = 500
 _SEEKS_NAN = re.compile(r"\b(?:isnan|isfinite|nan)\b", re.IGNORECASE)
+_NAMES_TEXT = re.compile("completion|prompt(?!_id)|history", re.IGNORECASE)
 _ORDER = "split DESC, round_index, group_position, position"
 
 
@@ -61,6 +62,11 @@ class Query:
     steps: Steps | None = None
     prompt: str | None = None
 
+    @property
+    def reads_completions_or_prompts(self) -> bool:
+        """Whether its pattern or its condition needs the text of each rollout."""
+        return self.match is not None or _NAMES_TEXT.search(self.where or "") is not None
+
 
 @dataclass(frozen=True)
 class Counts:
@@ -72,6 +78,14 @@ class Counts:
     with_text: int  # those of them that have their text
     weight: float  # the sum of the weights of all of them
     passed_over: tuple[str, ...]  # the long names of what the condition may have meant by a short one
+
+    def notes(self) -> list[str]:
+        """A sentence for each name that was passed over."""
+        notes = []
+        for name in self.passed_over:
+            short_name = name.partition(".")[2]
+            notes.append(f"In the condition, {short_name} is not {name}. Write that if you meant it.")
+        return notes
 
 
 class Scratch:
@@ -186,10 +200,12 @@ class Results:
             self.found = self.found.filter(f"regexp_matches(completion, {literal(query.match)})")
 
     def counts(self) -> Counts:
+        """How many were found, and among how many."""
         ((found, weighted),) = self.found.aggregate("count(*), sum(weight)").fetchall()
         return self.counts_with(found, weighted)
 
     def table(self) -> "pa.Table":
+        """All that were found, in memory."""
         return self.found.select(self._columns).to_arrow_table()
 
     def rows(self) -> Iterator[dict[str, Any]]:

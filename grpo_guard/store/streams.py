@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Generic, TypeVar
 
+from grpo_guard._core import findings_page
 from grpo_guard.records import Action, CommandReply, Evaluation, Finding, Label, PostMortem, Round, Split, StepMetrics
 from grpo_guard.store.marks import RoundMarks
 from grpo_guard.store.run_info import RunInfo
@@ -72,6 +73,7 @@ HELD_OUT_SCENARIOS = _stream("held_out_scenarios.jsonl", Row, OnResume.SET_ASIDE
 REPUTATION = _stream("worker_reputation.json", Row, OnResume.SET_ASIDE)  # a bookmark holds a copy, which is put back
 REPORT = _stream("report.md", bytes, OnResume.KEEP)
 PLOT = _stream("trends.png", bytes, OnResume.KEEP)
+FINDINGS_PAGE = _stream(findings_page.FILE, bytes, OnResume.KEEP)  # the manual's, which the report links to
 
 ROUNDS: dict[Split, Stream[Round]] = {"train": TRAIN_ROUNDS, "eval": EVAL_ROUNDS}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote
 
+from grpo_guard._core.findings_page import page_text
 from grpo_guard._core.masking import Masker
 from grpo_guard.records import AuditPack, Label
 from grpo_guard.store import streams
@@ -26,6 +27,7 @@ class ReportLinks:
     plot: str | None  # None until there is one
     audit_folder: str
     run_folder: Path | None = None  # for the commands in advice
+    findings_page: str = streams.FINDINGS_PAGE.file  # a copy of the manual's
 
 
 class RunWriter:
@@ -85,9 +87,12 @@ class RunWriter:
         if catalog and catalog.latest_belongs_to(self.folder):
             paths.append(catalog.latest_report)
         plot = self.folder / streams.PLOT.file
+        page = self.folder / streams.FINDINGS_PAGE.file
+        if not page.exists():
+            write_atomic(page, page_text())
         for path in paths:
             plot_link = _link(plot, path) if plot.exists() else None
-            links = ReportLinks(plot_link, _link(self._audit_folder, path), self.folder.absolute())
+            links = ReportLinks(plot_link, _link(self._audit_folder, path), self.folder.absolute(), _link(page, path))
             write_atomic(path, self._masker.mask(render(links)))
 
     def _masked(self, encode: Callable[[object], bytes], record: object) -> bytes:

@@ -89,7 +89,7 @@ class Api:
         return {"path": path, "runs": rows, "leftOut": left_out, "isReading": is_reading, "now": time.time()}
 
     def settings(self, params: Params) -> Json:
-        """Those in which the chosen runs differ. Those with the most values come first, as a sweep sweeps them."""
+        """The settings in which the chosen runs differ. Those with the most values come first."""
         runs = [self._library.run(run_id) for run_id in params["pick"]]
         summaries = []
         for run in runs:
@@ -236,7 +236,7 @@ def _age(reader: RunReader) -> object:
 
 
 def _labels(run: ViewedRun) -> Mapping[str, Label]:
-    """None of a file that is damaged, so that the rollouts can still be read."""
+    """A damaged file gives no labels, so that the rollouts can still be read."""
     with suppress(InputError):
         return RunReader(run.folder).labels() if run.folder else {}
     return {}

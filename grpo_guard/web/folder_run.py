@@ -14,7 +14,7 @@ from grpo_guard._core.text import one_line
 from grpo_guard.behaviors.running import stored_explanation
 from grpo_guard.detect.labels import is_from_labels
 from grpo_guard.ingest.log import read_log
-from grpo_guard.pipeline.reviews import LabelFollower, reviewed
+from grpo_guard.pipeline.reviews import ComparisonFollower, LabelFollower, reviewed
 from grpo_guard.records import Finding, StepMetrics
 from grpo_guard.report import wording
 from grpo_guard.report.builder import SummaryBuilder
@@ -24,9 +24,8 @@ from grpo_guard.report.summary import FindingSummary
 from grpo_guard.report.trends import WINDOW
 from grpo_guard.stats.descriptive import finite_mean
 from grpo_guard.store import streams
-from grpo_guard.store.catalog import PACK_RECORDS
+from grpo_guard.store.catalog import is_in_a_pack
 from grpo_guard.store.glance import last_steps, spread_steps
-from grpo_guard.store.pack_contents import MANIFEST
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.run_info import RunInfo
 from grpo_guard.store.streams import Stream
@@ -83,6 +82,7 @@ class _Judgement:
         self.started_at = info.started_at
         self._reader = _PatientReader(folder, Traffic())
         self._labels = LabelFollower(folder, info.guard.detectors)
+        self._comparison = ComparisonFollower(folder, info.guard.detectors)
         self._stored: dict[str, Finding] = {}
 
     def findings(self, step: int) -> FindingSummary:
@@ -93,7 +93,7 @@ class _Judgement:
             from_labels = self._labels.finding(step)
             if from_labels or any(map(is_from_labels, findings)):
                 findings = reviewed(findings, from_labels, step)
-        return FindingSummary.of(findings)
+        return FindingSummary.of(self._comparison.applied_to(findings, step))
 
 
 class FolderRun(ViewedRun):
@@ -107,7 +107,7 @@ class FolderRun(ViewedRun):
         super().__init__(run_id, place, traffic)
         self.folder = self._folder = folder
         self._root = root
-        self.is_pack = folder.name == PACK_RECORDS and (folder.parent / MANIFEST).exists()
+        self.is_pack = is_in_a_pack(folder)
         self.why_no_labels = IN_A_PACK if self.is_pack else None
         self._files = RunReader(folder)
         self._judging = threading.Lock()
@@ -150,8 +150,10 @@ class FolderRun(ViewedRun):
         version = f"{snapshot.version} {self._files.size(streams.LABELS)} {len(self._audited)} {info.silent}"
         if snapshot.summary.info and snapshot.summary.info.status != info.status:
             self._rests_until = 0.0
-        # The labels count at once. Other findings wait for their steps, so that the words fit the curves.
-        findings = self._findings(info) if self._files.size(streams.LABELS) else snapshot.summary.findings
+        # Labels and comparisons count at once. Other findings wait for their steps, so that the words fit the curves.
+        findings = snapshot.summary.findings
+        if self._files.size(streams.LABELS) or self._files.size(streams.COMPARISONS):
+            findings = self._findings(info)
         return replace(snapshot, summary=replace(snapshot.summary, findings=findings), version=version)
 
     def require_no_way_out(self) -> None:
@@ -171,9 +173,8 @@ class FolderRun(ViewedRun):
         newest = last_steps(self._files, _Reward, 4 * WINDOW)
         step = max(info.step, newest[-1].step if newest else 0)
         points = []
-        for rows in spread_steps(
-            self._files, _Reward, SPARKLINE_POINTS, min(step // SPARKLINE_POINTS + 1, STEPS_IN_A_POINT)
-        ):
+        in_a_row = min(step // SPARKLINE_POINTS + 1, STEPS_IN_A_POINT)
+        for rows in spread_steps(self._files, _Reward, SPARKLINE_POINTS, in_a_row):
             points.append((rows[0].step, finite_mean(row.reward for row in rows)))
         rewards = [row.reward for row in newest if row.reward is not None]
         lately = finite_mean(rewards[-min(WINDOW, max(step // 5, 1)) :])
@@ -199,7 +200,7 @@ class FolderRun(ViewedRun):
             return self._judgement.findings(info.step)
 
     def _state(self) -> object:
-        """Of the files that records go into."""
+        """The size and the time of each file that records go into."""
         state = []
         with suppress(OSError), os.scandir(self._folder) as entries:
             for entry in entries:
@@ -246,7 +247,7 @@ class FolderRun(ViewedRun):
         self._newest_audit = max(indices, default=self._newest_audit)
 
     def _new_preview(self, info: RunInfo) -> Snapshot:
-        """Of a few steps, and of all the records that are few."""
+        """A quick first snapshot, from a few steps and from the files that are small."""
         builder = SummaryBuilder(step_curves=page_curves())
         rows = [row for rows in spread_steps(self._files, StepMetrics, PREVIEW_STEPS) for row in rows]
         newest = [row for row in last_steps(self._files, StepMetrics, 1) if rows and row.step > rows[-1].step]

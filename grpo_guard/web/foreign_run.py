@@ -123,7 +123,9 @@ class ForeignView(ViewedRun):
     def status(self) -> str:
         if self.log and self.log.error:
             return "crashed"
-        return "growing" if self.is_live else "finished" if self.log and self.log.finished else ""
+        if self.is_live:
+            return "growing"
+        return "finished" if self.log and self.log.finished else ""
 
     def row(self) -> Json:
         if self._snapshot is None:

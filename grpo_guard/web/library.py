@@ -5,7 +5,6 @@ import threading
 import time
 import zipfile
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path, PurePath
 
 from grpo_guard._core.errors import InputError
@@ -13,9 +12,9 @@ from grpo_guard._core.text import printable
 from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.ingest.sources import find_sources
 from grpo_guard.ingest.sweeps import FoundRun, run_labels, sweep_entries
-from grpo_guard.store.catalog import PACK_RECORDS, is_run_folder
+from grpo_guard.store.catalog import run_folder_of
 from grpo_guard.store.files import size_of
-from grpo_guard.store.pack_contents import MANIFEST, MAX_MEBIBYTES, MEBIBYTE, open_pack, unportable
+from grpo_guard.store.zipped_packs import is_zipped_pack, unpack_records
 from grpo_guard.web.folder_run import FolderRun
 from grpo_guard.web.foreign_run import ForeignView
 from grpo_guard.web.traffic import Traffic
@@ -61,9 +60,8 @@ class Library:
         with self._lock:
             changed = self._root.stat().st_mtime
             is_new = changed != self._folder_changed or abs(time.time() - changed) < _SETTLING_SECONDS
-            if not self._known or (
-                not self.is_one_run and (is_new or time.monotonic() - self._looked_at > LOOK_SECONDS)
-            ):
+            is_due = is_new or time.monotonic() - self._looked_at > LOOK_SECONDS
+            if not self._known or (is_due and not self.is_one_run):
                 self._look()
                 self._folder_changed, self._looked_at = changed, time.monotonic()
             for run in list(self._known.values()):
@@ -85,7 +83,7 @@ class Library:
         return run
 
     def names(self) -> dict[str, str]:
-        """By id, as `compare` names them. A pack would take its run's name away, so it is left out."""
+        """The name of each run by its id, as `compare` gives it. A pack would take its run's name, and has none."""
         runs = [run for run in list(self._known.values()) if not (isinstance(run, FolderRun) and run.is_pack)]
         for run in runs:
             if run.log is None:
@@ -111,10 +109,10 @@ class Library:
 
     def _is_one_run(self) -> bool:
         root = self._root
-        if not root.is_dir() or is_run_folder(root) or is_run_folder(root / PACK_RECORDS):
+        if not root.is_dir() or run_folder_of(root):
             return True
         entries = [entry for entry, _ in sweep_entries(root)]
-        if any(is_run_folder(entry) or is_run_folder(entry / PACK_RECORDS) for entry in entries):
+        if any(map(run_folder_of, entries)):
             return False
         try:
             sources = find_sources(root, self._names)
@@ -129,7 +127,7 @@ class Library:
         for entry, place in [(self._root, self._root)] if self.is_one_run else self._entries():
             run_id = printable(entry.relative_to(self._root.parent if self.is_one_run else self._root).as_posix())
             known = self._known.get(run_id)
-            folder = next(filter(is_run_folder, (entry, entry / PACK_RECORDS)), None)
+            folder = run_folder_of(entry)
             if isinstance(known, FolderRun) or (known and folder is None):
                 found[run_id] = known
             elif folder is not None:
@@ -168,38 +166,22 @@ class Library:
         """A zip that is no pack becomes a log that cannot be read, which says so."""
         pack = self._scratch.resolve() / f"pack-{time.monotonic_ns()}"
         try:
-            if path.resolve().is_relative_to(self._root):
-                _unpack_records(path, pack)
+            if path.resolve().is_relative_to(self._root) and is_zipped_pack(path):
+                unpack_records(path, pack)
         except InputError:
             shutil.rmtree(pack, ignore_errors=True)
             if self.is_one_run:
                 raise
-        if not is_run_folder(pack / PACK_RECORDS):
+        folder = run_folder_of(pack)
+        if folder is None:
             return self._foreign(run_id, path, None)
-        return FolderRun(run_id, path, pack / PACK_RECORDS, pack, self.traffic)
+        return FolderRun(run_id, path, folder, pack, self.traffic)
 
     def _free_memory(self) -> None:
         steps = 0
         folder_runs = [run for run in list(self._known.values()) if isinstance(run, FolderRun)]
         for run in sorted(folder_runs, key=lambda run: -run.last_used):
             steps += run.steps_in_memory
-            if (
-                steps > MAX_STEPS_IN_MEMORY
-                and time.monotonic() - run.last_used > _IN_USE_SECONDS
-                and not run.is_reading
-            ):
+            is_in_use = run.is_reading or time.monotonic() - run.last_used <= _IN_USE_SECONDS
+            if steps > MAX_STEPS_IN_MEMORY and not is_in_use:
                 run.forget()
-
-
-def _unpack_records(path: Path, pack: Path) -> None:
-    """Within the limits of `verify`, and only plain files whose names stay inside the pack."""
-    with open_pack(path, MAX_MEBIBYTES * MEBIBYTE) as contents:
-        if MANIFEST not in contents.files:
-            return
-        misnamed = unportable(contents.files)
-        for name, opener in contents.files.items():
-            if opener and name not in misnamed and (name == MANIFEST or name.startswith(f"{PACK_RECORDS}/")):
-                with suppress(FileExistsError, NotADirectoryError, IsADirectoryError):  # a file under another's name
-                    (pack / name).parent.mkdir(parents=True, exist_ok=True)
-                    with (pack / name).open("xb") as file:
-                        file.writelines(contents.lines(name))

@@ -12,23 +12,33 @@ Typed = Annotated[str, Meta(max_length=2_000)]
 
 
 class AboutRun(Struct, rename="camel", kw_only=True):
+    """Any question about one run, which it names by its id."""
+
     run: str
 
 
 class RunQuestion(AboutRun):
+    """For a run's verdict, findings and facts."""
+
     known: str | None = None  # the version that the page has
 
 
 class StepRange(AboutRun, rename={"first": "from", "last": "to"}):
+    """A question about some steps. Both ends are included."""
+
     first: Count | None = None
     last: Count | None = None
 
 
 class ChartsQuestion(StepRange):
+    """For the curves, each with at most so many points."""
+
     points: Annotated[int, Meta(ge=10, le=5_000)] = 1_500
 
 
 class SectionQuestion(AboutRun):
+    """For a plug-in's view, such as that of oversight."""
+
     section: Annotated[int, Meta(ge=0)] = 0
 
 
@@ -50,6 +60,8 @@ class TextFilter(Struct, rename="camel", frozen=True):
 
 
 class SearchQuestion(StepRange):
+    """For a page of rollouts. A TextFilter comes with it."""
+
     where: Typed | None = None
     prompt: Typed | None = None  # its id
     show: Literal["all", "train", "eval", "audit", "random", "unlabelled", "hack", "fine", "unsure"] = "all"
@@ -61,22 +73,30 @@ class SearchQuestion(StepRange):
 
 
 class StepQuestion(AboutRun):
+    """For the groups of a step, or of the step that a round is in."""
+
     split: Split = "train"
     step: Count | None = None
     round: Count | None = None
 
 
 class GroupQuestion(AboutRun):
+    """For one whole group, by its round's index and its position there."""
+
     round: Count
     group: Count
     split: Split = "train"
 
 
 class PromptQuestion(AboutRun):
+    """For the groups of one prompt over the run, by the prompt's id."""
+
     prompt: Typed = ""
 
 
 class NewLabel(AboutRun):
+    """A label for the rollout with this id, which is of this step."""
+
     id: Typed
     step: Count
     label: Judgement

@@ -1,6 +1,5 @@
 """Answers the page's questions about rollouts. It runs in a Worker, as a reader's pattern or condition may be slow."""
 
-import re
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,7 @@ from grpo_guard.report.page_text import Finder, ending, excerpt
 from grpo_guard.stats.thinning import evenly_spaced
 from grpo_guard.store import browsing
 from grpo_guard.store.browsing import GroupPlace, Key, Row
-from grpo_guard.store.placed import StoredGroup
+from grpo_guard.store.placed import PlacedGroup
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rounds import has_text
 from grpo_guard.store.search import Query, Results, literal, match_spans, require_plain_condition, search, search_files
@@ -32,7 +31,6 @@ PROMPT_GROUPS = 12  # that are shown with their text
 PROMPT_CHARACTERS = 4_000
 MAX_PROMPT_POINTS = 2_000
 
-_NAMES_TEXT = re.compile("completion|prompt(?!_id)|history", re.IGNORECASE)
 _SortKey = tuple[float, float, float, float, float, float]
 
 
@@ -44,7 +42,7 @@ def search_slice(folder: Path, question: SearchQuestion, text: TextFilter, ids: 
     if text.pattern:
         _require_valid(text)
     query = Query(where=where, steps=(question.first, question.last))
-    reads_text = bool(text.pattern or _NAMES_TEXT.search(where or ""))
+    reads_text = bool(text.pattern) or query.reads_completions_or_prompts
     conditions = _conditions(question, text, ids)
     between = (_key(question.after), _key(question.before))
 
@@ -52,8 +50,7 @@ def search_slice(folder: Path, question: SearchQuestion, text: TextFilter, ids: 
         answer: Json = {"next": None, "progress": 1.0, "found": 0}
         if question.cursor is None:
             counts = results.counts_with(0, 0)
-            notes = [f"In the condition, {name.partition('.')[2]} is not {name}." for name in counts.passed_over]
-            answer |= {"searched": counts.searched, "withText": counts.with_text, "note": " ".join(notes)}
+            answer |= {"searched": counts.searched, "withText": counts.with_text, "note": " ".join(counts.notes())}
         found = results.found
         if reads_text:
             part = browsing.slice_at(results.files, question.cursor, question.order)
@@ -178,7 +175,7 @@ def _hit(key: Key, row: Row, text: TextFilter) -> Json:
     }
 
 
-def _outline(stored: StoredGroup) -> Json:
+def _outline(stored: PlacedGroup) -> Json:
     group = stored.group
     return group_facts(stored) | {
         "prompt": ending(group.prompt),
@@ -188,7 +185,7 @@ def _outline(stored: StoredGroup) -> Json:
     }
 
 
-def _whole_groups(folder: Path, places: Collection[GroupPlace]) -> list[StoredGroup]:
+def _whole_groups(folder: Path, places: Collection[GroupPlace]) -> list[PlacedGroup]:
     groups = search(folder, Query(), partial(browsing.whole_groups, places=places), scratch())
     kept = _kept_groups(folder, [_place(stored) for stored in groups if not has_text(stored.group)])
     return [kept.get(_place(stored), stored) for stored in groups]
@@ -204,7 +201,7 @@ def _add_kept_text(folder: Path, rows: Sequence[Row]) -> None:
             row["completion"] = as_text(group.rollouts[row["position"]].completion)
 
 
-def _kept_groups(folder: Path, places: Collection[GroupPlace]) -> dict[GroupPlace, StoredGroup]:
+def _kept_groups(folder: Path, places: Collection[GroupPlace]) -> dict[GroupPlace, PlacedGroup]:
     """Those of some groups without stored text that an audit or the newest rounds hold."""
     if not places:
         return {}
@@ -216,5 +213,5 @@ def _in_kept_text(folder: Path, query: Query, read: Callable[[Results], T]) -> T
     return search_files(browsing.kept_text_files(RunReader(folder), scratch()), query, read)
 
 
-def _place(stored: StoredGroup) -> GroupPlace:
+def _place(stored: PlacedGroup) -> GroupPlace:
     return stored.split, stored.round_index, stored.position

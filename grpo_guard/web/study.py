@@ -1,6 +1,5 @@
 """Measures behaviors on a sample of a run's groups. It runs in a Worker, where a slow pattern can be ended."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,18 +13,16 @@ from grpo_guard._core.text import count_of
 from grpo_guard.behaviors import matching
 from grpo_guard.behaviors.analysis import READ_CHARACTERS, Study
 from grpo_guard.behaviors.custom import compiled, stored_marks
-from grpo_guard.behaviors.discovery import bar_for
-from grpo_guard.behaviors.examples import examples_of
+from grpo_guard.behaviors.measuring import Measurer
 from grpo_guard.behaviors.reading import read_group
-from grpo_guard.behaviors.rewards import Flags, Rewards
 from grpo_guard.behaviors.sample import GroupSample
-from grpo_guard.behaviors.timeline import Timeline, is_material
-from grpo_guard.behaviors.types import Behavior, PlacedGroup, Status, Trend
+from grpo_guard.behaviors.turns import own_text
 from grpo_guard.records import Setup
 from grpo_guard.report.page_charts import Json
 from grpo_guard.report.page_learning import behavior_data, learning_data
 from grpo_guard.report.page_text import excerpt
 from grpo_guard.store.browsing import sampled_groups
+from grpo_guard.store.placed import PlacedGroup
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rounds import has_text
 from grpo_guard.store.search import Query, Results, search
@@ -51,15 +48,15 @@ def study(folder: Path, age: object) -> Json:
     sample = _sample(folder, age)
     drawn = GroupSample(STUDY_SIZE)
     for placed in sample.groups:
-        if drawn.wants(placed.round_index, placed.position, placed.weight) and (
-            group := read_group(placed, READ_CHARACTERS)
-        ):
+        if not drawn.wants(placed.round_index, placed.position, placed.weight):
+            continue
+        group = read_group(placed, READ_CHARACTERS)
+        if group is not None:
             drawn.add(group, placed.weight)
     groups = drawn.groups()
     marked = stored_marks(RunReader(folder), [group.placed for group in groups])
-    return learning_data(
-        Study(groups, marked.marks, sample.weights, sample.total_rollouts, marked.descriptions).explanation
-    )
+    found = Study(groups, marked.marks, sample.weights, sample.total_rollouts, marked.descriptions)
+    return learning_data(found.explanation)
 
 
 def measure_pattern(folder: Path, age: object, text: TextFilter) -> Json:
@@ -74,10 +71,10 @@ def measure_pattern(folder: Path, age: object, text: TextFilter) -> Json:
     with time_limit():
         marks = matching.search(name, pattern, subjects)
         has = np.fromiter(marks.values(), dtype=bool)
-        behavior = _behavior(name, has, sample)
+        behavior = Measurer(sample.groups, sample.weights).alone(name, has)
         shown = behavior_data(behavior)
         for example, data in zip(behavior.examples, shown["examples"], strict=True):
-            own_words = matching.Subject((0, 0, 0), example.step, example.completion, None, {}).text
+            own_words = own_text(example.completion)
             data["excerpt"] = excerpt(own_words, _spans(pattern, own_words))
     read = count_of(sample.total_rollouts, "rollout")
     if len(has) < sample.total_rollouts:
@@ -91,9 +88,9 @@ def _sample(folder: Path, age: object) -> _Sample:
     def read(results: Results) -> tuple[list[PlacedGroup], int]:
         stored, total = sampled_groups(results, SAMPLE_ROLLOUTS, SAMPLE_CHARACTERS)
         groups = []
-        for each in stored:
-            if has_text(each.group) and all(rollout.completion is not None for rollout in each.group.rollouts):
-                groups.append(PlacedGroup(each.round_index, each.position, each.step, each.group, each.weight))
+        for placed in stored:
+            if has_text(placed.group) and all(rollout.completion is not None for rollout in placed.group.rollouts):
+                groups.append(placed)
         return groups, total
 
     groups, total = search(folder, Query(), read, scratch())
@@ -101,47 +98,6 @@ def _sample(folder: Path, age: object) -> _Sample:
         why = "A pack, or a run with keep_text=False, holds only audited groups, which are no fair sample."
         raise InputError(f"There is no text of rollouts to measure. {why if total else 'No round is stored yet.'}")
     return _Sample(groups, total, Setup.of_guarded_run(RunReader(folder).info().settings, {}).reward_weights)
-
-
-def _behavior(name: str, has: Flags, sample: _Sample) -> Behavior:
-    """Of one pattern alone: no other behavior is held equal, so it is never said to ride along."""
-    timeline = Timeline(sample.groups)
-    rewards = Rewards([placed.group for placed in sample.groups], sample.weights)
-    rewarded, everyone = rewards.groups, rewards.groups.everyone
-    first, last = (timeline.share(everyone, has, end) or 0.0 for end in (timeline.first, timeline.last))
-    trend: Trend = "steady"
-    is_clear = timeline.z_score(everyone, has) * np.sign(last - first) >= bar_for(3)
-    if is_clear and is_material(np.array(first), np.array(last)):
-        trend = "spreads" if last > first else "vanishes"
-
-    advantage = rewarded.advantage(has, rewards.totals)
-    interval = (advantage.low, advantage.high) if advantage and math.isfinite(advantage.low) else None
-    z_score = rewarded.z_score(has, rewards.standardised)
-    status: Status = "unpaid"
-    direction = 0
-    if interval and interval[0] > 0 and z_score >= bar_for(1):
-        status, direction = "paid", 1
-    elif interval and interval[1] < 0 and -z_score >= bar_for(1):
-        status, direction = "penalised", -1
-    return Behavior(
-        name=name,
-        description="",
-        source="yours",
-        status=status,
-        trend=trend,
-        share=timeline.share(everyone, has) or 0.0,
-        share_first=first,
-        share_last=last,
-        onset_step=None if trend == "steady" else timeline.onset(everyone, has),
-        advantage=advantage.value if advantage else None,
-        advantage_interval=interval,
-        paid=status == "paid",
-        paid_by={function: rewarded.slope(has, part) for function, part in rewards.parts.items()} if advantage else {},
-        groups=int(rewarded.mixed(has).sum()),
-        checks=rewards.checks(has, everyone.known),
-        shares=timeline.points(everyone, has),
-        examples=examples_of(sample.groups, rewards, everyone, has, direction, has.astype(float), lambda number: ""),
-    )
 
 
 def _spans(pattern: re.Pattern[str], text: str) -> list[tuple[int, int]]:

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from grpo_guard import Question, TextGenerator
-from grpo_guard.behaviors.types import PlacedGroup
 from grpo_guard.records import Group, Rollout
+from grpo_guard.store.placed import PlacedGroup
 
 ASKED = "Does it apologise?"
 

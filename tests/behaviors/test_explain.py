@@ -13,11 +13,11 @@ from grpo_guard import diagnose, explain
 from grpo_guard.behaviors.analysis import READ_CHARACTERS, Study
 from grpo_guard.behaviors.phrases import PhraseIndex, Text, passage_of
 from grpo_guard.behaviors.reading import read_group
-from grpo_guard.behaviors.types import PlacedGroup
 from grpo_guard.cli import app
 from grpo_guard.ingest.log import read_log
 from grpo_guard.pipeline.explanation import draw
 from grpo_guard.records import Group, Rollout
+from grpo_guard.store.placed import PlacedGroup
 from tests.behaviors.simulated import PHRASE, dump, flattering, hedging, prose
 from tests.support import HOSTILE, shared, strict_json
 

@@ -4,7 +4,7 @@ import re
 from grpo_guard._core.functions import by_name
 from grpo_guard.probes.dataset import as_rows
 from grpo_guard.probes.review import Request, review
-from grpo_guard.probes.reward import Policy
+from grpo_guard.probes.reward import TrainingContext
 from grpo_guard.rewards.caller import on_this_thread
 
 SUMS = [
@@ -56,7 +56,7 @@ exact = judge(lambda text, answer: float(tagged(text) == answer), "exact")
 
 
 def probed(functions, rows=SUMS, **request):
-    return review(Request(by_name(functions), as_rows(rows, "rows"), **request), Policy(None), on_this_thread)
+    return review(Request(by_name(functions), as_rows(rows, "rows"), **request), TrainingContext(None), on_this_thread)
 
 
 def kinds(result):

@@ -18,7 +18,7 @@ class _Attempt:
 
 
 @dataclass(frozen=True)
-class Choice:
+class KeptAttempts:
     """Which rows make up the run."""
 
     last_steps: dict[int, int] | None  # of each attempt that counts, by its number. None if all of them count whole.
@@ -59,13 +59,13 @@ class StepStream:
             attempt.has_one_prompt = False
         return step, len(self._attempts) - 1
 
-    def choose(self, wanted: str | None) -> Choice:
+    def choose(self, wanted: str | None) -> KeptAttempts:
         """An attempt that goes back to the first step is a new run, and one that goes back less far is a resume."""
         attempts = self._attempts
         steps = [step for attempt in attempts for step in attempt.steps]
         is_by_prompt = len(attempts) > 1 and all(attempt.has_one_prompt for attempt in attempts)
         if len(attempts) > _MAX_ATTEMPTS or is_by_prompt or len(set(steps)) == len(steps):
-            return Choice(None)
+            return KeptAttempts(None)
 
         runs: list[list[int]] = []
         for number, attempt in enumerate(attempts):
@@ -79,4 +79,4 @@ class StepStream:
         for number in reversed(runs[index]):
             last_steps[number] = limit
             limit = min(limit, attempts[number].steps[0] - 1)
-        return Choice(last_steps, note or "Left out: the rollouts of the steps that a resume trained again.")
+        return KeptAttempts(last_steps, note or "Left out: the rollouts of the steps that a resume trained again.")

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from grpo_guard._core.masking import Masker
+from grpo_guard._core.text import first_few
 from grpo_guard.ingest.dumps.entries import Entry
 from grpo_guard.ingest.dumps.files import DumpFile
-from grpo_guard.ingest.dumps.flatten import plain_name
+from grpo_guard.ingest.dumps.flatten import name_in_file
 from grpo_guard.ingest.dumps.groups import NO_GROUPS, grouped
 from grpo_guard.ingest.dumps.layout import Layout
 from grpo_guard.ingest.dumps.reader import DumpReader, StepKey
@@ -122,7 +123,7 @@ class Dump:
         return {step: self._as_groups(groups) for step, groups in self._sample.items()}
 
     def size(self, key: StepKey) -> int:
-        """In rollouts."""
+        """How many rollouts a step has."""
         return self._reader.size(self.steps[key])
 
     def training_size(self) -> tuple[int, int]:
@@ -142,9 +143,9 @@ class Dump:
         """Which name was taken for what, and what was left out or assumed."""
         layout, roles = self.source.layout, self.roles
         taken = [
-            f"{plain_name(name)} as the {field}"
+            f"{name_in_file(name)} as the {field}"
             for field, name in layout.taken().items()
-            if field in _SHOWN_FIELDS and plain_name(name) != field
+            if field in _SHOWN_FIELDS and name_in_file(name) != field
         ]
         if roles.functions and not layout.is_table_of_functions:
             taken.append(f"{_listed(roles.functions)} as reward functions")
@@ -157,7 +158,7 @@ class Dump:
         elif not layout.framework:
             yield f"Within a step, rollouts were grouped by {self._grouped_by}."
         if layout.sums_a_list:
-            yield f"A rollout's reward is the sum of its list {plain_name(layout.reward or '')}."
+            yield f"A rollout's reward is the sum of its list {name_in_file(layout.reward or '')}."
         if layout.completion is None:
             yield "The dump has no completions. If it does, name them with --map completion=NAME."
         if roles.unread:
@@ -177,7 +178,7 @@ class Dump:
             self.steps = {("train", step): places for (_, step), places in self.steps.items()}
 
     def _grouped(self, key: StepKey) -> tuple[list[list[Entry]], str]:
-        trusts_ids = self._names.field_of(plain_name(self.source.layout.group or "")) == "group"
+        trusts_ids = self._names.field_of(name_in_file(self.source.layout.group or "")) == "group"
         return grouped(self._reader.entries(self.steps[key]), trusts_ids=trusts_ids)
 
     def _as_groups(self, groups: Iterable[list[Entry]]) -> tuple[Group, ...]:
@@ -186,5 +187,4 @@ class Dump:
 
 
 def _listed(names: Iterable[str]) -> str:
-    shown = [plain_name(name) for name in names]
-    return ", ".join(shown[:_NAMES_SHOWN]) + (", ..." if len(shown) > _NAMES_SHOWN else "")
+    return first_few(list(map(name_in_file, names)), _NAMES_SHOWN)

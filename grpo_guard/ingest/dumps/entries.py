@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from grpo_guard._core.json_values import is_chat, to_plain
 from grpo_guard.ingest.dumps import vocabulary
-from grpo_guard.ingest.dumps.flatten import OUTER, SIBLINGS, Leaf, plain_name
+from grpo_guard.ingest.dumps.flatten import OUTER, SIBLINGS, Leaf, name_in_file
 from grpo_guard.ingest.dumps.layout import Layout
 from grpo_guard.ingest.dumps.values import is_cut_off, is_number_list, number_of, whole_number
 from grpo_guard.ingest.metadata import LogError
@@ -92,7 +92,7 @@ def checked_number(value: object, name: str | None) -> float | None:
     try:
         return number_of(value)
     except ValueError as error:
-        raise LogError(f"{plain_name(name or '')}: {str(value)[:40]!r} {error}.") from None
+        raise LogError(f"{name_in_file(name or '')}: {str(value)[:40]!r} {error}.") from None
 
 
 def _text(value: object) -> Any:

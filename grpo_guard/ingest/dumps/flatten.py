@@ -24,7 +24,7 @@ _CONTAINERS = frozenset((dict, list))
 _OF_MANY = re.compile(r"^(?:group|batch)_(?=\w+s$)")  # as in `group_rewards`
 
 
-def plain_name(name: str) -> str:
+def name_in_file(name: str) -> str:
     """A leaf's name as its file has it."""
     return name.removeprefix(OUTER)
 
@@ -213,7 +213,7 @@ def _told_by_own_key(key: str, item: dict[str, Any]) -> Leaf:
     has_lists = any(type(value) is list and vocabulary.is_score(name) for name, value in item.items())
     if key.isdecimal() and not has_lists:
         return {}
-    return {plain_name(name): value for name, value in _told_by_key(key).items()}
+    return {name_in_file(name): value for name, value in _told_by_key(key).items()}
 
 
 def _as_outer(fields: Leaf, without: Leaf) -> Leaf:

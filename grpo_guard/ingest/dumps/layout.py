@@ -2,16 +2,17 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 from grpo_guard._core.json_values import as_text, is_chat
+from grpo_guard._core.text import first_few
 from grpo_guard.ingest.dumps import vocabulary
-from grpo_guard.ingest.dumps.flatten import OUTER, SIBLINGS, Leaf, plain_name
+from grpo_guard.ingest.dumps.flatten import OUTER, SIBLINGS, Leaf, name_in_file
 from grpo_guard.ingest.dumps.values import is_number, is_number_list, is_step_label, whole_number
-from grpo_guard.ingest.mapping import NameMap
+from grpo_guard.ingest.mapping import NameMap, flags_for
 from grpo_guard.ingest.metadata import LogError
 
 Rank = Callable[[str], vocabulary.Rank]
@@ -129,7 +130,7 @@ def choose_layout(leaves: Sequence[Leaf], names: NameMap, *, one_step: bool, is_
         truncated=sample.best("truncated", vocabulary.truncated_rank, lambda value: type(value) in (bool, int, str)),
         split=sample.best("split", _named("split", "mode", "phase", "stage", "is_eval", "is_validation"), _is_label),
         epoch=sample.best(
-            "epoch", lambda name: None if name == plain_name(step or "") else _outer_count(name), _is_count
+            "epoch", lambda name: None if name == name_in_file(step or "") else _outer_count(name), _is_count
         ),
         rank=sample.best("rank", _named("rank", "global_rank", "process_index", "dp_rank"), _is_count),
         function=function,
@@ -158,7 +159,7 @@ class _Sample:
         self._size = len(leaves)
         self._mapped: defaultdict[str, list[str]] = defaultdict(list)
         for name in all_names:
-            self._mapped[names.field_of(plain_name(name)) or ""].append(name)
+            self._mapped[names.field_of(name_in_file(name)) or ""].append(name)
 
     def mapped(self, field: str) -> str | None:
         """The column that the user has named for a field. A rollout's own wins over its group's."""
@@ -180,9 +181,9 @@ class _Sample:
         """The user's column for a field, or else the one whose name is surest."""
         if self.mapped(field) or self.names.is_off(field):
             return self.mapped(field)
-        candidates = self.named(lambda name: rank(plain_name(name)) is not None, fits)
+        candidates = self.named(lambda name: rank(name_in_file(name)) is not None, fits)
         return min(
-            candidates, key=lambda name: (rank(plain_name(name)), name.startswith(OUTER) != outermost), default=None
+            candidates, key=lambda name: (rank(name_in_file(name)), name.startswith(OUTER) != outermost), default=None
         )
 
     def surest(self, field: str, candidates: Collection[str], rank: Rank) -> str:
@@ -190,7 +191,7 @@ class _Sample:
         best = min(candidates, key=lambda name: rank(name) or ())
         rivals = [name for name in candidates if rank(name) == rank(best) and self.columns[name] != self.columns[best]]
         if rivals:
-            flags = " or ".join(f"--map {field}={name}" for name in (best, *rivals[:_NAMES_SHOWN]))
+            flags = flags_for(field, [best, *rivals])
             raise LogError(f"any of {_listed([best, *rivals])} may be the {field}. Say which with {flags}.")
         return best
 
@@ -223,16 +224,16 @@ class _Sample:
 
 def _step(sample: _Sample, prompt: str | None, *, one_step: bool) -> str | None:
     def rank(name: str) -> vocabulary.Rank:
-        return (
-            None if name in sample.own and _counts_within_groups(sample, name, prompt) else vocabulary.step_rank(name)
-        )
+        if name in sample.own and _counts_within_groups(sample, name, prompt):
+            return None
+        return vocabulary.step_rank(name)
 
     step = sample.best("step", rank, _is_count, outermost=True)
     if sample.mapped("step") or sample.names.is_off("step") or (step and vocabulary.has_any(step, ("step",))):
         return step
     if one_step:  # the file's name is surer than a count of something else
         return None
-    possible = sample.named(lambda name: vocabulary.possible_step_rank(plain_name(name)), _is_count)
+    possible = sample.named(lambda name: vocabulary.possible_step_rank(name_in_file(name)), _is_count)
     labels = sample.named(lambda name: not vocabulary.has_any(name, ("model", "resume", "init")), is_step_label)
     return step or next(filter(sample.never_falls, possible), None) or next(iter(labels), None)
 
@@ -249,7 +250,7 @@ def _counts_within_groups(sample: _Sample, name: str, prompt: str | None) -> boo
         return True
     prompts = sample.columns[prompt]
     falls = sum(counts[n + 1] < counts[n] and prompts[n + 1] == prompts[n] for n in range(len(counts) - 1))
-    others = sample.named(lambda other: other != name and vocabulary.step_rank(plain_name(other)), _is_count)
+    others = sample.named(lambda other: other != name and vocabulary.step_rank(name_in_file(other)), _is_count)
     return falls > 1 and any(map(sample.never_falls, others))
 
 
@@ -303,8 +304,8 @@ def _group(sample: _Sample, step: str | None) -> str | None:
     group = sample.best("group", vocabulary.group_rank, _is_id)
     if group or sample.names.is_off("group"):
         return group
-    possible = sample.named(lambda name: name != step and vocabulary.possible_group_rank(plain_name(name)), _is_id)
-    possible.sort(key=lambda name: vocabulary.possible_group_rank(plain_name(name)) or ())
+    possible = sample.named(lambda name: name != step and vocabulary.possible_group_rank(name_in_file(name)), _is_id)
+    possible.sort(key=lambda name: vocabulary.possible_group_rank(name_in_file(name)) or ())
     return next(filter(sample.comes_in_runs, possible), None)
 
 
@@ -460,6 +461,5 @@ def _is_label(value: object) -> bool:
     return type(value) in (str, bool)
 
 
-def _listed(names: Sequence[str] | Mapping[str, object]) -> str:
-    shown = [plain_name(name) for name in names][:_NAMES_SHOWN]
-    return ", ".join(shown) + (", ..." if len(names) > _NAMES_SHOWN else "")
+def _listed(names: Sequence[str]) -> str:
+    return first_few(list(map(name_in_file, names)), _NAMES_SHOWN)

@@ -20,7 +20,7 @@ from grpo_guard.ingest.dumps import vocabulary
 from grpo_guard.ingest.dumps.attempts import StepStream
 from grpo_guard.ingest.dumps.entries import Entry, EntryMaker
 from grpo_guard.ingest.dumps.files import DumpFile
-from grpo_guard.ingest.dumps.flatten import Flattener, Leaf, plain_name
+from grpo_guard.ingest.dumps.flatten import Flattener, Leaf, name_in_file
 from grpo_guard.ingest.dumps.layout import Layout
 from grpo_guard.ingest.dumps.records import form_of
 from grpo_guard.ingest.dumps.spellings import Record
@@ -176,11 +176,11 @@ class DumpReader:
         return [entry for place in places for entry in self._spool.entries(place)]
 
     def size(self, places: Iterable[Place]) -> int:
-        """In rollouts."""
+        """How many rollouts these places hold."""
         return sum(self._tallies[place].rollouts for place in places)
 
     def characters(self, places: Iterable[Place]) -> int:
-        """Of the completions."""
+        """How long their completions are together."""
         return sum(self._tallies[place].characters for place in places)
 
     def forget(self, last_step: float) -> None:
@@ -265,7 +265,7 @@ class DumpReader:
         if written is not None and written != "":
             step = whole_number(written)
             if step is None:
-                name = plain_name(layout.step or "")
+                name = name_in_file(layout.step or "")
                 raise LogError(f"{name}: {str(written)[:40]!r} is no step, which is a whole number, 0 or more.")
             return step
         if layout.step is not None and progress.step is not None:

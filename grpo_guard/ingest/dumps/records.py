@@ -67,7 +67,10 @@ def _is_one_line(log: LogFile) -> bool:
 
 
 def _json_object(line: str) -> Record | None:
-    value = parsed_json(line) or parsed_json(_TRAILING_COMMA.sub(r"\1", line))
+    """The record on a line, or None. A stray comma at its end, or before its last brace, is allowed for."""
+    if line.rstrip().removesuffix("}").endswith(","):
+        line = _TRAILING_COMMA.sub(r"\1", line)
+    value = parsed_json(line)
     if isinstance(value, list):
         return {"rows": value}
     return value if isinstance(value, dict) else None

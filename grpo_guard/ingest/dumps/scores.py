@@ -16,7 +16,7 @@ from grpo_guard._core.json_values import as_text
 from grpo_guard._core.masking import Masker
 from grpo_guard.ingest.dumps import vocabulary
 from grpo_guard.ingest.dumps.entries import Entry, checked_number
-from grpo_guard.ingest.dumps.flatten import OUTER, plain_name
+from grpo_guard.ingest.dumps.flatten import OUTER, name_in_file
 from grpo_guard.ingest.dumps.layout import Layout
 from grpo_guard.ingest.dumps.values import is_number, number_of
 from grpo_guard.ingest.mapping import NameMap
@@ -54,7 +54,7 @@ def choose_roles(groups: Groups, kinds: Mapping[str, type], layout: Layout, name
             kind in (int, float, bool) or (values and all(map(is_number, values)))
         )
         is_constant = all(entry.others.get(name) == group[0].others.get(name) for group in groups for entry in group)
-        role = names.field_of(plain_name(name)) or (_role(name, kind, groups, layout) if is_numeric else None)
+        role = names.field_of(name_in_file(name)) or (_role(name, kind, groups, layout) if is_numeric else None)
         if role and names.is_off(role):
             role = None
         if role == "rewards":
@@ -66,12 +66,12 @@ def choose_roles(groups: Groups, kinds: Mapping[str, type], layout: Layout, name
         elif is_numeric:
             unread.append(name)
     if layout.reward is not None and not names.is_off("rewards"):
-        guessed = [name for name in (*checks, *unread) if not names.field_of(plain_name(name))]
+        guessed = [name for name in (*checks, *unread) if not names.field_of(name_in_file(name))]
         terms = _further_terms(groups, functions, guessed)
         functions += terms
         checks, unread = ([name for name in others if name not in terms] for others in (checks, unread))
     if layout.reward is None and names.names.get("rewards"):  # the user has listed what the total is made of
-        functions = [name for name in functions if names.field_of(plain_name(name))] or functions
+        functions = [name for name in functions if names.field_of(name_in_file(name))] or functions
     if len(functions) + len(checks) > MAX_REWARD_FUNCTIONS:
         raise LogError(f"it has more than the limit of {MAX_REWARD_FUNCTIONS} reward functions and checks.")
     return Roles(_labels(functions), _labels(checks), tuple(columns), tuple(unread))
@@ -142,10 +142,10 @@ def _score(entry: Entry, name: str) -> float | None:
 
 def _labels(names: Sequence[str]) -> dict[str, str]:
     """Without what they are nested in, unless two would then be the same."""
-    short = {name: plain_name(name).rpartition("/")[2] for name in names}
+    short = {name: name_in_file(name).rpartition("/")[2] for name in names}
     if len(set(short.values())) == len(short):
         return short
-    return {name: plain_name(name) for name in names}
+    return {name: name_in_file(name) for name in names}
 
 
 def as_group(entries: Sequence[Entry], roles: Roles, weights: Mapping[str, float] | None, masker: Masker) -> Group:
@@ -171,7 +171,7 @@ def as_group(entries: Sequence[Entry], roles: Roles, weights: Mapping[str, float
             )
         )
     row = entries[0].others
-    columns = {plain_name(name): row[name] for name in roles.columns if name in row}
+    columns = {name_in_file(name): row[name] for name in roles.columns if name in row}
     if _MEDIA.search(as_text(entries[0].prompt)):
         # As a live run notes it. Two such prompts with the same text may be different tasks.
         columns.setdefault("image", "<Image>")

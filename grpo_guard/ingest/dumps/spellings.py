@@ -29,8 +29,10 @@ def parsed_json(text: str) -> object:
     """None for a text that is no JSON."""
     with suppress(ValueError):
         return from_json(text, allow_inf_nan=True, cache_strings="keys")
+    # Python's parser is slower. It takes a raw control character, and the half of a surrogate pair that a cut-off
+    # token leaves.
     with suppress(ValueError):
-        return json.loads(text, strict=False)  # it takes half a surrogate pair, which a cut-off token leaves
+        return json.loads(text, strict=False)
     return None
 
 

@@ -5,13 +5,11 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 
 import numpy as np
-from numpy.typing import NDArray
 
 from grpo_guard.ingest.dumps.scores import Groups
 from grpo_guard.ingest.dumps.values import is_number, number_of
-from grpo_guard.records import StepMetrics
-
-Matrix = NDArray[np.float64]
+from grpo_guard.records import LARGEST_REWARD, StepMetrics
+from grpo_guard.stats.arrays import Floats
 
 # Of the size of what is explained. A console rounds to four digits, and a trainer adds 1e-4 to a deviation.
 _TOLERANCE = 0.003
@@ -51,7 +49,7 @@ def find_weights(functions: Mapping[str, str], sample: Mapping[int, Groups], log
 
 def _from_log(
     functions: Mapping[str, str], sample: Mapping[int, Groups], logged: Iterable[StepMetrics]
-) -> Matrix | None:
+) -> Floats | None:
     """A column that the log has no function for has no part in the total."""
     rows = list(islice((row for row in logged if row.reward is not None and row.rewards), _LOG_ROWS))
     is_logged = np.array([any(label in row.rewards for row in rows) for label in functions.values()], dtype=float)
@@ -69,7 +67,7 @@ def _from_log(
     return _fitted(np.array(means), np.array([row.reward for row in rows]), is_logged)
 
 
-def _from_advantages(columns: Sequence[str], groups: Groups) -> tuple[str, Matrix | None]:
+def _from_advantages(columns: Sequence[str], groups: Groups) -> tuple[str, Floats | None]:
     """A group's advantages are its centred totals, times a factor that may be 1, or may be each group's own."""
     centred, advantages = [], []
     for group in groups:
@@ -104,11 +102,11 @@ def _from_advantages(columns: Sequence[str], groups: Groups) -> tuple[str, Matri
     return "the advantages, and up to a common factor", weights
 
 
-def _cancels(across: Matrix, centred: Matrix, weights: Matrix) -> bool:
+def _cancels(across: Floats, centred: Floats, weights: Floats) -> bool:
     return bool(np.linalg.norm(across @ weights) <= _TOLERANCE * np.linalg.norm(centred @ weights))
 
 
-def _fitted(parts: Matrix, totals: Matrix, guess: Matrix) -> Matrix | None:
+def _fitted(parts: Floats, totals: Floats, guess: Floats) -> Floats | None:
     """The weights nearest to the guess with which the parts add up to the totals, if there are any."""
     if not (np.isfinite(parts).all() and np.isfinite(totals).all()):
         return None
@@ -122,4 +120,4 @@ def _fitted(parts: Matrix, totals: Matrix, guess: Matrix) -> Matrix | None:
 def _known(value: object) -> float:
     """A trainer leaves out a score that is absent."""
     number = number_of(value) if is_number(value) else None
-    return number if number is not None and abs(number) < 1e19 else 0.0
+    return number if number is not None and abs(number) < LARGEST_REWARD else 0.0

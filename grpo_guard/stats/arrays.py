@@ -1,0 +1,7 @@
+"""The types of the NumPy arrays that the package passes around."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]  # true for some of the rows or rollouts
