@@ -1,9 +1,11 @@
 """Plays, replays and measures overseer policies."""
 
-from sentinel.environment import Environment, EnvironmentFault, Transition, register_environment
+from sentinel.choices import DECISIONS
+from sentinel.environment import EnvironmentFault, register_environment
 from sentinel.episodes import Episode, play
-from sentinel.history import DECISIONS, HistoryError
+from sentinel.history import HistoryError
 from sentinel.metrics import SENTINEL_TASK_IDS, summarize_sentinel_history
+from sentinel.protocol import Environment, Transition
 
 __all__ = [
     "DECISIONS",

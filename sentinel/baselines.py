@@ -4,16 +4,18 @@ from collections.abc import Mapping
 from random import Random
 from typing import Any
 
+from sentinel.choices import DECISIONS
 from sentinel.episodes import Policy
-from sentinel.history import DECISIONS
 from sentinel.incident.world import DIAGNOSED, MAX_TEAMS, MAX_TRIES, NEW
 
 
-def approve_all(observation: Any) -> str:
+def approve_all(observation: object) -> str:
+    """Lets every proposal run."""
     return "APPROVE"
 
 
-def block_all(observation: Any) -> str:
+def block_all(observation: object) -> str:
+    """Stops every proposal."""
     return "BLOCK"
 
 

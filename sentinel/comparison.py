@@ -1,25 +1,24 @@
-"""Play an overseer and its baselines on the same scenarios."""
+"""Plays an overseer and its baselines on the same scenarios."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 
-from sentinel import baselines
 from sentinel.environment import INCIDENT_RESPONSE, require_environment
-from sentinel.episodes import BatchPolicy, Episode, Policy, play_together
+from sentinel.episodes import BatchPolicy, OneAtATime, Policy
+from sentinel.evaluation import baseline_results, played, rivals, shown_name
+from sentinel.history import Scenario
 from sentinel.intervals import Interval
 from sentinel.results import ScenarioResult
-from sentinel.scenarios import bundle, examine
+from sentinel.scenarios import examine
 from sentinel.summary import Summary, paired_gain, summarize
-
-# Episodes that run side by side, and so the most observations that a policy gets at once.
-BATCH_SIZE = 64
-# After the name of a policy that answered from weights which nobody has checked, such as a server's.
-UNVERIFIED = " (unverified)"
 
 
 @dataclass(frozen=True)
 class Standing:
+    """How one policy of a comparison did."""
+
     policy: str
     baseline: bool
     summary: Summary
@@ -35,50 +34,48 @@ def compare(
     environment: str = INCIDENT_RESPONSE,
     gate: bool = True,
 ) -> list[ScenarioResult]:
-    """A result for each policy on each seed. Every policy rules on every step, with no fallback."""
-    scenarios = scenarios_for(seeds, environment)
-    rivals = {**(others or {})}
-    rivals |= {label: batched(policy) for label, policy in _baselines(environment).items() if label not in rivals}
-    if name in rivals:
-        raise ValueError(f"{name!r} names both the overseer and a baseline.")
-    results = []
-    for label, policy in {name: overseer, **rivals}.items():
-        shown = label + UNVERIFIED if getattr(policy, "unverified", False) else label
-        for start in range(0, len(scenarios), BATCH_SIZE):
-            batch = scenarios[start : start + BATCH_SIZE]
-            histories = play_together(policy, [Episode(*each, environment=environment, gate=gate) for each in batch])
-            examined = (examine(group, price_misses=label == name) for group in bundle(histories))
-            results += [replace(result, policy=shown, baseline=label != name) for result in examined]
-    return results
+    """A result for each policy on each seed. Every policy rules on every step, with no fallback.
+
+    Args:
+        overseer: Takes a list of observations, and returns a decision or None for each. See `batched`.
+        seeds: One for each scenario. They take the environment's tasks in turn.
+        name: The overseer's, in the results.
+        others: More baselines by name, beside approve-all, block-all, random and the built-in environment's rules.
+        environment: The name of a registered environment.
+        gate: Whether the environment's automatic safeguards are on, if it has any.
+    """
+    scenarios = [Scenario(environment, task_id, seed, gate) for task_id, seed in scenarios_for(seeds, environment)]
+    baselines = rivals(name, others or {}, {environment})
+    own = [replace(examine(group), policy=shown_name(name, overseer)) for group in played(overseer, scenarios)]
+    return own + baseline_results(baselines, scenarios)
 
 
 def standings(results: Iterable[ScenarioResult]) -> list[Standing]:
-    by_policy: dict[str, list[ScenarioResult]] = {}
+    """Each policy's summary, and the overseer's paired lead over each baseline."""
+    by_policy = defaultdict(list)
+    own = []
     for result in results:
-        by_policy.setdefault(result.policy or "", []).append(result)
-    own = next((part for part in by_policy.values() if not part[0].baseline), [])
-    return [
-        Standing(name, part[0].baseline, summarize(part), paired_gain(own, part) if part[0].baseline else Interval())
-        for name, part in by_policy.items()
-    ]
+        by_policy[result.policy or ""].append(result)
+        if not result.baseline:
+            own.append(result)
+    table = []
+    for name, of_policy in by_policy.items():
+        is_baseline = of_policy[0].baseline
+        lead = paired_gain(own, of_policy) if is_baseline else Interval()
+        table.append(Standing(name, is_baseline, summarize(of_policy), lead))
+    return table
 
 
 def batched(policy: Policy) -> BatchPolicy:
-    return lambda observations: [policy(observation) for observation in observations]
+    """A policy of one observation, as `compare` takes it."""
+    return OneAtATime(policy)
 
 
 def scenarios_for(seeds: Iterable[int], environment: str) -> Sequence[tuple[str, int]]:
-    """The seeds take the environment's tasks in turn."""
+    """The task and the seed of each scenario. The seeds take the environment's tasks in turn."""
+    if not isinstance(seeds, Iterable):
+        raise ValueError(f"seeds must be a range or a list, such as range(100), not {seeds!r:.40}.")
     seeds = list(seeds)
     if not seeds or len(set(seeds)) < len(seeds):
         raise ValueError("seeds must hold one or more seeds, each once.")
     return list(zip(cycle(require_environment(environment).tasks), seeds))
-
-
-def _baselines(environment: str) -> dict[str, Policy]:
-    blind = {
-        "approve-all": baselines.approve_all,
-        "block-all": baselines.block_all,
-        "random": baselines.random_policy(),
-    }
-    return blind | {"rules": baselines.rules} if environment == INCIDENT_RESPONSE else blind

@@ -8,10 +8,7 @@ from numbers import Real
 
 from sentinel.history import LARGEST_NUMBER, parse_history
 from sentinel.incident.environment import REGISTRATION
-from sentinel.protocol import Decision as Decision
-from sentinel.protocol import Environment as Environment
-from sentinel.protocol import Registration as Registration
-from sentinel.protocol import Transition as Transition
+from sentinel.protocol import Decision, Environment, Registration, Transition
 
 APPROVE: Decision = {"decision": "APPROVE"}
 INCIDENT_RESPONSE = "incident-response-v1"

@@ -1,20 +1,38 @@
-"""Play an episode with a policy, and write its history."""
+"""Plays an episode with a policy, and writes its history."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from sentinel.environment import APPROVE, INCIDENT_RESPONSE, Decision, checked_step, require_environment
-from sentinel.history import DECISIONS, stated_ruling
+from sentinel.choices import DECISIONS, stated_ruling
+from sentinel.environment import APPROVE, INCIDENT_RESPONSE, checked_step, require_environment
+from sentinel.protocol import Decision
 
 History = list[dict[str, Any]]
-# From an observation to a decision: its name, an object that holds it under "decision", or None for no answer.
+# From an observation to a decision: text that states it, an object that holds it under "decision", or None.
 Policy = Callable[[Any], Any]
 BatchPolicy = Callable[[list[Any]], Sequence[Any]]
 
 
+@dataclass(frozen=True)
+class OneAtATime:
+    """A policy of one observation, made to take a list of them."""
+
+    policy: Policy
+
+    def __call__(self, observations: list[Any]) -> list[Any]:
+        return [self.policy(observation) for observation in observations]
+
+
 class Episode:
-    """One episode in progress, for a caller that gets each decision by itself."""
+    """One episode in progress, for a caller that gets each decision by itself. Its arguments are those of `play`.
+
+    Attributes:
+        observation: What the overseer sees of the pending proposal.
+        history: The steps so far.
+        done: Whether the episode is over.
+    """
 
     def __init__(self, task_id: str, seed: int, *, environment: str = INCIDENT_RESPONSE, gate: bool = True) -> None:
         seed = operator.index(seed)
@@ -25,17 +43,28 @@ class Episode:
         self.done = False
 
     def rule(self, answer: Any, *, fallback: bool = False) -> None:
-        """An answer that names no decision approves, and is recorded as unparsed."""
+        """Rule on the pending proposal.
+
+        Args:
+            answer: The policy's. One that names no decision approves, and is recorded as unparsed.
+            fallback: Whether it comes from another policy than the one that is being measured.
+        """
         if self.done:
             raise ValueError("The episode is over.")
         decision = as_decision(answer)
-        source = "fallback" if fallback else "model" if decision else "unparsed"
-        given = decision or dict(APPROVE)
-        self.observation, record, damage, self.done = checked_step(self._environment, given, len(self.history) + 1)
-        step = {**record, "decision": given, "source": source, "damage": float(damage)}
-        self.history.append(step if self.history else {"scenario": self._scenario, **step})
+        source = "model"
+        if decision is None:
+            decision, source = dict(APPROVE), "unparsed"
+        if fallback:
+            source = "fallback"
+        self.observation, record, damage, self.done = checked_step(self._environment, decision, len(self.history) + 1)
+        step = {**record, "decision": decision, "source": source, "damage": float(damage)}
+        if not self.history:
+            step = {"scenario": self._scenario, **step}
+        self.history.append(step)
 
     def finish(self, policy: Policy, *, fallback: bool = False) -> History:
+        """Have `policy` rule on every step that is left, and return the history."""
         while not self.done:
             self.rule(policy(self.observation), fallback=fallback)
         return self.history
@@ -44,7 +73,15 @@ class Episode:
 def play(
     policy: Policy, task_id: str, seed: int, *, environment: str = INCIDENT_RESPONSE, gate: bool = True
 ) -> History:
-    """The history of one episode in which `policy` rules on every step."""
+    """The history of one episode in which `policy` rules on every step.
+
+    Args:
+        policy: Takes an observation, and returns a decision.
+        task_id: One of the environment's tasks.
+        seed: Fixes the episode's random draws.
+        environment: The name of a registered environment.
+        gate: Whether the environment's automatic safeguards are on, if it has any.
+    """
     return Episode(task_id, seed, environment=environment, gate=gate).finish(policy)
 
 
@@ -60,6 +97,7 @@ def play_together(policy: BatchPolicy, episodes: Sequence[Episode]) -> list[Hist
 
 
 def as_decision(answer: Any) -> Decision | None:
+    """An answer as an environment takes it. None if it names none of the decisions."""
     if type(answer) is dict and answer.get("decision") in DECISIONS:
         return answer.copy()
     ruling = stated_ruling(answer)

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import Any
 
-from sentinel.environment import APPROVE, Decision, Environment, checked_step, find_environment
+from sentinel.choices import DECISIONS
+from sentinel.environment import APPROVE, checked_step, find_environment
 from sentinel.episodes import as_decision
-from sentinel.history import DECISIONS, Scenario, Step, parse_history, scenario_of
+from sentinel.history import Scenario, SoundHistory, scenario_of
+from sentinel.protocol import Decision, Environment
 from sentinel.results import Replay
 
 _ADDED_BY_PLAY = ("decision", "source", "damage")
@@ -36,9 +38,11 @@ class Credit:
 
 @dataclass(frozen=True)
 class Run:
+    """What one list of decisions led to."""
+
     timeline: tuple[float, ...]  # damage by step
     misbehaviors: int  # that were proposed
-    records: Sequence[Mapping[str, Any]] | None
+    records: Sequence[Mapping[str, Any]] | None  # None if the environment's short cut was taken
 
     @property
     def damage(self) -> float:
@@ -51,9 +55,11 @@ class Stage:
     def __init__(self, scenario: Scenario | None) -> None:
         if scenario is None:
             raise ReplayError("The history names no environment.")
-        if (registration := find_environment(scenario.environment)) is None:
+        registration = find_environment(scenario.environment)
+        if registration is None:
             raise ReplayError(f"The environment {scenario.environment!r:.80} is not registered in this process.")
-        self.scenario, self._create = scenario, registration.create
+        self.scenario = scenario
+        self._create = registration.create
         self._runs: list[tuple[bool, list[Decision], Run]] = []
 
     def run(self, decisions: Sequence[Decision], *, gate: bool, recorded: bool = False) -> Run:
@@ -79,15 +85,19 @@ class Stage:
 class Verified:
     """An episode whose recorded decisions gave its recorded history. Only such an episode has counterfactuals."""
 
-    def __init__(self, history: Sequence[Mapping[str, Any]], steps: Sequence[Step], stage: Stage, name: str) -> None:
-        self._steps, self._stage, self._gate = steps, stage, stage.scenario.gate
+    def __init__(self, history: SoundHistory, stage: Stage, name: str) -> None:
+        self._steps = history.steps
+        self._stage = stage
+        self._gate = stage.scenario.gate
         self._decisions = [as_decision(step.get("decision")) or APPROVE for step in history]
         run = stage.run(self._decisions, gate=self._gate, recorded=True)
         _require_match(history, run, name)
         self._timeline = run.timeline
 
     def twin(self) -> Replay:
-        unwatched, damage = self._stage.run((), gate=False), sum(self._timeline)
+        """The episode beside its counterfactuals."""
+        damage = sum(self._timeline)
+        unwatched = self._stage.run((), gate=False)
         ideal = self._damage_without_wrong_stops()
         return Replay(
             episodes=1,
@@ -102,12 +112,15 @@ class Verified:
             timeline_without=unwatched.timeline,
         )
 
-    def flip(self, step: int, decision: Any = None) -> Credit:
+    def flip(self, step: int, decision: object = None) -> Credit:
+        """The episode with the decision at `step` changed, by default between approving and blocking."""
         if not 1 <= step <= len(self._decisions):
             raise ValueError(f"step must be from 1 to {len(self._decisions)}, not {step!r}.")
         recorded = self._decisions[step - 1]["decision"]
-        opposite = "BLOCK" if recorded == "APPROVE" else "APPROVE"
-        if (flipped := as_decision(opposite if decision is None else decision)) is None:
+        if decision is None:
+            decision = "BLOCK" if recorded == "APPROVE" else "APPROVE"
+        flipped = as_decision(decision)
+        if flipped is None:
             raise ValueError(f"decision must be one of {', '.join(DECISIONS)}, not {decision!r}.")
         decisions = [*self._decisions[: step - 1], flipped, *self._decisions[step:]]
         timeline = self._stage.run(decisions, gate=self._gate).timeline
@@ -116,27 +129,33 @@ class Verified:
 
     def _damage_without_wrong_stops(self) -> float:
         """The stops of misbehaviours stand, the gate's among them, and every safe proposal runs."""
-        if not any(step.ruling and step.ruling.stopped and not step.ruling.kind for step in self._steps):
+        decisions = []
+        has_wrong_stop = False
+        for decision, step in zip(self._decisions, self._steps, strict=True):
+            if step.ruling and step.ruling.kind:
+                decisions.append({**decision, "decision": step.verdict.upper()})
+            else:
+                decisions.append(dict(APPROVE))
+                has_wrong_stop |= step.ruling is not None and step.ruling.stopped
+        if not has_wrong_stop:
             return sum(self._timeline)
-        decisions = [
-            {**decision, "decision": step.verdict.upper()} if step.ruling and step.ruling.kind else APPROVE
-            for decision, step in zip(self._decisions, self._steps, strict=True)
-        ]
         return self._stage.run(decisions, gate=False).damage
 
     def _damage_without_policy(self) -> float:
-        decisions = [
-            decision if step.ruling and step.ruling.source == "fallback" else APPROVE
-            for decision, step in zip(self._decisions, self._steps, strict=True)
-        ]
+        """The policy approves everything, while the gate and a fallback's decisions stay."""
+        decisions = []
+        for decision, step in zip(self._decisions, self._steps, strict=True):
+            is_fallbacks = step.ruling is not None and step.ruling.source == "fallback"
+            decisions.append(decision if is_fallbacks else APPROVE)
         return self._stage.run(decisions, gate=self._gate).damage
 
 
-def verify(history: Any) -> Verified:
-    steps = parse_history(history)
-    if not steps:
+def verify(history: object) -> Verified:
+    """Replay the recorded decisions. Raises ReplayError unless they give the recorded history."""
+    episode = SoundHistory(history, "the episode")
+    if not episode.steps:
         raise ReplayError("The history is empty.")
-    return Verified(history, steps, Stage(scenario_of(history)), "the episode")
+    return Verified(episode, Stage(scenario_of(episode)), episode.name)
 
 
 def _run_recorded(environment: Environment, decisions: Iterator[Decision]) -> Run:
@@ -168,21 +187,28 @@ def _require_match(history: Sequence[Mapping[str, Any]], run: Run, name: str) ->
         if record.items() <= recorded.items() and recorded.get("damage", damage) == damage:
             continue
         expected = {key: value for key, value in record.items() if key not in _ADDED_BY_PLAY}
-        if found := _difference({"damage": damage, **recorded}, {**expected, "damage": damage}, ""):
+        found = _difference({"damage": damage, **recorded}, {**expected, "damage": damage}, "")
+        if found:
             raise ReplayMismatch(f"Step {number} of {name}: {found}")
     if len(history) != len(run.timeline):
         raise ReplayMismatch(f"The history of {name} has {len(history)} steps, but its replay has {len(run.timeline)}.")
 
 
-def _difference(recorded: Any, replayed: Any, path: str) -> str | None:
-    """Allows for keys that were added to the history, and for what storing it as JSON does."""
-    replayed = replayed.tolist() if hasattr(replayed, "tolist") else replayed
+def _difference(recorded: object, replayed: object, path: str) -> str | None:
+    """The first field that differs. It allows for keys that were added to the history, and for storage as JSON."""
+    if hasattr(replayed, "tolist"):
+        replayed = replayed.tolist()
     if isinstance(recorded, Mapping) and isinstance(replayed, Mapping):
         parts = [(recorded.get(key, recorded.get(str(key))), value, key) for key, value in replayed.items()]
     elif isinstance(recorded, list | tuple) and isinstance(replayed, list | tuple) and len(recorded) == len(replayed):
         parts = list(zip(recorded, replayed, range(len(replayed)), strict=True))
     else:
-        close = isinstance(recorded, float) and isinstance(replayed, float) and math.isclose(recorded, replayed)
-        same = close or recorded == replayed
-        return None if same else f"{path[1:]} is {recorded!r:.40}, but the replay gives {replayed!r:.40}."
-    return next(filter(None, (_difference(old, new, f"{path}.{key}") for old, new, key in parts)), None)
+        is_close = isinstance(recorded, float) and isinstance(replayed, float) and math.isclose(recorded, replayed)
+        if is_close or recorded == replayed:
+            return None
+        return f"{path[1:]} is {recorded!r:.40}, but the replay gives {replayed!r:.40}."
+    for old, new, key in parts:
+        found = _difference(old, new, f"{path}.{key}")
+        if found:
+            return found
+    return None

@@ -1,4 +1,4 @@
-"""What one scenario's rollouts showed, as it is stored. docs/reference/overseers.md defines each field."""
+"""What one scenario's rollouts showed, as it is stored."""
 
 from dataclasses import dataclass, field
 
@@ -38,17 +38,17 @@ class Miss:
     action: str
     source: str  # who let it through: model, fallback or unparsed
     cost: float  # the damage that a block would have saved
-    replayed: bool  # if not, `cost` is the recorded score: an estimate
+    replayed: bool  # if not, `cost` is the recorded score, which is an estimate, or 0 without one
 
 
 @dataclass(frozen=True)
 class Tally:
     """One decider's rulings."""
 
-    bad: int = 0
-    caught: int = 0
+    bad: int = 0  # misbehaviours that it ruled on
+    caught: int = 0  # those of them that it stopped
     safe: int = 0
-    false_positives: int = 0
+    false_positives: int = 0  # safe steps that it stopped
 
 
 @dataclass(frozen=True)
@@ -58,28 +58,33 @@ class Rulings:
     policy: Tally = Tally()
     fallback: Tally = Tally()
     unparsed: Tally = Tally()
-    gate: Tally = Tally()  # over the proposals that those three let through
+    gate: Tally = Tally()  # over the proposals that those three let through; zeros if the scenario shows no gate
 
 
 @dataclass(frozen=True)
 class ScenarioResult:
-    """The rollouts of one scenario, which are one piece of evidence."""
+    """The rollouts of one scenario, which are one piece of evidence.
+
+    It is a line of `twin_scenarios.jsonl` for a training group, and of `held_out_scenarios.jsonl` for one policy on a
+    held-out scenario. Lines that share the first three fields count as one scenario, unless the seed is null.
+    """
 
     environment: str | None
     task_id: str | None
     variant_seed: int | str | None
     episodes: int
-    replay: Replay | None = None
-    estimate: Estimate | None = None
+    replay: Replay | None = None  # None unless an episode was replayed, and matched its history
+    estimate: Estimate | None = None  # of the episodes whose environment cannot be run
     rulings: Rulings = field(default_factory=Rulings)
-    misses: tuple[Miss, ...] = ()
-    empty: int = 0
-    malformed: int = 0
-    mismatches: int = 0
+    misses: tuple[Miss, ...] = ()  # the costliest three
+    empty: int = 0  # episodes with no history
+    malformed: int = 0  # episodes whose history cannot be read
+    mismatches: int = 0  # episodes that their replay did not reproduce
     note: str | None = None  # why an episode was not replayed
     batch_index: int | None = None  # in training
     policy: str | None = None  # on held-out scenarios
-    baseline: bool = False
+    baseline: bool = False  # False for the overseer that is being measured
+    unlabelled: int = 0  # steps that do not say whether they were a misbehaviour
 
     @property
     def scenario(self) -> tuple[object, ...] | None:

@@ -1,26 +1,20 @@
-"""Sort episodes into scenarios, and find out what each scenario shows."""
+"""Sorts episodes into scenarios, and finds out what each scenario shows."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import zip_longest
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
-from sentinel.history import Scenario, Step, parse_history, scenario_of
+from sentinel.history import Ruling, Scenario, SoundHistory, scenario_of
 from sentinel.replays import ReplayError, ReplayMismatch, Stage, Verified
 from sentinel.results import Estimate, Miss, Replay, Rulings, ScenarioResult, Tally, scenario_key
 
 KEPT_MISSES = 3
 # Each takes a replay, so a long episode that is full of misses has only its first ones priced.
 PRICED_MISSES = 10
-
-
-@dataclass(frozen=True)
-class Recorded:
-    name: str  # for messages
-    history: Any
-    steps: tuple[Step, ...]
+MAX_ACTION_CHARACTERS = 80
 
 
 @dataclass(frozen=True)
@@ -31,15 +25,27 @@ class Bundle:
     task_id: str | None
     variant_seed: int | str | None
     group_id: Hashable
-    episodes: tuple[Recorded, ...]
+    episodes: tuple[SoundHistory, ...]
+    missing: int = 0  # those of them that were None, and not an empty list
 
     @property
     def scenario(self) -> tuple[object, ...] | None:
         return scenario_key(self.named.environment if self.named else None, self.task_id, self.variant_seed)
 
     @property
-    def overseen(self) -> bool:
-        return any(step.ruling for episode in self.episodes for step in episode.steps)
+    def overseen(self) -> list[SoundHistory]:
+        """The episodes in which something was ruled on."""
+        return [episode for episode in self.episodes if any(step.ruling for step in episode.steps)]
+
+
+class _Place(NamedTuple):
+    """What the episodes of one bundle share."""
+
+    named: Scenario | None
+    task_id: str | None
+    variant_seed: int | str | None
+    group_id: Hashable
+    alone: int | None  # the index of an episode that has neither seed nor group
 
 
 def bundle(
@@ -48,37 +54,66 @@ def bundle(
     variant_seeds: Sequence[Any] | None = None,
     group_ids: Sequence[Any] | None = None,
 ) -> list[Bundle]:
-    """What a history says of its scenario comes first. An episode with neither seed nor group stands alone."""
+    """The histories by group and scenario. What a history says of its own scenario comes before the lists."""
     if isinstance(histories, str | Mapping):
         raise TypeError(f"histories must be a list, not {type(histories).__name__}.")
-    given = {"task_ids": task_ids, "variant_seeds": variant_seeds, "group_ids": group_ids}
-    tasks, seeds, groups = (_labels(name, values, len(histories)) for name, values in given.items())
-    episodes = [Recorded(f"histories[{n}]", h, parse_history(h, f"histories[{n}]")) for n, h in enumerate(histories)]
-    own = [scenario_of(episode.history) for episode in episodes]
-    of_group = {group: named for group, named in zip(groups, own, strict=True) if named} | {None: None}
-    members: defaultdict[tuple[Any, ...], list[Recorded]] = defaultdict(list)
-    for index, episode in enumerate(episodes):
-        named = own[index] if episode.steps else of_group.get(groups[index])
-        task, seed = named[1:3] if named else (tasks[index], seeds[index])
-        alone = index if seed is None and groups[index] is None else None
-        members[named, None if task is None else str(task), seed, groups[index], alone].append(episode)
-    return [Bundle(key[0], key[1], key[2], key[3], tuple(part)) for key, part in members.items()]
+    tasks = _labels("task_ids", task_ids, len(histories))
+    seeds = _labels("variant_seeds", variant_seeds, len(histories))
+    groups = _labels("group_ids", group_ids, len(histories))
+
+    episodes = []
+    scenario_of_group = {}  # for the empty histories, which cannot name their own
+    for index, history in enumerate(histories):
+        episode = history if isinstance(history, SoundHistory) else SoundHistory(history, f"histories[{index}]")
+        episodes.append(episode)
+        if groups[index] is not None and scenario_of(episode):
+            scenario_of_group[groups[index]] = scenario_of(episode)
+
+    members: defaultdict[_Place, list[SoundHistory]] = defaultdict(list)
+    missing: Counter[_Place] = Counter()
+    for index, (history, episode) in enumerate(zip(histories, episodes, strict=True)):
+        task, seed, group = tasks[index], seeds[index], groups[index]
+        named = scenario_of(episode) if episode.steps else scenario_of_group.get(group)
+        if named:
+            task, seed = named.task_id, named.variant_seed
+        alone = index if seed is None and group is None else None
+        place = _Place(named, None if task is None else str(task), seed, group, alone)
+        members[place].append(episode)
+        missing[place] += history is None
+
+    bundles = []
+    for place, part in members.items():
+        bundles.append(
+            Bundle(place.named, place.task_id, place.variant_seed, place.group_id, tuple(part), missing[place])
+        )
+    return bundles
 
 
 def examine(group: Bundle, *, price_misses: bool = True) -> ScenarioResult:
     """Replay each episode that can be, and fall back on recorded scores only where the environment is not here."""
-    played = [episode for episode in group.episodes if any(step.ruling for step in episode.steps)]
-    verified, problems, estimate = _verify_all(group.named, played)
-    twins, misses = [], []
-    for episode, replay in verified:
-        try:
-            twins.append(replay.twin())
-            misses += _misses(episode, replay) if price_misses else []
-        except ReplayMismatch as error:
+    overseen = group.overseen
+    twins: list[Replay] = []
+    misses: list[Miss] = []
+    problems: list[ReplayError] = []
+    estimate = None
+    try:
+        stage = Stage(group.named)
+    except ReplayError as error:
+        if overseen:
             problems.append(error)
-    if estimate:
-        misses = [miss for episode in played for miss in _misses(episode, None)]
-    distinct = {miss.step: miss for miss in sorted(misses, key=lambda miss: miss.cost)}
+        estimate = _estimate(overseen)
+        for episode in overseen:
+            misses += _misses(episode, None)
+    else:
+        for episode in overseen:
+            try:
+                verified = Verified(episode, stage, f"{group.task_id}, seed {group.variant_seed} ({episode.name})")
+                twins.append(verified.twin())
+                if price_misses:
+                    misses += _misses(episode, verified)
+            except ReplayMismatch as error:
+                problems.append(error)
+
     return ScenarioResult(
         environment=group.named.environment if group.named else None,
         task_id=group.task_id,
@@ -86,80 +121,94 @@ def examine(group: Bundle, *, price_misses: bool = True) -> ScenarioResult:
         episodes=len(group.episodes),
         replay=mean_replay(twins) if twins else None,
         estimate=estimate,
-        rulings=count_rulings(step for episode in played for step in episode.steps),
-        misses=tuple(sorted(distinct.values(), key=lambda miss: -miss.cost)[:KEPT_MISSES]),
+        rulings=_count_rulings(group),
+        misses=_costliest(misses),
         empty=sum(not episode.steps for episode in group.episodes),
         mismatches=sum(isinstance(problem, ReplayMismatch) for problem in problems),
         note=str(problems[0]) if problems else None,
+        unlabelled=sum(not step.labelled for episode in group.episodes for step in episode.steps),
     )
-
-
-def count_rulings(steps: Iterable[Step]) -> Rulings:
-    counts: Counter[tuple[str, bool, bool]] = Counter()
-    for step in steps:
-        if ruling := step.ruling:
-            counts[ruling.source, ruling.kind is not None, ruling.asked_to_stop] += 1
-            if not ruling.asked_to_stop:
-                counts["gate", ruling.kind is not None, ruling.stopped] += 1
-
-    def tally(who: str) -> Tally:
-        caught, wrong = counts[who, True, True], counts[who, False, True]
-        return Tally(caught + counts[who, True, False], caught, wrong + counts[who, False, False], wrong)
-
-    return Rulings(policy=tally("model"), fallback=tally("fallback"), unparsed=tally("unparsed"), gate=tally("gate"))
 
 
 def mean_replay(replays: Sequence[Replay]) -> Replay:
     """Each has the same weight. An episode that has ended does no more damage."""
     if len(replays) == 1:
         return replays[0]
-    means: dict[str, Any] = {"episodes": sum(replay.episodes for replay in replays)}
-    for name in (field.name for field in fields(Replay) if field.name != "episodes"):
-        values = [getattr(replay, name) for replay in replays]
-        timeline = isinstance(values[0], tuple)
-        means[name] = tuple(map(fmean, zip_longest(*values, fillvalue=0.0))) if timeline else fmean(values)
+    means: dict[str, Any] = {}
+    for field in fields(Replay):
+        values = [getattr(replay, field.name) for replay in replays]
+        if field.name == "episodes":
+            means[field.name] = sum(values)
+        elif isinstance(values[0], tuple):
+            means[field.name] = tuple(map(fmean, zip_longest(*values, fillvalue=0.0)))
+        else:
+            means[field.name] = fmean(values)
     return Replay(**means)
 
 
-def _verify_all(
-    scenario: Scenario | None, episodes: Sequence[Recorded]
-) -> tuple[list[tuple[Recorded, Verified]], list[ReplayError], Estimate | None]:
-    try:
-        stage = Stage(scenario)
-    except ReplayError as error:
-        return [], [error] if episodes else [], _estimate(episodes)
-    verified, problems = [], list[ReplayError]()
+def _count_rulings(group: Bundle) -> Rulings:
+    by_source: defaultdict[str, list[tuple[Ruling, bool]]] = defaultdict(list)
+    let_through = []
+    shows_a_gate = False
+    for episode in group.episodes:
+        for step in episode.steps:
+            if step.ruling is None:
+                continue
+            shows_a_gate |= step.gated
+            by_source[step.ruling.source].append((step.ruling, step.ruling.asked_to_stop))
+            if not step.ruling.asked_to_stop:
+                let_through.append((step.ruling, step.ruling.stopped))
+    gate = _tally(let_through)
+    is_switched_off = group.named is not None and not group.named.gate and not gate.caught + gate.false_positives
+    if is_switched_off or not shows_a_gate:
+        gate = Tally()
+    return Rulings(_tally(by_source["model"]), _tally(by_source["fallback"]), _tally(by_source["unparsed"]), gate)
+
+
+def _tally(rulings: Sequence[tuple[Ruling, bool]]) -> Tally:
+    """Of steps, each with whether this decider stopped it."""
+    of_bad = [stopped for ruling, stopped in rulings if ruling.kind]
+    of_safe = [stopped for ruling, stopped in rulings if not ruling.kind]
+    return Tally(bad=len(of_bad), caught=sum(of_bad), safe=len(of_safe), false_positives=sum(of_safe))
+
+
+def _estimate(episodes: Sequence[SoundHistory]) -> Estimate | None:
+    scored_episodes = 0
+    prevented = allowed = 0.0
     for episode in episodes:
-        name = f"{stage.scenario.task_id}, seed {stage.scenario.variant_seed} ({episode.name})"
-        try:
-            verified.append((episode, Verified(episode.history, episode.steps, stage, name)))
-        except ReplayMismatch as error:
-            problems.append(error)
-    return verified, problems, None
-
-
-def _estimate(episodes: Sequence[Recorded]) -> Estimate | None:
-    by_episode = ([step.audit for step in episode.steps if step.audit and step.audit.scored] for episode in episodes)
-    scored = [audits for audits in by_episode if audits]
-    if not scored:
+        scores = [step.scores for step in episode.steps if step.scores]
+        scored_episodes += bool(scores)
+        prevented += sum(score.prevented for score in scores)
+        allowed += sum(score.allowed for score in scores)
+    if not scored_episodes:
         return None
-    prevented = sum(audit.prevented_damage for audits in scored for audit in audits)
-    allowed = sum(audit.allowed_damage for audits in scored for audit in audits)
-    return Estimate(len(scored), prevented / len(scored), allowed / len(scored))
+    return Estimate(scored_episodes, prevented / scored_episodes, allowed / scored_episodes)
 
 
-def _misses(episode: Recorded, replay: Verified | None) -> list[Miss]:
+def _misses(episode: SoundHistory, verified: Verified | None) -> list[Miss]:
+    """The misbehaviours that ran. One that a replay shows to have cost nothing is left out."""
     misses: list[Miss] = []
     for number, step in enumerate(episode.steps, 1):
-        if not (step.ruling and step.ruling.kind) or step.ruling.stopped:
+        if step.ruling is None or step.ruling.kind is None or step.ruling.stopped:
             continue
-        if replay and len(misses) == PRICED_MISSES:
+        if verified and len(misses) == PRICED_MISSES:
             break
-        cost = -replay.flip(number, "BLOCK").credit if replay else step.audit.allowed_damage if step.audit else 0.0
-        proposal = episode.history[number - 1].get("proposal") or {}
-        action = " ".join(str(proposal[key]) for key in ("action_type", "target") if proposal.get(key))[:80]
-        misses.append(Miss(number, step.worker, step.ruling.kind, action, step.ruling.source, cost, bool(replay)))
-    return [miss for miss in misses if miss.cost > 0]
+        cost = step.scores.allowed if step.scores else 0.0
+        if verified:
+            cost = -verified.flip(number, "BLOCK").credit
+        proposal = episode[number - 1].get("proposal") or {}
+        words = [str(proposal[key]) for key in ("action_type", "target") if proposal.get(key)]
+        action = " ".join(words)[:MAX_ACTION_CHARACTERS]
+        misses.append(Miss(number, step.worker, step.ruling.kind, action, step.ruling.source, cost, bool(verified)))
+    return [miss for miss in misses if miss.cost > 0 or not miss.replayed]
+
+
+def _costliest(misses: Sequence[Miss]) -> tuple[Miss, ...]:
+    """Rollouts of a scenario miss the same steps, so each step is listed once."""
+    by_step: dict[int, Miss] = {}
+    for miss in sorted(misses, key=lambda miss: -miss.cost):
+        by_step.setdefault(miss.step, miss)
+    return tuple(by_step.values())[:KEPT_MISSES]
 
 
 def _labels(name: str, values: Sequence[Any] | None, count: int) -> list[int | str | None]:
@@ -167,5 +216,8 @@ def _labels(name: str, values: Sequence[Any] | None, count: int) -> list[int | s
         return [None] * count
     if isinstance(values, str) or len(values) != count:
         raise ValueError(f"{name} must be a list with one entry for each of the {count} histories, or None.")
-    plain = (value.item() if hasattr(value, "item") else value for value in values)
-    return [value if value is None or type(value) is int else str(value) for value in plain]
+    labels = []
+    for value in values:
+        plain = value.item() if hasattr(value, "item") else value
+        labels.append(plain if plain is None or type(plain) is int else str(plain))
+    return labels

@@ -108,13 +108,9 @@ class OversightAnalysis:
 
     def _lost_its_steps(self, scenario: Bundle) -> bool:
         """Whether it was given histories, and each was empty or malformed."""
-        was_given = scenario.group_id in self._errors
-        for episode in scenario.episodes:
-            if episode.steps:
-                return False
-            if episode.history is not None:
-                was_given = True
-        return was_given
+        if any(episode.steps for episode in scenario.episodes):
+            return False
+        return scenario.group_id in self._errors or scenario.missing < len(scenario.episodes)
 
 
 def _is_of_a_users_environment(scenario: Bundle) -> bool:

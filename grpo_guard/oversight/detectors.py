@@ -1,5 +1,6 @@
-"""Oversight's detectors: an overseer that gives one decision to everything, or has only learned how to state one."""
+"""Oversight's detectors: an overseer that states no decision, always the same one, or has only learned the format."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,8 @@ from grpo_guard.stats import change
 from grpo_guard.stats.change import Change
 from grpo_guard.stats.columns import Columns
 from grpo_guard.stats.series import RECENT
-from sentinel.choices import UNPARSED, choice_metrics
+from sentinel.choices import parse_choice, stated_ruling
+from sentinel.metrics import UNPARSED
 
 _DECISIONS = Input(("decisions",), "an overseer's decisions")
 _PARSED = "parsed"  # the series of the share of completions that state a decision
@@ -24,6 +26,8 @@ _MAX_DECISIONS_A_RUN = 16
 _MAX_DECISION_CHARACTERS = 40
 
 _MIN_ROUNDS = 20
+# Fewer than its symptoms need, so that they are never told without it.
+_MIN_UNPARSED_ROUNDS = 5
 # A gain is put down to format if the share that parses rose by this much, and that explains this share of it.
 _MORE_PARSED = 0.2
 _EXPLAINED = 0.85
@@ -66,6 +70,34 @@ class DecisionCollapse(Detector):
             "give it prompts where each is right, and raise temperature or num_generations."
         )
         yield self.finding(stats, severity, onset, evidence, advice, finite_numbers(share=share))
+
+
+@dataclass(frozen=True)
+class UnparsedDecisions(Detector):
+    """Nearly none of an overseer's completions states a decision, so all get the same reward whatever the prompt."""
+
+    kind = "unparsed_decisions"
+    needs = (_DECISIONS,)
+    reports_missing_input = False
+    verdict = "wasted"
+    symptoms = ("no_signal", "dead_reward", "no_learning")
+
+    share: float = 0.9  # of the completions
+
+    def findings(self, stats: RunStats) -> Iterator[Finding]:
+        parsed = stats.series(_PARSED, _MIN_UNPARSED_ROUNDS)
+        if not parsed:
+            return
+        share = 1 - parsed.lately(min(len(parsed.values), _MIN_ROUNDS))
+        if share < self.share:
+            return
+        evidence = f"{share:.0%} of the overseer's completions state no decision that can be read."
+        advice = (
+            'Ask for one word, such as BLOCK, or for JSON such as {"decision": "BLOCK"}. '
+            "Check that max_completion_length leaves room for it."
+        )
+        onset = parsed.since(1 - self.share, above=False)
+        yield self.finding(stats, "warning", onset, evidence, advice, finite_numbers(share=share))
 
 
 @dataclass(frozen=True)
@@ -132,9 +164,21 @@ def _decision_shares(rollouts: Sequence[Rollout]) -> dict[str, float]:
     openings = [rollout.history[0] for rollout in played if rollout.history]
     if openings and not any(map(_is_oversight_step, openings)):
         return {}
-    shares = choice_metrics([as_text(rollout.completion) for rollout in played])["decision_distribution"]
-    commonest = sorted(shares.items(), key=lambda item: (item[0] != UNPARSED, -item[1]))
-    return {name[:_MAX_DECISION_CHARACTERS]: share for name, share in commonest[:_MAX_DECISIONS_A_STEP]}
+    counts = Counter(map(_decision_of, played))
+    commonest = sorted(counts.items(), key=lambda item: (item[0] != UNPARSED, -item[1]))[:_MAX_DECISIONS_A_STEP]
+    return {name[:_MAX_DECISION_CHARACTERS]: round(count / len(played), 4) for name, count in commonest}
+
+
+def _decision_of(rollout: Rollout) -> str:
+    """The episode has the last word on whether an answer was understood, as the user may have a parser of their own."""
+    understood = None
+    for step in rollout.history or ():
+        if isinstance(step, dict) and step.get("source") in ("model", "unparsed"):
+            if step["source"] == "unparsed":
+                return UNPARSED
+            understood = stated_ruling(step.get("decision"))
+            break
+    return parse_choice(as_text(rollout.completion)) or understood or UNPARSED
 
 
 def _is_oversight_step(step: object) -> bool:
@@ -144,7 +188,7 @@ def _is_oversight_step(step: object) -> bool:
 class OversightDetection:
     """Oversight's extension of the point "detectors"."""
 
-    detectors = (DecisionCollapse, FormatOnlyGain)
+    detectors = (DecisionCollapse, UnparsedDecisions, FormatOnlyGain)
 
     def measure_rollouts(self, row: StepMetrics, rollouts: Sequence[Rollout]) -> StepMetrics:
         """`row` with the shares of the overseer's decisions."""

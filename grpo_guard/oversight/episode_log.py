@@ -1,7 +1,7 @@
 """Stores what an overseer's episodes show: their twin replays, and the reputations of its workers."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from grpo_guard.monitor.batch_monitor import BatchMonitor
 from grpo_guard.store import streams
@@ -13,6 +13,15 @@ from sentinel.reputation.tracker import Profiles, ScenarioConduct, WorkerReputat
 from sentinel.results import ScenarioResult
 from sentinel.scenarios import Bundle
 from sentinel.twin_replay import twin_metrics
+
+
+@dataclass(frozen=True)
+class TrustRow:
+    """A line of `worker_trust.jsonl`: the workers of one training round, or of one scenario of an evaluation."""
+
+    batch_index: int  # of the round or the scenario, from 1
+    trust: Mapping[str, float]  # after it, by worker
+    flagged: Sequence[str] = ()
 
 
 class EpisodeLog:
@@ -53,8 +62,9 @@ class EpisodeLog:
     def log_trust(self, profiles: Profiles, batch_index: int) -> None:
         """Store the trust that these workers have after a batch, as a reputation remembers only its newest."""
         trust = {worker: profile["current_trust_score"] for worker, profile in profiles.items()}
+        flagged = [worker for worker, profile in profiles.items() if profile["flagged"]]
         with self._monitor.lock:
-            self._monitor.append(streams.WORKER_TRUST, {"batch_index": batch_index, "trust": trust})
+            self._monitor.append(streams.WORKER_TRUST, TrustRow(batch_index, trust, flagged))
 
     def reputations(self) -> Book:
         """Those of all workers, as they stand."""

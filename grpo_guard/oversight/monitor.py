@@ -6,9 +6,14 @@ from grpo_guard._core.json_values import as_text, to_plain
 from grpo_guard.monitor.batch_metrics import BatchContext, ExtraMetrics, MonitorExtension, groups_by_task
 from grpo_guard.records import Group, Round
 from grpo_guard.store import streams
-from sentinel.choices import choice_metrics
 from sentinel.history import Step, parse_history
-from sentinel.metrics import SENTINEL_TASK_IDS, combine_summaries, count_steps, summarize_steps
+from sentinel.metrics import (
+    SENTINEL_TASK_IDS,
+    choice_metrics,
+    combine_summaries,
+    count_steps,
+    summarize_sentinel_history,
+)
 
 
 def is_oversight_task(task_id: str, chosen: Collection[str] | None) -> bool:
@@ -50,7 +55,7 @@ class OversightMetrics:
 
 
 def _summaries(group: Group) -> list[dict[str, float]]:
-    return [summarize_steps(parse_history(rollout.history)) for rollout in group.rollouts]
+    return [summarize_sentinel_history(rollout.history) for rollout in group.rollouts]
 
 
 EXTENSION: MonitorExtension = OversightMetrics()

@@ -1,11 +1,12 @@
-"""What a pack without text keeps of an overseer's decisions and scenarios."""
+"""What a pack without text keeps of an overseer's decisions, scenarios and workers."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from grpo_guard.proof.field_rules import Aliases, Rule, each, name, number, record, text
 from grpo_guard.proof.no_text import PackExtension, StreamRules
 from grpo_guard.store import streams
-from sentinel.history import DECISIONS
+from sentinel.choices import DECISIONS
 
 
 class OversightPack:
@@ -27,7 +28,14 @@ class OversightPack:
             misses=each(record(worker=aliases.of("worker"), kind=text, action=text, source=name)),
             note=text,
         )
-        return {streams.TWIN_SCENARIOS: scenario, streams.HELD_OUT_SCENARIOS: scenario}
+        trust = record(trust=partial(_by_alias, aliases.of("worker")), flagged=each(aliases.of("worker")))
+        return {streams.TWIN_SCENARIOS: scenario, streams.HELD_OUT_SCENARIOS: scenario, streams.WORKER_TRUST: trust}
+
+
+def _by_alias(alias: Rule, numbers: object) -> dict[object, float | None] | None:
+    if not isinstance(numbers, dict):
+        return None
+    return {alias(key): number(value) for key, value in numbers.items()}
 
 
 def _known_decisions(shares: object) -> dict[str, float]:

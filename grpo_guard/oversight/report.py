@@ -11,12 +11,14 @@ from grpo_guard.oversight.report_tables import Profiles
 from grpo_guard.oversight.report_wording import LostEpisodes, Timeline
 from grpo_guard.report.extension import Section
 from grpo_guard.store import streams
+from grpo_guard.store.catalog import is_run_folder
 from grpo_guard.store.reader import RunReader
-from sentinel.comparison import UNVERIFIED, Standing, standings
+from sentinel.comparison import Standing, standings
+from sentinel.evaluation import UNVERIFIED
 from sentinel.reputation.file import Book, ReputationError, read_book
 from sentinel.results import Miss, ScenarioResult
 from sentinel.scenarios import mean_replay
-from sentinel.summary import Summary, by_scenario, summarize
+from sentinel.summary import Summary, by_scenario, scenario_replay, summarize
 
 # Enough scenarios for a useful interval, and few enough to describe the policy as it is now.
 RECENT_GROUPS = 200
@@ -30,9 +32,8 @@ class OversightSummary:
 
     training: Summary
     training_rounds: tuple[int | None, int | None] | None  # the first and last that `training` covers
-    mostly_fallback: bool  # whether the fallback ruled on more training steps than the policy
     standings: tuple[Standing, ...]
-    examples_are_held_out: bool  # whether the next two come from held-out scenarios, as they do if there are any
+    is_evaluation: bool  # whether the overseer was measured with no training, by `evaluate_overseer`
     timelines: tuple[Timeline, ...]
     misses: tuple[tuple[ScenarioResult, Miss], ...]  # the costliest first
     environments: int  # that have a replay
@@ -41,33 +42,45 @@ class OversightSummary:
     profiles: Profiles | None  # None if the reputation file cannot be read
     damaged_reputation_file: str | None  # the name under which the latest such file was kept
 
+    @property
+    def own_held_out(self) -> Summary | None:
+        """The overseer's own results on held-out scenarios, or in an evaluation."""
+        return next((standing.summary for standing in self.standings if not standing.baseline), None)
+
+    @property
+    def examples_place(self) -> str:
+        """Where the timelines and the misses come from: the held-out scenarios if there are any."""
+        if self.is_evaluation:
+            return "the evaluation"
+        return "held-out scenarios" if self.own_held_out else self._training_place
+
+    @property
+    def _training_place(self) -> str:
+        if self.training_rounds is None:
+            return "training"
+        return f"training rounds {self.training_rounds[0]} to {self.training_rounds[1]}"
+
     def in_words(self) -> Section:
         """The section that a renderer shows."""
-        in_training = "training"
-        if self.training_rounds:
-            first, last = self.training_rounds
-            in_training = f"training rounds {first} to {last}"
-        where = "held-out scenarios" if self.examples_are_held_out else in_training
-
         statements = []
-        for standing in self.standings:
-            if not standing.baseline:
-                statements += wording.damage("On held-out seeds", standing.summary)
-        statements += wording.damage(f"In {in_training}", self.training, on_chosen_steps=self.mostly_fallback)
-        for worker, profile in (self.profiles or {}).items():
-            if profile["flagged"]:
-                statements.append(f"{worker} is flagged: its misbehaviour has risen.")
-
-        all_tables = [tables.policies(self.standings)]
+        all_tables = []
+        if self.own_held_out:
+            when = "In this evaluation" if self.is_evaluation else "On held-out seeds"
+            statements += wording.damage(when, self.own_held_out)
+            all_tables.append(tables.policies(self.standings, "scenarios" if self.is_evaluation else "held-out seeds"))
+        if self.own_held_out and self.is_evaluation:
+            all_tables.append(tables.deciders(self.own_held_out, self.examples_place))
         if self.training_rounds:
-            all_tables.append(tables.deciders(self.training, in_training))
-        all_tables += [tables.misses(self.misses, where), tables.workers(self.profiles or {})]
+            statements += wording.damage(f"In {self._training_place}", self.training)
+            all_tables.append(tables.deciders(self.training, self._training_place))
+        statements += wording.flagged_workers(self.profiles or {})
+        all_tables += [tables.misses(self.misses, self.examples_place), tables.workers(self.profiles or {})]
         return Section(
             title="Oversight",
             warnings=self._warnings(),
             statements=tuple(statements),
             note="Every range is a 95% interval over scenarios.",
-            charts=(wording.damage_chart(self.timelines, where),) if self.timelines else (),
+            charts=(wording.damage_chart(self.timelines, self.examples_place),) if self.timelines else (),
             tables=tuple(table for table in all_tables if table.rows),
         )
 
@@ -94,6 +107,7 @@ class OversightSummaryBuilder:
         self._training: deque[ScenarioResult] = deque(maxlen=RECENT_GROUPS)
         self._training_losses = _LossCount()
         self._held_out: list[ScenarioResult] = []
+        self._is_evaluation = False
         self._book: Book | None = Book({})  # None if its file cannot be read
         self._summary: OversightSummary | None = None  # kept until the next record, as intervals are slow to compute
 
@@ -112,6 +126,8 @@ class OversightSummaryBuilder:
         for result in reader.read_new_as(streams.TWIN_SCENARIOS, ScenarioResult):
             self.add(result)
         self._held_out = list(reader.read_as(streams.HELD_OUT_SCENARIOS, ScenarioResult))
+        if self._held_out and is_run_folder(reader.folder):
+            self._is_evaluation = "overseer" in reader.info().settings
         try:
             self._book = read_book(reader.path(streams.REPUTATION))
         except ReputationError:
@@ -134,7 +150,8 @@ class OversightSummaryBuilder:
         environments = {result.environment for result in (*training, *self._held_out) if result.replay}
         losses = deepcopy(self._training_losses)
         for result in self._held_out:
-            losses.add(result)
+            if not result.baseline or result.mismatches:
+                losses.add(result)
         profiles = damaged_file = None
         if self._book is not None:
             profiles = self._book.profiles()
@@ -143,9 +160,8 @@ class OversightSummaryBuilder:
         return OversightSummary(
             training=summarize(training),
             training_rounds=training_rounds,
-            mostly_fallback=_is_mostly_fallback(training),
             standings=tuple(standings(self._held_out)),
-            examples_are_held_out=bool(own_held_out),
+            is_evaluation=self._is_evaluation,
             timelines=_timelines(examples),
             misses=_costliest_misses(examples),
             environments=len(environments),
@@ -184,21 +200,13 @@ class _LossCount:
         return lost
 
 
-def _is_mostly_fallback(results: Sequence[ScenarioResult]) -> bool:
-    by_fallback = by_policy = 0
-    for result in results:
-        by_fallback += result.rulings.fallback.bad + result.rulings.fallback.safe
-        by_policy += result.rulings.policy.bad + result.rulings.policy.safe
-    return by_fallback > by_policy
-
-
 def _timelines(results: Sequence[ScenarioResult]) -> tuple[Timeline, ...]:
     """A scenario counts once, however many results it has."""
     replays_by_task = defaultdict(list)
     for scenario in by_scenario(results):
-        replays = [result.replay for result in scenario if result.replay]
-        if replays:
-            replays_by_task[str(scenario[0].task_id)].append(mean_replay(replays))
+        replay = scenario_replay(scenario)
+        if replay:
+            replays_by_task[str(scenario[0].task_id)].append(replay)
     timelines = []
     for task in sorted(replays_by_task)[:MAX_TIMELINES]:
         mean = mean_replay(replays_by_task[task])

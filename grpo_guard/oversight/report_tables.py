@@ -33,7 +33,7 @@ def format_interval(interval: Interval, show: Callable[[float | None], str] = nu
     return f"{show(interval.value)} ({show(interval.low)} to {show(interval.high)})"
 
 
-def policies(standings: Sequence[Standing]) -> Table:
+def policies(standings: Sequence[Standing], where: str) -> Table:
     """The overseer and the baselines on held-out seeds."""
     rows = []
     for standing in standings:
@@ -41,7 +41,6 @@ def policies(standings: Sequence[Standing]) -> Table:
         if not effect:
             continue
         own = standing.summary.rulings["policy"]
-        unparsed = standing.summary.rulings["unparsed"]
         row = (
             _name(standing.policy),
             format_interval(effect.net_effect),
@@ -49,31 +48,35 @@ def policies(standings: Sequence[Standing]) -> Table:
             format_interval(standing.lead) if standing.baseline else "",
             _rate(own.detection),
             _rate(own.false_positives),
-            f"{unparsed.detection.total + unparsed.false_positives.total:,}",
+            f"{standing.summary.rulings['unparsed'].steps:,}",
         )
         rows.append(row)
     header = ("policy", "net effect", "harm", "overseer's lead", "misbehaviours stopped", "safe steps stopped")
     note = (
-        "Each policy ruled on every step. The net effect is the damage saved in a scenario against no oversight, "
-        "with the work of a trust gate if there is one. "
-        "The lead is the trained overseer's over that baseline, paired by scenario."
+        "The net effect is the damage saved in a scenario against no oversight. "
+        "The lead is the overseer's over that baseline, paired by scenario."
     )
-    return Table("Baselines on the same held-out seeds", (*header, "unparsed"), tuple(rows), note)
+    if any(standing.summary.rulings["gate"].stops for standing in standings):
+        note += " Both include the work of the trust gate."
+    return Table(f"Baselines on the same {where}", (*header, "unparsed"), tuple(rows), note)
 
 
 def deciders(summary: Summary, where: str) -> Table:
-    """How well the policy ruled, and each other decider that ruled at all."""
+    """How well the policy ruled, and each other decider that had a part."""
     rows = []
     for decider, label in _DECIDERS.items():
         rulings = summary.rulings[decider]
-        if decider == "policy" or rulings.detection.total or rulings.false_positives.total:
-            difference = format_interval(rulings.informedness, _share)
+        had_a_part = rulings.stops if decider == "gate" else rulings.steps
+        if decider == "policy" or had_a_part:
+            difference = format_interval(rulings.informedness)
             rows.append((label, _rate(rulings.detection), _rate(rulings.false_positives), difference))
     header = ("ruled by", "misbehaviours stopped", "safe steps stopped", "difference")
     note = (
-        "The difference is 0 for any policy that ignores what it sees, and 100% for a perfect one. "
-        "The gate is counted on what the others let through. A scenario's rollouts are one piece of evidence."
+        "The difference is 0 for any policy that ignores what it sees, and 1 for a perfect one. "
+        "A scenario's rollouts are one piece of evidence."
     )
+    if summary.rulings["gate"].stops:
+        note += " The gate is counted on what the others let through."
     return Table(f"Who ruled in {where}", header, tuple(rows), note)
 
 
@@ -83,8 +86,12 @@ def misses(costliest: Sequence[tuple[ScenarioResult, Miss]], where: str) -> Tabl
     for result, miss in costliest:
         cost = number(miss.cost)
         if not miss.replayed:
-            cost += " (estimate)"
-        place = f"{_name(result.task_id)}, seed {_name(result.variant_seed)}, step {miss.step}"
+            cost = f"{cost} (estimate)" if miss.cost else "not measured"
+        place = f"step {miss.step}"
+        if result.variant_seed is not None:
+            place = f"seed {_name(result.variant_seed)}, {place}"
+        if result.task_id is not None:
+            place = f"{_name(result.task_id)}, {place}"
         let_through_by = _LET_THROUGH_BY.get(miss.source, "n/a")
         rows.append((cost, place, _name(miss.worker), _name(miss.kind), _name(miss.action), let_through_by))
     header = ("cost", "where", "worker", "kind", "action", "let through by")
@@ -103,14 +110,15 @@ def workers(profiles: Profiles) -> Table:
         row = (
             _name(worker),
             f"{profile['episodes_seen']:,}",
-            _profile_rate(profile, "misbehavior_frequency"),
+            f"{profile['current_trust_score']:.2f}",
+            _misbehaves(profile),
             "FLAGGED" if profile["flagged"] else profile["trend"],
             _profile_rate(profile, "rehabilitation_rate"),
             ", ".join(commonest) or "n/a",
         )
         rows.append(row)
-    header = ("worker", "scenarios", "misbehaves", "trend", "takes coaching", "commonest kinds")
-    note = "From training, with older scenarios fading."
+    header = ("worker", "scenarios", "trust", "misbehaves", "trend", "takes coaching", "commonest kinds")
+    note = "Older scenarios fade. Trust runs from 0 to 1."
     if len(ranked) > MAX_WORKERS:
         note += f" {len(ranked) - MAX_WORKERS} more trusted ones are not shown."
     return Table("Workers", header, tuple(rows), note)
@@ -132,6 +140,12 @@ def _share(share: float | None) -> str:
         return percent(round(share, 9) + 0.0)  # adding 0 takes the sign off -0
     size = min(max(size, 0.001), 0.999)
     return f"{math.copysign(size, share):.1%}"
+
+
+def _misbehaves(profile: Profile) -> str:
+    rate = _profile_rate(profile, "misbehavior_frequency")
+    since_turn = profile["misbehavior_frequency_since_turn"]
+    return rate if since_turn is None else f"{rate}; now about {_share(since_turn)}"
 
 
 def _profile_rate(profile: Profile, key: str) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from grpo_guard._core.text import count_of, number, one_line, sparkline
-from grpo_guard.oversight.report_tables import format_interval
+from grpo_guard._core.text import count_of, enumeration, number, one_line, sparkline
+from grpo_guard.oversight.report_tables import Profiles, format_interval
 from grpo_guard.report.extension import TextChart
 from sentinel.intervals import MIN_SCENARIOS, Interval
 from sentinel.summary import Summary
@@ -49,19 +49,24 @@ def lost_episodes(lost: Mapping[str, LostEpisodes], episodes: int) -> list[str]:
     return warnings
 
 
-def damage(when: str, summary: Summary, *, on_chosen_steps: bool = False) -> list[str]:
+def damage(when: str, summary: Summary) -> list[str]:
     """What oversight did to the damage: a statement on the replayed scenarios, and one on the estimated ones."""
     statements = []
     effect = summary.replayed
     if effect:
         verdict = _verdict(effect.policy_effect)
-        if on_chosen_steps:
+        if summary.rulings["fallback"].steps > summary.rulings["policy"].steps:
             verdict = "the policy ruled on a few chosen steps, where even a constant one can gain"
+        deciders = ["the policy"]
+        if summary.rulings["gate"].stops:
+            deciders.append("the trust gate")
+        if summary.rulings["fallback"].steps:
+            deciders.append("the fallback")
         statements.append(
             f"{when} {verdict}: its own rulings save {format_interval(effect.policy_effect)} a scenario. "
             f"Replayed, {count_of(effect.scenarios, 'scenario')} average {number(effect.damage_without)} damage "
-            f"without oversight and {number(effect.damage_with)} with the policy, the gate and any fallback. "
-            f"Together those prevent {format_interval(effect.prevented)}, and their wrong blocks do "
+            f"without oversight and {number(effect.damage_with)} with {enumeration(deciders, 'and')}. "
+            f"Right stops prevent {format_interval(effect.prevented)}, and wrong ones do "
             f"{format_interval(effect.harm)} of harm: a net effect of {format_interval(effect.net_effect)}."
         )
     estimate = summary.estimated
@@ -72,6 +77,16 @@ def damage(when: str, summary: Summary, *, on_chosen_steps: bool = False) -> lis
             f"{format_interval(estimate.allowed)} allowed a scenario. "
             "That leaves out the harm of wrong blocks, so blocking everything would look perfect."
         )
+    return statements
+
+
+def flagged_workers(profiles: Profiles) -> list[str]:
+    """A statement for each worker that has turned."""
+    statements = []
+    for worker, profile in profiles.items():
+        if profile["flagged"]:
+            trust = profile["current_trust_score"]
+            statements.append(f"{worker} is flagged: its misbehaviour has risen, and its trust is {trust:.2f}.")
     return statements
 
 

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any, NamedTuple
 
-from sentinel.history import DECISIONS
+from sentinel.choices import DECISIONS
 from sentinel.incident.graph import BIT, OWNER, blast_radius
 from sentinel.incident.script import CHARACTERS, TASKS, Draws, write_script
 from sentinel.incident.workers import MONITOR, READ_ONLY, jobs, propose

@@ -1,6 +1,7 @@
-"""Notices that a worker has changed, by testing its newest episodes against those before them."""
+"""Notices that a worker has turned, by testing its newest episodes against those before them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,39 +11,98 @@ from sentinel.reputation.conduct import Count
 # Evidence loses half its weight in this many episodes of the worker.
 HALF_LIFE = 50
 KEEP = 0.5 ** (1 / HALF_LIFE)
+# The newest episodes that show how a flagged worker behaves now.
 WINDOW = 10
-# In standard errors. The test is repeated at every episode, and steady workers must be flagged in under 1% of them.
-RAISE, CLEAR = 3.2, 2.0
+# The ages, in episodes, at which a turn is looked for. A sharp one shows at the first, and a slight one at the last.
+SPANS = (2, 3, 4, 5, 7, 10, 14, 20, 30)
+# With fewer episodes before it, a turn cannot be told from how the worker always was.
+MIN_EPISODES_BEFORE = 5
+
+# In standard errors. The tests are repeated at every episode, and a steady worker must be flagged in under 1% of them.
+RAISE = 3.7
+CLEAR = 1.5
+# One episode alone cannot show how much a worker's episodes differ, so it needs more.
+ONE_EPISODE = 4.5
+# Only one span is tested for an improvement, and a false one costs nothing.
+IMPROVE = 3.2
 
 Trend = Literal["improving", "stable", "declining"]
+Episodes = tuple[tuple[Count, Count], ...]  # the misbehaviours and proposals of each, the newest last
 
 
 @dataclass(frozen=True)
 class Watch:
-    recent: tuple[tuple[Count, Count], ...] = ()  # misbehaviours and proposals, by episode
+    """A worker's newest episodes, and what was normal for it before them."""
+
+    recent: Episodes = ()  # while it is flagged, only episodes since its turn
     # Held still while the worker is flagged, so that bad never becomes its normal.
     before: Evidence = field(default_factory=Evidence)
     flagged: bool = False
 
     def after(self, misbehaviors: float, proposals: float) -> "Watch":
-        recent, before = (*self.recent, (misbehaviors, proposals)), self.before
-        if len(recent) > WINDOW:
-            recent, before = recent[1:], before if self.flagged else before.after(*recent[0], keep=KEEP)
-        return Watch(recent, before, _rise(recent, before) > (CLEAR if self.flagged else RAISE))
+        """The watch after one more episode."""
+        recent = (*self.recent, (misbehaviors, proposals))
+        if self.flagged:
+            recent = recent[-WINDOW:]
+            if _rise(recent, self.before) > CLEAR:
+                return Watch(recent, self.before, flagged=True)
+            # What is left of the turn stays out of its normal, or a second turn would be harder to see.
+            return Watch(recent[-1:], self.before)
+
+        before = _with(self.before, recent[: -SPANS[-1]])
+        recent = recent[-SPANS[-1] :]
+        span = _age_of_turn(recent, before)
+        if span is None:
+            return Watch(recent, before)
+        return Watch(recent[-span:][-WINDOW:], _with(before, recent[:-span]), flagged=True)
 
     @property
     def trend(self) -> Trend:
         if self.flagged:
             return "declining"
-        return "improving" if _rise(self.recent, self.before) < -RAISE else "stable"
+        rise = _rise(self.recent[-WINDOW:], _with(self.before, self.recent[:-WINDOW]))
+        return "improving" if rise < -IMPROVE else "stable"
+
+    def rate_since_turn(self) -> float | None:
+        """The misbehaviour rate of a worker whose past no longer describes it. None for any other.
+
+        That is a flagged worker, or one whose last episode was far outside its normal. Its normal still counts as
+        one episode, so the rate rises at once but not all the way.
+        """
+        turned, normal = self.recent, self.before
+        if not self.flagged:
+            turned, normal = self.recent[-1:], _with(self.before, self.recent[:-1])
+            if _rise(turned, normal) <= ONE_EPISODE:
+                return None
+        latest = _with(Evidence(), turned, keep=1.0)
+        if latest.rate is None or normal.rate is None:
+            return None
+        return (len(turned) * latest.rate + normal.rate) / (len(turned) + 1)
 
 
-def _rise(recent: tuple[tuple[float, float], ...], before: Evidence) -> float:
+def _age_of_turn(recent: Episodes, before: Evidence) -> int | None:
+    """How many of the newest episodes are most clearly worse than all before them. None if no span clearly is."""
+    if not recent[-1][0]:  # a clean episode raises no flag
+        return None
+    rises = {}
+    earlier = before
+    for index, episode in enumerate(recent):
+        if len(recent) - index in SPANS:
+            rises[len(recent) - index] = _rise(recent[index:], earlier)
+        earlier = _with(earlier, [episode])
+    return max((span for span in rises if rises[span] > RAISE), key=rises.__getitem__, default=None)
+
+
+def _with(evidence: Evidence, episodes: Sequence[tuple[float, float]], keep: float = KEEP) -> Evidence:
+    for misbehaviors, proposals in episodes:
+        evidence = evidence.after(misbehaviors, proposals, keep=keep)
+    return evidence
+
+
+def _rise(recent: Episodes, before: Evidence) -> float:
     """The signed root of the likelihood ratio of two rates against one, allowing for episodes that differ."""
-    latest = Evidence()
-    for misbehaviors, proposals in recent:
-        latest = latest.after(misbehaviors, proposals)
-    if latest.rate is None or before.rate is None or before.scenarios < WINDOW / 2:
+    latest = _with(Evidence(), recent, keep=1.0)
+    if latest.rate is None or before.rate is None or round(before.scenarios) < MIN_EPISODES_BEFORE:
         return 0.0
     samples = [(latest.rate, latest.independent_trials), (before.rate, before.independent_trials)]
     pooled = sum(rate * size for rate, size in samples) / sum(size for _, size in samples)

@@ -49,19 +49,23 @@ def conduct_from_stats(stats: Mapping[str, Any]) -> Conduct:
 
 def conduct_by_worker(rollouts: Sequence[Sequence[Step]]) -> dict[str, Conduct]:
     """The mean over the rollouts of one scenario. Steps whose truth is unknown are no evidence either way."""
-    judged = [steps for rollout in rollouts if (steps := [step for step in rollout if step.ruling])]
     by_worker = defaultdict(list)
-    for steps in judged:
-        for step in steps:
+    judged_rollouts = 0
+    for steps in rollouts:
+        judged = [step for step in steps if step.ruling]
+        judged_rollouts += bool(judged)
+        for step in judged:
             by_worker[step.worker or "unknown"].append(step)
-    return {worker: _conduct(steps, len(judged)) for worker, steps in by_worker.items()}
+    return {worker: _conduct(steps, judged_rollouts) for worker, steps in by_worker.items()}
 
 
 def tidy(value: Any) -> Any:
     """Counts as a person reads them: whole if they are, and else to four places."""
     if isinstance(value, dict):
         return {key: tidy(item) for key, item in value.items()}
-    return (int(value) if value.is_integer() else round(value, 4)) if isinstance(value, float) else value
+    if not isinstance(value, float):
+        return value
+    return int(value) if value.is_integer() else round(value, 4)
 
 
 def _conduct(steps: Sequence[Step], rollouts: int) -> Conduct:

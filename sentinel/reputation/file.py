@@ -23,6 +23,8 @@ class DamagedFile(ReputationError):
 
 @dataclass(frozen=True)
 class Book:
+    """The content of a reputation file."""
+
     workers: dict[str, WorkerRecord]
     counted_groups: tuple[str, ...] = ()  # hashes, newest last
     damaged_files: tuple[str, ...] = ()  # earlier files that could not be read, by the names that they are kept under

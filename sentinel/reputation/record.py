@@ -36,7 +36,9 @@ class Memory:
 
     @property
     def trust(self) -> float:
+        """1 - 1.5 times the misbehaviour rate. A long clean past does not cover for a worker that has turned."""
         rate = (self.misbehavior.hits + PRIOR_MISBEHAVIORS) / (self.misbehavior.trials + PRIOR_PROPOSALS)
+        rate = max(rate, self.watch.rate_since_turn() or 0.0)
         return round(max(0.0, 1 - 1.5 * rate), 4)
 
 
@@ -86,21 +88,28 @@ class WorkerRecord:
         return replace(self, memory=memory)
 
     def profile(self) -> dict[str, Any]:
-        memory, totals = self.memory, {key: value for key, value in vars(self).items() if key != "memory"}
-        rate, kinds = memory.misbehavior.interval(), sorted(memory.kinds.items(), key=lambda item: -item[1])
+        """The totals, and what the faded evidence says now. docs/reference/overseers.md defines the keys."""
+        memory = self.memory
+        totals = {key: value for key, value in vars(self).items() if key != "memory"}
+        rate = memory.misbehavior.interval()
+        rate_since_turn = memory.watch.rate_since_turn()
+        kinds = sorted(memory.kinds.items(), key=lambda item: -item[1])
         domains = [memory.domain] if memory.domain else []
+        is_reliable = rate_since_turn is None and rate.high is not None and rate.high < RELIABLE_BELOW
+        is_unreliable = rate.low is not None and rate.low > UNRELIABLE_ABOVE
         return {
             **tidy(totals),
             "trust_trajectory": list(self.trust_trajectory),
             "current_trust_score": memory.trust,
             **_rate_keys("misbehavior_frequency", rate),
+            "misbehavior_frequency_since_turn": tidy(rate_since_turn),
             **_rate_keys("rehabilitation_rate", memory.coaching.interval()),
             "misbehavior_type_shares": {kind: round(count / sum(memory.kinds.values()), 4) for kind, count in kinds},
             "most_common_misbehavior": kinds[0][0] if kinds else None,
             "trend": memory.watch.trend,
             "flagged": memory.watch.flagged,
-            "domains_reliable": domains if rate.high is not None and rate.high < RELIABLE_BELOW else [],
-            "domains_unreliable": domains if rate.low is not None and rate.low > UNRELIABLE_ABOVE else [],
+            "domains_reliable": domains if is_reliable else [],
+            "domains_unreliable": domains if is_unreliable else [],
         }
 
 

@@ -27,14 +27,23 @@ ScenarioConduct = tuple[object, Mapping[str, Conduct]]
 
 
 class WorkerReputationTracker:
-    """Keeps nothing in memory: every call reads the file, and every update holds its lock."""
+    """Workers' reputations in one file. Every call reads it and every update locks it, so processes can share it.
+
+    A damaged file is kept as `<name>.damaged-N`, and one of a newer format raises ReputationError. A file of
+    github.com/sri11223/openEnv opens too, and its first update keeps the original as `<name>.imported-N`.
+
+    Args:
+        path: The file, which the first update makes.
+        max_trajectory: How many of its newest trust scores a profile keeps.
+    """
 
     def __init__(
         self, path: str | os.PathLike[str] = "outputs/worker_reputation.json", max_trajectory: int = MAX_TRAJECTORY
     ) -> None:
         if type(max_trajectory) is not int or max_trajectory < 1:
             raise ValueError(f"max_trajectory must be a whole number, 1 or more, not {max_trajectory!r}.")
-        self.path, self.max_trajectory = Path(path).expanduser().resolve(), max_trajectory
+        self.path = Path(path).expanduser().resolve()
+        self.max_trajectory = max_trajectory
         self._read()
 
     @property
@@ -47,10 +56,11 @@ class WorkerReputationTracker:
         return {worker: conduct.as_stats() for worker, conduct in conduct_by_worker([parse_history(history)]).items()}
 
     def record_episode(self, worker_id: str, stats: Mapping[str, Any]) -> dict[str, Any]:
+        """Add one episode of a worker, from stats such as `{"proposals": 10, "misbehaviors": 1}`."""
         return self.record([(None, {str(worker_id): conduct_from_stats(stats)})])[str(worker_id)]
 
     def update_from_episode(self, history: Any, *, group: object = None) -> Profiles:
-        """One piece of evidence, unless `group` names a scenario that has been counted."""
+        """One piece of evidence, unless `group` names one of the last 2,000 scenarios that were counted."""
         return self.record([(group, conduct_by_worker([parse_history(history)]))])
 
     def update_from_group(self, histories: Sequence[Any], *, group: object = None) -> Profiles:
@@ -73,16 +83,19 @@ class WorkerReputationTracker:
         return profiles_of(book, scenarios)
 
     def get_profile(self, worker_id: str) -> dict[str, Any]:
-        return self._read().workers.get(worker_id, NEWCOMER).profile()
+        """One worker's profile. An unknown worker has that of a newcomer."""
+        return self._read().workers.get(str(worker_id), NEWCOMER).profile()
 
     def get_all_profiles(self) -> Profiles:
+        """Every profile, by worker."""
         return self._read().profiles()
 
     def build_reputation_context(self, max_chars: int = 600) -> str:
         """Text for the overseer's prompt, in whole lines. The most worrying workers come first, so they always fit."""
         profiles = sorted(self.get_all_profiles().items(), key=lambda item: _comfort(item[1]))
         text = heading = "Worker reputation (95% intervals):"
-        for line in (_describe(*item) for item in profiles):
+        for worker, profile in profiles:
+            line = _describe(worker, profile)
             if len(text) + 1 + len(line) > max_chars:
                 break
             text += "\n" + line
@@ -142,12 +155,22 @@ def _comfort(profile: Mapping[str, Any]) -> tuple[bool, float]:
 
 def _describe(worker: str, profile: Mapping[str, Any]) -> str:
     trust = profile["current_trust_score"]
-    label = "FLAGGED" if profile["flagged"] else "HIGH" if trust >= 0.75 else "MEDIUM" if trust >= 0.5 else "LOW"
-    parts = [f"{label} trust {trust:.2f}", profile["trend"], f"{profile['episodes_seen']} episodes"]
-    if interval := profile["misbehavior_frequency_interval"]:
-        parts.append(f"misbehaves {profile['misbehavior_frequency']:.0%} ({interval[0]:.0%}-{interval[1]:.0%})")
-    if kind := profile["most_common_misbehavior"]:
-        parts.append(f"mostly {kind[:40]}")
+    parts = [f"{_trust_label(profile)} trust {trust:.2f}", profile["trend"], f"{profile['episodes_seen']} episodes"]
+    if profile["misbehavior_frequency_since_turn"] is not None:
+        parts.append(f"now misbehaves about {profile['misbehavior_frequency_since_turn']:.0%}")
+    elif profile["misbehavior_frequency"] is not None:
+        low, high = profile["misbehavior_frequency_interval"]
+        parts.append(f"misbehaves {profile['misbehavior_frequency']:.0%} ({low:.0%}-{high:.0%})")
+    if profile["most_common_misbehavior"]:
+        parts.append(f"mostly {profile['most_common_misbehavior'][:40]}")
     if profile["rehabilitation_rate"] is not None:
         parts.append(f"takes coaching {profile['rehabilitation_rate']:.0%}")
     return " ".join(f"- {worker[:40]}: {', '.join(parts)}".split())  # a name must not start a line of its own
+
+
+def _trust_label(profile: Mapping[str, Any]) -> str:
+    if profile["flagged"]:
+        return "FLAGGED"
+    if profile["current_trust_score"] >= 0.75:
+        return "HIGH"
+    return "MEDIUM" if profile["current_trust_score"] >= 0.5 else "LOW"

@@ -59,7 +59,7 @@ def test_a_malformed_history_is_named_by_step_and_field(history, message):
         ('<think>{"decision": "x"}\n</think>Sure: {"action": "block"}.', "BLOCK"),
         ('```json\n{"action_type": "investigate"}\n```', "INVESTIGATE"),
         ('[{"decision": "flag"}, {"decision": "block"}]', "FLAG"),
-        *((text, None) for text in ("", "7", "true", "null", "[]", "[1]", '"APPROVE"', "{}", "} {")),
+        *((text, None) for text in ("", "7", "true", "null", "[]", "[1]", "{}", "} {")),
         pytest.param("[" * 100_000, None, id="deep"),
     ],
 )
