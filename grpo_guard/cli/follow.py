@@ -31,9 +31,9 @@ from grpo_guard.store.catalog import find_guarded_run
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.run_info import HEARTBEAT_SECONDS
 
-# So that watching cannot take a core from training, a pause is at least this many times as long as the last look took.
+# So that watching cannot take a core from training, a pause is at least this many times the last reading.
 _REST_FACTOR = 10
-# But the first look at a long run takes minutes, and the next ones do not.
+# But the first reading of a long run takes minutes, and the next ones do not.
 _LONGEST_REST_SECONDS = 30.0
 
 
@@ -87,7 +87,7 @@ class Follower:
         while True:
             began = time.monotonic()
             try:
-                result = self._look()
+                result = self._judge_news()
                 failure = None
                 if result is not None:
                     yield result
@@ -109,7 +109,7 @@ class Follower:
         if self._foreign is None or self._is_at_work:
             return None
         with suppress(InputError, FileNotFoundError):
-            return self._look(to_the_end=True)
+            return self._judge_news(to_the_end=True)
         return None
 
     def summary(self, latest: Replay) -> RunSummary:
@@ -127,8 +127,8 @@ class Follower:
             if self.importer:
                 self.importer.refresh()
 
-    def _look(self, *, to_the_end: bool = False) -> Replay | None:
-        if self._is_at_work:  # the last look failed, and may have taken half of the new records
+    def _judge_news(self, *, to_the_end: bool = False) -> Replay | None:
+        if self._is_at_work:  # the last reading failed, and may have taken half of the new records
             self._foreign = self._replayer = self._seen = None
         self._is_at_work = True
         folder = find_guarded_run(self._path)

@@ -40,7 +40,11 @@ def rescore(
     run: Run = None,
     names: Map = None,
 ) -> None:
-    """Score a run's rollouts with a mended reward or a new check, and say what that would change."""
+    """Score a run's rollouts with a mended reward or a new check, and say what that would change.
+
+    A function with a new name is tried both as a reward and as a check, unless an option says which it is.
+    The exit code is 1 if a check gives a bad verdict, so pass --check in a script. Nothing is written.
+    """
     from grpo_guard.ingest.log import read_log
     from grpo_guard.pipeline import rescoring
     from grpo_guard.report.rescore import rescoring_text

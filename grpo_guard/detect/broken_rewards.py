@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from grpo_guard.detect.detector import RolloutDetector
+from grpo_guard.detect.setting_names import is_built_on_trl
 from grpo_guard.records import Finding, Round, Setup, finite_numbers
 
-_BUILT_ON_TRL = ("trl", "ms-swift")
 _ADVICE = "Make it return a finite number, or None where it does not apply."
 
 
@@ -21,7 +21,10 @@ class _BrokenFunction:
 
 @dataclass(frozen=True)
 class BrokenRewards(RolloutDetector):
-    """The reward functions that have returned a score that no trainer can use. It travels in checkpoints."""
+    """The reward functions that have returned a score that no trainer can use. It travels in checkpoints.
+
+    Numbers: `rollouts`, which got such a score.
+    """
 
     kind = "non_finite"
 
@@ -49,7 +52,7 @@ def _finding(name: str, function: _BrokenFunction, step: int, setup: Setup) -> F
     evidence = f"Reward function {name} returned {function.first}"
     if function.count > 1:
         evidence += f", and an unusable number for {function.count - 1} more"
-    if function.nan and setup.framework not in _BUILT_ON_TRL:
+    if function.nan and not is_built_on_trl(setup):
         evidence += "."
     elif function.nan:
         evidence += ". TRL reads a NaN as no score, which counts as 0 beside another function's."

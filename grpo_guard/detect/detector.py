@@ -1,4 +1,12 @@
-"""What a kind of finding is, and the two sorts of detector: those that read curves, and those that read rollouts."""
+"""What a kind of finding is, and the two sorts of detector: those that read curves, and those that read rollouts.
+
+Each detector's docstring lists the keys of its findings' `numbers`: the figures of the evidence, unrounded and finite.
+A figure that the evidence does not mention may be absent. A name means the same in every kind. `X_before` and `X_now`
+are the earlier and the newest level that were compared. `share` is the part, from 0 to 1, of the groups, completions,
+tokens or decisions that the finding is about. `standard_error` is that of `reward_now - reward_before`, and `threshold`
+is the limit that a value was held against. Findings of a user's own detector, and those that release 0.1 stored, have
+no numbers.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields

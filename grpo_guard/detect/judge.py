@@ -8,7 +8,7 @@ from grpo_guard._core.faults import FaultLog
 from grpo_guard.config import GuardSettings
 from grpo_guard.detect import alarms
 from grpo_guard.detect.assessment import Assessment, Suspicion
-from grpo_guard.detect.causes import settled
+from grpo_guard.detect.causes import doubted_by_check, settled
 from grpo_guard.detect.curves.stages import begin_on_command, rescales_reward
 from grpo_guard.detect.hacking.paid_behavior import is_from_a_behavior
 from grpo_guard.detect.held_out import HeldOutRegression, evaluation_findings
@@ -289,7 +289,9 @@ class Judge:
         if self._alarm is not None and all(found.key != self._alarm.key for found in findings):
             findings.append(self._alarm)  # muting a kind does not hide why the run was stopped
         findings = with_reading(findings, self.rollouts.reading(step), step, self._faults)
-        if all(finding.kind != HACKING for finding in findings):  # the detector's word is the stronger
+        if all(finding.kind != HACKING for finding in findings):  # the hack detector's word is stronger than these
+            for check in self.curves.unpassed_checks:
+                findings = [doubted_by_check(finding, check) for finding in findings]
             findings += self._from_study
         if HeldOutRegression.kind not in self._muted:
             findings += self._state.from_evaluations

@@ -1,4 +1,7 @@
-"""What reviewers' labels say of a run: many labels of "hack" rule out `healthy`."""
+"""What reviewers' labels say of a run: many labels of "hack" rule out `healthy`.
+
+That takes 3 hacked groups among 13, 6 among 40, or 11 among 100.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass

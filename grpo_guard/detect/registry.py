@@ -1,6 +1,8 @@
-"""The tables of the detectors. A new one is a class in a file of its family, and one line here."""
+"""The tables of the detectors. A new one is a class, one line here, and an entry in docs/findings.md."""
 
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from grpo_guard._core.findings_page import entries
 from grpo_guard.detect.broken_rewards import BrokenRewards
@@ -85,11 +87,9 @@ ROLLOUT_DETECTORS: list[type[RolloutDetector]] = [
     near_miss.NearMisses,
 ]
 # Where a detector of curves and one of rollouts share a kind, the first describes it.
-KINDS: Mapping[str, type[Kind]] = {
-    **{detector.kind: detector for detector in ROLLOUT_DETECTORS},
-    **DETECTORS,
-    HeldOutRegression.kind: HeldOutRegression,
-}
+KINDS: Mapping[str, type[Kind]] = ChainMap[str, Any](
+    DETECTORS, {kind.kind: kind for kind in (*ROLLOUT_DETECTORS, HeldOutRegression)}
+)
 
 
 def kind_of(finding: Finding) -> type[Kind] | None:

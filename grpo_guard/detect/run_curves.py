@@ -8,15 +8,15 @@ from typing import cast
 from grpo_guard.detect.task import TaskChanges
 from grpo_guard.detect.vetoes import Vetoes
 from grpo_guard.stats.columns import Column, Columns
+from grpo_guard.stats.descriptive import finite
 from grpo_guard.stats.metrics import METRICS
-from grpo_guard.stats.series import Series
+from grpo_guard.stats.series import LARGEST, Series
 
 # The share of zero-variance groups is followed as "tied".
 _FOLLOWED = (frozenset(METRICS) | {"reward_low", "reward_high"}) - {"tied_share"}
 # The series of these metrics hold logarithms.
 HEAVY_TAILED = frozenset(name for name, metric in METRICS.items() if metric.heavy_tailed)
 _WATCHED_FOR_NAN = ("reward", "kl", "entropy", "loss", "grad_norm")
-_LARGEST = 1e100  # so that sums of squares cannot overflow
 _SMALLEST = 1e-12  # so that 0 has a logarithm
 # RLOO's estimate of KL can be negative by chance, which says nothing of its size. Rounding stays above this.
 _BELOW_ROUNDING = -1e-4
@@ -25,6 +25,9 @@ _BELOW_ROUNDING = -1e-4
 FINITE = 0.0
 BROKEN = 1.0  # the gradient norm is not finite, or two other metrics are not, or the loss where no norm is logged
 BADLY_BROKEN = 2.0  # the gradient norm is not finite, and neither is the loss or the entropy
+
+# The fp16 loss scaler starts at 2**16 and halves at each overflow, so a sound run may open with this many broken steps.
+SCALER_STEPS = 20
 
 # No schedule leaves its own peak this far behind, once it has had a few steps to warm up.
 RATE_JUMP = 10.0
@@ -59,6 +62,7 @@ class RunCurves:
     tracks: dict[str, Series] = field(default_factory=dict)  # by metric
     functions: dict[str, Series] = field(default_factory=dict)  # by reward function
     decisions: dict[str, Series] = field(default_factory=dict)  # by decision, as shares. A plug-in fills it.
+    checks: dict[str, tuple[float, float]] = field(default_factory=dict)  # by check: its lowest and highest mean
     non_finite: dict[str, tuple[int, int]] = field(default_factory=dict)  # first step and count, by metric
     inputs: list[str] = field(default_factory=list)  # the fields of StepMetrics that have had a value
     task: TaskChanges = field(default_factory=TaskChanges)
@@ -85,6 +89,11 @@ class RunCurves:
         """Whether a person has set beta, and not since given it back to steering."""
         return self.commanded.get("beta", -1) > self.commanded.get("target_kl", -1)
 
+    @property
+    def unpassed_checks(self) -> list[str]:
+        """The checks that have failed every rollout: they have only ever given 0, or one negative score."""
+        return [name for name, (low, high) in self.checks.items() if low == high <= 0]
+
     def extend(self, columns: Columns) -> None:
         """Add the next steps."""
         steps = columns.steps
@@ -103,6 +112,10 @@ class RunCurves:
         extend_series(self.tracks, "broken", steps, _brokenness(columns))
         for name, column in columns.parts("rewards").items():
             extend_series(self.functions, name, steps, column)
+        for name, column in columns.parts("checks").items():
+            means = [*finite(column), *self.checks.get(name, ())]
+            if means:
+                self.checks[name] = (min(means), max(means))
 
     def rewind(self, step: int) -> None:
         """Forget what came after `step`."""
@@ -131,7 +144,7 @@ class RunCurves:
         if not series or series.count < _WARM_UP_VALUES or series.high <= 0:
             return
         for step, rate in zip(steps, rates, strict=True):
-            if rate is not None and RATE_JUMP * series.high <= rate < _LARGEST:
+            if rate is not None and RATE_JUMP * series.high <= rate < LARGEST:
                 if step - 1 == self.commanded.get("learning_rate"):
                     self.rate_jump = RateJump(step, series.high, rate, is_commanded=True)
                 elif step - 1 != self.resumed_at:  # then the user has set it
@@ -170,7 +183,7 @@ def extend_series(by_name: dict[str, Series], name: str, steps: list[int], colum
         usable_steps = []
         values = []
         for step, value in zip(steps, column, strict=True):
-            if value is not None and abs(value) < _LARGEST:
+            if value is not None and abs(value) < LARGEST:
                 usable_steps.append(step)
                 values.append(value)
     if not values:
@@ -191,7 +204,7 @@ def _is_non_finite(value: float | None) -> bool:
 def _all_usable(column: Sequence[float | None]) -> bool:
     """Whether every value is known, finite and not huge. One call of hypot is much quicker than a loop."""
     try:
-        return math.hypot(*cast(list[float], column)) < _LARGEST
+        return math.hypot(*cast(list[float], column)) < LARGEST
     except (TypeError, OverflowError):
         return False
 
@@ -205,7 +218,7 @@ def _logarithms(column: Column, *, keep_zeros: bool) -> Sequence[float | None]:
         if value is None or value < _BELOW_ROUNDING or (value == 0 and not keep_zeros):
             logarithms.append(None)
         else:
-            logarithms.append(math.log(min(max(value, _SMALLEST), _LARGEST)))
+            logarithms.append(math.log(min(max(value, _SMALLEST), LARGEST)))
     return logarithms
 
 

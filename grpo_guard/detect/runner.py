@@ -2,6 +2,8 @@
 
 Running them costs far more than taking in a step. So steps wait in a buffer, and the detectors run when it is
 flushed: after every step of a young or changing run, and ever less often while the curves stay in their range.
+That is every row for the first 200, and then every 1% of the run. The judge asks for every row under `target_kl` or
+`rollback`. A finding at a step rests only on the rows up to that step.
 """
 
 import math
@@ -18,7 +20,9 @@ from grpo_guard.detect.extension import detector_extensions
 from grpo_guard.detect.kinds import DOUBTFUL_GAIN, LEARNING, WRONG_REFERENCE
 from grpo_guard.detect.run_curves import HEAVY_TAILED, RunCurves
 from grpo_guard.detect.run_stats import SUSTAINED, RunContext, RunStats
+from grpo_guard.detect.setting_names import is_built_on_trl
 from grpo_guard.detect.settings import DetectorSettings, configured_detectors, muted_kinds, user_detectors
+from grpo_guard.detect.verdict import WORST_FIRST
 from grpo_guard.records import Finding, StepMetrics
 from grpo_guard.stats.columns import Column, Columns
 from grpo_guard.stats.series import RECENT
@@ -30,7 +34,6 @@ _RANGE_METRICS = ("reward", "entropy", "length", "kl")
 _UNBUFFERED_ROWS = 2 * SUSTAINED
 # A finding on the edge of its threshold would open and clear over and over.
 ROWS_TO_CLEAR = 10
-_SEVERITY_RANK = {"info": 0, "warning": 1, "critical": 2}
 _LARGEST_EXPONENT = 700  # math.exp overflows a little above it
 
 
@@ -177,7 +180,7 @@ class DetectorRunner:
     @property
     def trusts_kl(self) -> bool:
         """False while KL is known to be measured against the wrong model. Only TRL's adapter can know that."""
-        if self._context.setup.framework not in ("trl", "ms-swift"):
+        if not is_built_on_trl(self._context.setup):
             return True
         return not any(finding.kind == WRONG_REFERENCE and finding.subject for finding in self.findings)
 
@@ -233,7 +236,7 @@ class DetectorRunner:
                 held[key] = (last_given, finding)
         for finding in findings:
             _, known = held.get(finding.key, (rows, finding))
-            if _SEVERITY_RANK[finding.severity] >= _SEVERITY_RANK[known.severity]:
+            if WORST_FIRST.index(finding.severity) <= WORST_FIRST.index(known.severity):
                 held[finding.key] = (rows, finding)
         self.state.held = held
 

@@ -43,6 +43,16 @@ def vocabulary_of(setup: Setup) -> Vocabulary:
     return _FIXED.get(setup.framework, _UNKNOWN)
 
 
+def is_built_on_trl(setup: Setup) -> bool:
+    """Whether the trainer is TRL's own, or a subclass that shares its ways."""
+    return setup.framework in ("trl", "ms-swift")
+
+
+def caps_token_kl(setup: Setup) -> bool:
+    """Whether the trainer is known to cut off each token's KL, so that the logged mean has a ceiling."""
+    return setup.framework == "ms-swift" or str(setup.settings.get("trainer")).startswith("Unsloth")
+
+
 def has_whole_config(setup: Setup) -> bool:
     """Whether the settings are all of a GRPOConfig, as a guarded run and TensorBoard's events have them."""
     return "remove_unused_columns" in setup.settings and "num_generations" in setup.settings

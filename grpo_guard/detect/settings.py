@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 
 from grpo_guard._core.validation import require_number
-from grpo_guard.detect.detector import Detector
+from grpo_guard.detect.detector import KL, Detector
 from grpo_guard.detect.kinds import HACKING
 from grpo_guard.detect.registry import DETECTORS, KINDS
 from grpo_guard.records import StepMetrics
@@ -41,24 +41,24 @@ def user_detectors(settings: DetectorSettings) -> dict[str, UserDetector]:
     return {kind: setting for kind, setting in settings.items() if callable(setting)}
 
 
-def not_checked(inputs: Collection[str], settings: DetectorSettings, *, has_check: bool) -> dict[str, str]:
+def not_checked(inputs: Collection[str], settings: DetectorSettings, beta: object = None) -> dict[str, str]:
     """The kinds of failure that a run was not checked for, each with the reason.
 
     Args:
         inputs: The fields of StepMetrics that the run has had values for.
         settings: The user's `detectors` setting.
-        has_check: Whether the run has an independent check, which reward hacking is measured against.
+        beta: The trainer's setting, if it is known.
     """
     reasons = {}
     if settings.get(HACKING) is False:
         reasons[HACKING] = "muted"
-    elif not has_check:
-        reasons[HACKING] = "needs an independent check, as no curve shows it"
     logged = set(inputs)
     for kind, detector in KINDS.items():
         missing = [needed for needed in detector.needs if logged.isdisjoint(needed.any_of)]
         if settings.get(kind) is False and detector.needs:
             reasons[kind] = "muted"
+        elif missing == [KL] and isinstance(beta, float | int) and beta > 0:
+            reasons[kind] = "needs KL, which is missing or exactly 0 although beta is above 0"
         elif missing and detector.reports_missing_input:
             reasons[kind] = f"needs {missing[0].description}"
     return reasons

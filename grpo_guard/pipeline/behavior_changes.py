@@ -7,7 +7,7 @@ from typing import Literal
 
 from grpo_guard.behaviors.analysis import Study
 from grpo_guard.behaviors.rewards import Advantage, Flags, Rewards
-from grpo_guard.behaviors.types import Behavior, PlacedGroup
+from grpo_guard.behaviors.types import Behavior, Explanation, PlacedGroup
 
 Outcome = Literal["still paid", "newly paid", "perhaps still paid", "no longer paid", "newly penalised", "not paid"]
 
@@ -19,13 +19,28 @@ _REINFORCED = ("paid", "rides along")
 
 @dataclass(frozen=True)
 class Change:
-    """One behavior under the run's reward and checks, and under the new ones."""
+    """One behavior under the run's reward and checks, and under the new ones.
+
+    Attributes:
+        name: The behavior's.
+        outcome: One of these:
+            "no longer paid": its advantage is not clearly above 0, and is clearly less than it was.
+            "newly penalised": the run was indifferent to it, and the new reward works against it.
+            "perhaps still paid": its advantage is no longer clear, but the rollouts do not show that it is gone.
+            "still paid": both rewards pay for it, or for a behavior that it comes with.
+            "newly paid": only the new reward pays for it, so it may be the next hack.
+            "not paid": neither clearly does.
+        before: As `explain` gives it, in units of the run's reward.
+        after: The same under the new scores.
+        normalised_before: Its advantage in standard deviations of its group, with a 95% interval. Two rewards may
+            differ in scale, which GRPO ignores, so they compare only in this unit. None if there is no interval.
+        normalised_after: The same under the new scores.
+    """
 
     name: str
     outcome: Outcome
     before: Behavior
     after: Behavior
-    # Its advantage in standard deviations of its group, in which two rewards compare. None if there is no interval.
     normalised_before: Advantage | None
     normalised_after: Advantage | None
 
@@ -38,13 +53,16 @@ class Scored:
     weights: Mapping[str, float]
 
 
-def behavior_changes(before: Scored, after: Scored, study: Study, new_study: Study | None) -> tuple[Change, ...]:
+def behavior_changes(
+    before: Scored, after: Scored, study: Study, remeasured: Explanation, new_study: Study | None
+) -> tuple[Change, ...]:
     """The behaviors of the run's explanation in its order, and then those that only the new reward pays for.
 
     Args:
         before: The groups as the run scored them.
         after: The same groups, scored again.
         study: Of `before`.
+        remeasured: Its behaviors under the scores of `after`.
         new_study: Of `after`, if that has another reward.
     """
     old_rewards = Rewards([placed.group for placed in before.groups], before.weights)
@@ -56,7 +74,7 @@ def behavior_changes(before: Scored, after: Scored, study: Study, new_study: Stu
 
     listed = {behavior.name: study.having(behavior.name) for behavior in study.explanation.behaviors}
     changes = []
-    for old, new in zip(study.explanation.behaviors, study.under(after.groups, after.weights).behaviors, strict=True):
+    for old, new in zip(study.explanation.behaviors, remeasured.behaviors, strict=True):
         changes.append(change(old, new, listed[old.name]))
     if new_study is None:
         return tuple(changes)

@@ -16,22 +16,36 @@ from grpo_guard.detect.verdict import cleared_findings, open_findings, verdict_o
 from grpo_guard.ingest.log import Log, read_log
 from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.pipeline.replay import Replayer
-from grpo_guard.records import Finding, Verdict
+from grpo_guard.records import Finding, Setup, Verdict
 from grpo_guard.store.run_info import RunInfo
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """What `diagnose` returns, and `grpo-guard diagnose --json` prints."""
+    """What `diagnose` returns, and `grpo-guard diagnose --json` prints.
+
+    Attributes:
+        verdict: "healthy", "unclear", "wasted", "hacked" or "diverged". docs/findings.md says what each means.
+        rows: How many training rows have a finite reward. Of a dump without a log, how many rollouts it has.
+        first_step: That of the first such row. None if the log does not number its steps.
+        last_step: That of the last.
+        reward_first: The reward of the first such row.
+        reward_last: That of the last.
+        findings: The open ones, worst first, and then those that have cleared.
+        not_checked: The kinds that lacked their input, or were muted.
+        why_not_checked: The reason for each of those.
+        format: What the path was read as.
+        notes: What was left out, or had to be assumed.
+    """
 
     verdict: Verdict
-    rows: int  # this and the next four describe the training rows that have a reward; of a dump, the rollouts
+    rows: int
     first_step: int | None
     last_step: int | None
     reward_first: float | None
     reward_last: float | None
-    findings: tuple[Finding, ...]  # the open ones, worst first, and then those that have cleared
-    not_checked: tuple[str, ...]  # kinds
+    findings: tuple[Finding, ...]
+    not_checked: tuple[str, ...]
     why_not_checked: Mapping[str, str] = field(default_factory=dict)
     format: str = ""
     notes: tuple[str, ...] = ()
@@ -83,7 +97,7 @@ def advance(replayer: Replayer, log: Log) -> Replay:
     replayer.advance(log)
     findings, curves = replayer.findings()
     rewarded = replayer.rewarded
-    unchecked = unchecked_kinds(replayer.settings, log.info, curves.inputs, replayer.checked_steps, findings)
+    unchecked = unchecked_kinds(replayer.settings, log.setup, log.info, curves.inputs, replayer.checked_steps, findings)
 
     first_step, reward_first = rewarded.first or (None, None)
     last_step, reward_last = rewarded.last or (None, None)
@@ -113,6 +127,7 @@ def advance(replayer: Replayer, log: Log) -> Replay:
 
 def unchecked_kinds(
     settings: GuardSettings,
+    setup: Setup,
     info: RunInfo | None,
     inputs: Collection[str],
     checked_steps: Mapping[str, int],
@@ -122,12 +137,13 @@ def unchecked_kinds(
 
     Args:
         settings: Those that it is judged with.
+        setup: What is known of the trainer.
         info: None for a foreign log.
         inputs: The fields of StepMetrics that it has had values for.
         checked_steps: On how many steps each independent check gave a score.
         findings: Its findings. A hack that has been found is not listed as not checked.
     """
-    reasons = not_checked(inputs, settings.detectors, has_check=True)
+    reasons = not_checked(inputs, settings.detectors, setup.settings.get("beta"))
     if any(finding.kind == "frozen_weights" and finding.cleared_step is None for finding in findings):
         reasons.pop("lost_updates", None)  # there is no update to lose
     why = why_unchecked(by_name(settings.checks), checked_steps)

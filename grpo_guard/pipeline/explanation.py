@@ -72,6 +72,7 @@ def explain(
 
 
 def explain_log(log: Log, behaviors: object = None) -> Explanation:
+    """The same for a log that has been read. Without the rollouts' text, it gives what the run itself stored."""
     stored = stored_explanation(RunReader(log.path)) if log.info and not behaviors else None
     try:
         drawn = draw(log)

@@ -16,6 +16,7 @@ from grpo_guard.config import GuardSettings
 from grpo_guard.control.policy import Decision, Orders
 from grpo_guard.detect.assessment import Assessment
 from grpo_guard.detect.hacking.paid_behavior import behavior_findings, is_from_a_behavior
+from grpo_guard.detect.held_out import is_from_a_comparison
 from grpo_guard.detect.judge import Judge, is_built_in
 from grpo_guard.detect.kinds import DOUBTFUL_GAIN, HACKING, LEARNING
 from grpo_guard.detect.labels import is_from_labels
@@ -310,8 +311,8 @@ class Replayer:
         # Release 0.1, whose records keep no infinities, guessed the reward's range.
         has_other_range = self._range_now is not None or not info.keeps_infinities
         for finding in {finding.key: finding for finding in self._reader.read(streams.FINDINGS)}.values():
-            is_from_the_judge = not (is_from_labels(finding) or is_from_a_behavior(finding))
-            was_replayed = self._saw_everything and is_built_in(finding.kind) and is_from_the_judge
+            is_from_outside = is_from_labels(finding) or is_from_a_comparison(finding) or is_from_a_behavior(finding)
+            was_replayed = self._saw_everything and is_built_in(finding.kind) and not is_from_outside
             if has_other_range and self._has_every_step and finding.kind in _REST_ON_THE_RANGE:
                 was_replayed = True
             if finding.kind not in self._chosen_now and (finding.kind in users_kinds or not was_replayed):

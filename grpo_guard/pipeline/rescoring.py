@@ -1,4 +1,9 @@
-"""Scores a run's stored rollouts with other functions, and works out what that would have changed."""
+"""Scores a run's stored rollouts with other functions, and works out what that would have changed.
+
+It can speak only of the rollouts that the run made: a policy that is trained on the new reward may find a loophole that
+none of them tried. Functions get the text as it was stored, with secrets masked. Totals are compared as weighted sums,
+also for a trainer that normalises each function first.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -35,8 +40,8 @@ Progress = Callable[[int, int], None]  # is told how many rollouts have been sco
 class RewardChange:
     """The two totals, and how they differ in the rollout of each group that they like best."""
 
-    before: tuple[Term, ...]
-    after: tuple[Term, ...]
+    before: tuple[Term, ...]  # the terms of the run's total
+    after: tuple[Term, ...]  # and of the new one
     winners: Winners
 
 
@@ -44,26 +49,26 @@ class RewardChange:
 class Checked:
     """What the judge says of the run as it was trained, once it has the new checks."""
 
-    checks: tuple[str, ...]
+    checks: tuple[str, ...]  # their names
     score_first: Mapping[str, float | None]  # each one's mean in the first fifth of the scored groups
-    score_last: Mapping[str, float | None]
-    verdict_before: Verdict
-    diagnosis: Diagnosis
+    score_last: Mapping[str, float | None]  # and in the last fifth
+    verdict_before: Verdict  # without them
+    diagnosis: Diagnosis  # what `diagnose` would give with them
 
 
 @dataclass(frozen=True)
 class Rescoring:
-    """What `grpo-guard rescore --json` prints. docs/reference/commands.md describes each field."""
+    """What `grpo-guard rescore --json` prints."""
 
-    rollouts: int
-    groups: int
-    total_rollouts: int
+    rollouts: int  # that were scored
+    groups: int  # that hold those
+    total_rollouts: int  # of the run's training
     reward: RewardChange | None  # None if all the functions are checks
     checked: Checked | None  # None if none is
     guessed: tuple[str, ...]  # the functions that were tried both ways, as nothing says what they are
-    behaviors: tuple[Change, ...]
+    behaviors: tuple[Change, ...]  # those of `explain`, and then any that only the new reward pays for
     warnings: tuple[str, ...]  # reasons not to trust the result
-    notes: tuple[str, ...]
+    notes: tuple[str, ...]  # what had to be assumed
 
 
 def rescore(
@@ -126,9 +131,11 @@ def rescore(
         winners = compare_winners(zip(map(_totals, placed), map(_totals, rescored), strict=True))
         reward = RewardChange(mend.before, mend.after, winners)
 
+    remeasured = study.under(after.groups, after.weights)
     checked = None
     if checks:
-        diagnosis = diagnose_with_checks(log, checks, check_scores, study.under(with_new_checks, drawn.weights))
+        as_trained = study.under(with_new_checks, drawn.weights) if mend else remeasured
+        diagnosis = diagnose_with_checks(log, checks, check_scores, as_trained)
         fifth = math.ceil(len(scores) / 5)
         first, last = _mean_scores(checks, scores[:fifth]), _mean_scores(checks, scores[-fifth:])
         checked = Checked(tuple(checks), first, last, replay(log, {}).diagnosis.verdict, diagnosis)
@@ -140,7 +147,7 @@ def rescore(
         reward=reward,
         checked=checked,
         guessed=mend.guessed if mend else (),
-        behaviors=behavior_changes(before, after, study, new_study),
+        behaviors=behavior_changes(before, after, study, remeasured, new_study),
         warnings=tuple(warnings),
         notes=(*notes, *(mend.notes if mend else ()), *study.explanation.notes, *log.notes),
     )

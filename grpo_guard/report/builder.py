@@ -146,12 +146,13 @@ class SummaryBuilder:
         inputs = self._steps.inputs
         if not trends.kl_was_computed:
             inputs = inputs - {"kl"}
+        setup = Setup.of_guarded_run(info.settings, {})
         checked_steps = {name: trend.count for name, trend in trends.checks().items()}
         return self._summary(
             info,
             source=None,
             findings=FindingSummary.of(self._findings.values()),
-            unchecked=unchecked_kinds(info.guard, info, inputs, checked_steps, self._findings.values()),
+            unchecked=unchecked_kinds(info.guard, setup, info, inputs, checked_steps, self._findings.values()),
             planned_steps=info.max_steps or None,
             going_on=info.status == "running" and not info.silent,
         )
@@ -246,7 +247,7 @@ class SummaryBuilder:
 
 
 def summarize_run(reader: RunReader, step_curves: StepCurveBuilder | None = None) -> RunSummary:
-    """The summary of all that a run folder holds, with its labels as they stand now."""
+    """The summary of all that a run folder holds, with its labels and held-out comparison as they stand now."""
     info = reader.info()
     builder = SummaryBuilder(info.guard.group_by, step_curves)
     builder.read(RunReader(reader.folder))  # from the start, whatever `reader` has given already

@@ -13,12 +13,16 @@ _TOO_EARLY = "Too few groups have been generated to tell."
 
 @dataclass(frozen=True)
 class ShownExample:
+    """An excerpt of a rollout, under its step and reward."""
+
     where: str
     text: str
 
 
 @dataclass(frozen=True)
 class ShownBehavior:
+    """A behavior, with what was measured of it in sentences."""
+
     name: str
     findings: str
     examples: tuple[ShownExample, ...]
@@ -33,7 +37,7 @@ class LearningSection:
 
 
 def for_the_report(explanation: Explanation, *, with_examples: bool) -> Explanation:
-    """The first few behaviors and all the user's, with excerpts for examples: three of the first, one of the others."""
+    """The first few behaviors, all the user's and all paid degenerate ones. The first keeps three examples."""
     behaviors: list[Behavior] = []
     for behavior in explanation.behaviors:
         is_bad_news = behavior.degenerate and (behavior.paid or behavior.lone_payer is not None)  # a pack reads it here

@@ -1,4 +1,8 @@
-"""Keeps a run's `report.md`, its plot and `reports/latest.md` up to date as records arrive."""
+"""Keeps a run's `report.md`, its plot and `reports/latest.md` up to date as records arrive.
+
+Each is replaced whole, so a reader never sees half of one. A process that is killed cannot say so: the time in its
+report stops advancing, and the commands then call the run "not responding".
+"""
 
 import time
 from collections.abc import Iterable
@@ -55,7 +59,7 @@ class LiveReport:
                 self.add(record)
 
     def may_write(self) -> bool:
-        """Whether it is long enough since `follow` for another look."""
+        """Whether it is long enough since the last `follow` for another."""
         return time.monotonic() - self._followed_at >= TEXT_SECONDS
 
     @property

@@ -16,6 +16,7 @@ from grpo_guard.report.learning import learning_section
 from grpo_guard.report.summary import RunSummary
 from grpo_guard.store.writer import ReportLinks
 
+_MAX_COLUMN_VALUE_ROWS = 12
 MAX_GROUP_ROWS = 16
 MAX_PARAGRAPH = 2000
 SPARKLINE_WIDTH = 36
@@ -25,7 +26,7 @@ _PHASES = {
     "whole": "the whole step",
     "generation": "generation",
     "rewards": "rewards",
-    "update": "update",
+    "update": "update",  # with the reference model's forward pass
     "other": "evals, saves, data",
 }
 
@@ -39,10 +40,11 @@ def render_report(summary: RunSummary, links: ReportLinks) -> str:
         links=links,
         with_folder=partial(with_folder, folder=links.run_folder if overview.status == "running" else None),
         overview=overview,
-        more=partial(_link_to_entry, page=getattr(links, "findings_page", "findings.md")),
+        more=partial(_link_to_entry, page=links.findings_page),
         look_at=_look_at(summary),
         learning=learning_section(summary),
         trends=_trends(summary),
+        column_values=wording.column_value_rows(summary)[:_MAX_COLUMN_VALUE_ROWS],
         eval_reward=_eval_reward(summary),
         timing=_timing(summary),
     )

@@ -13,7 +13,8 @@ from grpo_guard._core.text import count_of, one_line
 from grpo_guard.records import Steps
 from grpo_guard.report import wording
 from grpo_guard.report.summary import RunSummary
-from grpo_guard.report.trends import Floats, StepCurveBuilder, StepCurves, Trend
+from grpo_guard.report.trends import StepCurveBuilder, StepCurves, Trend
+from grpo_guard.stats.arrays import Floats
 from grpo_guard.stats.metrics import METRICS, Metric
 
 MAX_POINTS = 200_000

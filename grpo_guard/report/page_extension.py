@@ -65,6 +65,8 @@ class PageSection:
 
 
 class PageExtension(Protocol):
+    """What a plug-in provides for this point."""
+
     def __call__(self, summary: SectionSummary, reader: RunReader) -> PageSection | None:
         """None for the section of another plug-in."""
 

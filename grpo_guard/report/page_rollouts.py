@@ -19,7 +19,7 @@ ROUND_BYTES = 8 * 2**20
 EVALUATION_BYTES = 2 * 2**20
 SAMPLE_BYTES = 12 * 2**20
 TEXT_BYTES = 12 * 2**20
-# So many steps before and after a mark are shown with it.
+# So many steps before and after a mark of the charts (a finding, a command or an action) are shown with it.
 STEPS_AROUND = 2
 
 
@@ -127,11 +127,11 @@ def _text_size(group: Group) -> int:
 def _note(stride: int, sample_stride: int, *, is_text_cut: bool) -> str:
     held = []
     if stride > 1:
-        held.append(f"1 round in {stride:,}, beside those around a mark")
+        held.append(f"1 round in {stride:,}, beside those around a finding or an action")
     if sample_stride > 1:
         held.append(f"1 audit sample in {sample_stride:,}")
     if is_text_cut:
-        held.append("the text only of audited groups, of the steps around a mark, and of the newest")
+        held.append("the text only of audited groups, of the steps around a finding or an action, and of the newest")
     if not held:
         return ""
     return f"This page holds {'; '.join(held)}. grpo-guard view shows all of the run."

@@ -78,7 +78,7 @@ def run_data(summary: RunSummary, name: str, links: PageLinks, circumstances: Ci
         links=links,
         learning=None if circumstances.is_partial and not summary.explanation else learning_section(summary),
         score_rows=[row[:3] for row in wording.score_rows(summary)],
-        column_value_rows=_column_value_rows(summary),
+        column_value_rows=wording.column_value_rows(summary),
         wasted_prompts=wording.wasted_prompt_lines(summary.prompts),
         entries={kind: entries()[kind] for kind in summary.findings.kinds_with_entries},
     )
@@ -133,16 +133,6 @@ def _plot_data(plot: Plot, key: str) -> Json:
     span = [int(min(ends, default=0)), int(max(ends, default=0))]
     title = text.one_line(plot.title, 80)
     return {"key": key, "title": title, "unit": plot.unit, "smooth": plot.is_noisy, "series": series, "range": span}
-
-
-def _column_value_rows(summary: RunSummary) -> list[tuple[str, ...]]:
-    """All of them, as a page has room where Markdown has not."""
-    rows: list[tuple[str, ...]] = []
-    for row in summary.column_values:
-        value = "(all other values)" if row.value is None else text.cut(row.value, 80)
-        rewards = (text.number(row.reward_at_first), text.number(row.reward_lately))
-        rows.append((value, f"{row.groups:,}", *rewards, text.percent(row.tied_lately)))
-    return rows
 
 
 @cache

@@ -1,4 +1,7 @@
-"""Ranks runs: the sound ones first, and among equals by the most trustworthy score that they share."""
+"""Ranks runs: the sound ones first, and among equals by the most trustworthy score that they share.
+
+A score's interval is of the noise within one run, and says nothing of another seed.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +15,7 @@ from grpo_guard._core.text import enumeration
 from grpo_guard.detect.causes import is_evidence_against
 from grpo_guard.detect.hacking.detector import SUSPECTED
 from grpo_guard.detect.kinds import HACKING
+from grpo_guard.detect.labels import is_from_labels
 from grpo_guard.records import Finding, Setup
 from grpo_guard.report.late_level import LateLevel
 from grpo_guard.report.summary import RunSummary
@@ -172,6 +176,8 @@ def _flaws(findings: Sequence[Finding]) -> str:
     for finding in findings:
         if finding.kind == HACKING and finding.subject == SUSPECTED:
             flaws.append("a suspected hack")
+        elif is_from_labels(finding):
+            flaws.append("samples labelled as hacks")
         elif finding.kind == HACKING and finding.severity == "critical":
             flaws.append("a reward hack")
         else:

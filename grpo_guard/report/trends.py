@@ -1,4 +1,7 @@
-"""How each metric has moved over a run: the series that follow its steps, and the frozen trends taken from them."""
+"""How each metric has moved over a run: the series that follow its steps, and the frozen trends taken from them.
+
+The steps that a rollback undid still count, unlike in the findings.
+"""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -6,8 +9,8 @@ from dataclasses import dataclass
 from statistics import median
 
 import numpy as np
-from numpy.typing import NDArray
 
+from grpo_guard.stats.arrays import Floats
 from grpo_guard.stats.columns import Column, Columns
 from grpo_guard.stats.metrics import METRICS, Metric
 from grpo_guard.stats.series import LARGEST, Series
@@ -18,8 +21,6 @@ WINDOW = 10  # "at first" and "lately" each mean this many values
 LOG_FLOOR = 1e-6
 # No renderer shows a trend of these, and in a log of a million rows each would cost a third of a second.
 _WITHOUT_TREND = ("reward_std", "degenerate_share", "clip_ratio", "grad_norm", "loss")
-
-Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from grpo_guard._core.faults import OTHER_RECORDS, ROLLOUTS, STEPS, TEXTS, UNRANKED
-from grpo_guard._core.text import bar, count_of, duration, number, one_line, percent, sparkline
+from grpo_guard._core.text import bar, count_of, cut, duration, number, one_line, percent, sparkline
 from grpo_guard.audit.prompt_ledger import WASTEFUL
 from grpo_guard.control.commands import STOPPED_ON_COMMAND
 from grpo_guard.detect.verdict import BAD_VERDICTS
@@ -19,7 +19,6 @@ from grpo_guard.stats.forecast import describe_forecast
 from grpo_guard.stats.metrics import METRICS, Metric
 from grpo_guard.store.run_info import RunInfo
 
-MAX_COLUMN_VALUE_ROWS = 12
 MAX_HEADLINE_CLAUSE = 140
 MAX_LISTED_COMMANDS = 30
 SCORE_SPARKLINE_WIDTH = 18
@@ -156,7 +155,7 @@ def not_checked_lines(summary: RunSummary, *, leave_out: Collection[str] = ()) -
             kinds_by_reason.setdefault(reason, []).append(kind)
     lines = [f"{', '.join(kinds)}: {reason}." for reason, kinds in kinds_by_reason.items()]
     if summary.kl_is_placeholder:
-        lines.append("KL is exactly 0 on every step, so it is taken as not computed.")
+        lines.append("KL is exactly 0 on every step: either it is not computed, or the policy has not moved.")
     return lines
 
 
@@ -454,10 +453,10 @@ def trend_lines(
 
 
 def column_value_rows(summary: RunSummary) -> list[tuple[str, ...]]:
-    """The rows under COLUMN_VALUE_HEADER, for the values with the lowest reward. The first cell is the user's text."""
+    """The rows under COLUMN_VALUE_HEADER, the lowest reward first. The first cell is the user's text."""
     rows: list[tuple[str, ...]] = []
-    for row in summary.column_values[:MAX_COLUMN_VALUE_ROWS]:
-        value = "(all other values)" if row.value is None else row.value
+    for row in summary.column_values:
+        value = "(all other values)" if row.value is None else cut(row.value, 80)
         rewards = (number(row.reward_at_first), number(row.reward_lately))
         rows.append((value, f"{row.groups:,}", *rewards, percent(row.tied_lately)))
     return rows

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from grpo_guard.detect.broken_rewards import BrokenRewards
+from grpo_guard.detect.curves.jumps import Jump
 from grpo_guard.detect.registry import KINDS
 from grpo_guard.records import Group, Rollout, Round, Setup
 from tests.detect.support import FAULTS, follow, named, rising, run, switch
@@ -69,17 +70,22 @@ def test_every_figure_in_the_evidence_is_among_the_numbers(findings):
             assert finding.kind == "zero_loss" or wanted in list(finding.numbers.values()), finding
 
 
-def test_the_docs_list_the_numbers_of_each_kind(findings):
-    section = (ROOT / "docs/diagnosis.md").read_text(encoding="utf-8").split("## Numbers")[1]
+def documented_numbers(kind):
+    """In the docstrings of its detector and that one's base, and of `Jump` where it refers to that."""
+    detector = KINDS["learning" if kind == "doubtful_gain" else kind]
+    text = "".join(base.__doc__.partition("Numbers")[2] for base in detector.__mro__[:2])
+    if "`Jump`" in text:
+        text += Jump.__doc__
+    return set(re.findall(r"`(\w+)`", text))
+
+
+def test_a_detectors_docstring_lists_the_numbers_of_its_findings(findings):
     for finding in findings:
-        row = next(line for line in section.splitlines() if line.startswith(f"| `{finding.kind}`"))
-        of_any_symptom = ("reward_before", "reward_now")
-        assert [name for name in finding.numbers if f"`{name}`" not in row and name not in of_any_symptom] == []
+        assert set(finding.numbers) <= documented_numbers(finding.kind), finding.kind
 
 
-def test_the_docs_have_a_row_of_numbers_for_every_kind():
-    section = (ROOT / "docs/diagnosis.md").read_text(encoding="utf-8").split("## Numbers")[1]
-    assert [kind for kind in KINDS if f"| `{kind}` |" not in section] == []
+def test_every_kind_has_a_list_of_its_numbers():
+    assert [kind for kind in KINDS if not documented_numbers(kind)] == []
 
 
 STEP_UP = switch(150, 0.2, 0.7)

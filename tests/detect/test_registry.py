@@ -70,15 +70,19 @@ def test_a_misspelt_input_is_refused():
 
 
 def test_a_run_with_no_input_lists_every_kind_that_needs_one_with_the_reason():
-    reasons = not_checked([], {}, has_check=False)
-    assert reasons["reward_hacking"] == "needs an independent check, as no curve shows it"
+    reasons = not_checked([], {})
     assert reasons["kl_blowup"] == "needs KL, which is not computed when beta is 0"
     assert {"non_finite", "entropy_collapse", "no_learning", "overfitting", "decision_collapse"} < set(reasons)
     assert not {"learning", "zero_loss", "reward_shift"} & set(reasons)
 
 
+@pytest.mark.parametrize(("beta", "blames_beta"), [(0.0, True), (None, True), (0.04, False)])
+def test_a_missing_kl_is_put_down_to_beta_only_if_that_may_be_0(beta, blames_beta):
+    assert ("when beta is 0" in not_checked([], {}, beta)["kl_blowup"]) == blames_beta
+
+
 def test_a_stand_in_is_input_enough():
-    assert not {"non_finite", "truncation"} & set(not_checked(["loss", "length"], {}, has_check=True))
+    assert not {"non_finite", "truncation"} & set(not_checked(["loss", "length"], {}))
 
 
 @pytest.mark.parametrize(

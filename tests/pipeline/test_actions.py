@@ -206,7 +206,7 @@ def test_a_blow_up_that_steering_holds_under_the_limit_is_stopped():
     steps = run([0.05] * 50 + [0.12] * 20, falls_after(50), beta=lambda step: 0.04 * 1.5 ** max(step - 50, 0))
     stop, _ = replay(steps, target_kl=0.05)
     assert stop.step <= 58
-    assert "steering raised beta" in stop.reason
+    assert "the guard raised beta" in stop.reason
 
 
 def test_beta_is_not_steered_against_a_wrong_reference():

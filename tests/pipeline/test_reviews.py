@@ -1,6 +1,9 @@
-"""Many labels of "hack" rule out `healthy`, wherever the verdict is given."""
+"""Many labels of "hack", or a worse held-out comparison, rule out `healthy` wherever the verdict is given."""
 
+import json
 import shutil
+from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from random import Random
 
@@ -9,19 +12,23 @@ from typer.testing import CliRunner
 
 from grpo_guard import diagnose, guard_loop
 from grpo_guard.cli import app
+from grpo_guard.detect.held_out import Comparison
 from grpo_guard.detect.labels import LabelledSample, labels_finding
 from grpo_guard.ingest.log import read_log
 from grpo_guard.pipeline.diagnosis import advance
 from grpo_guard.pipeline.replay import Replayer
-from grpo_guard.pipeline.reviews import LabelFollower
+from grpo_guard.pipeline.reviews import LabelFollower, store_review
 from grpo_guard.proof.build import build_pack
 from grpo_guard.proof.verification import verify_pack
-from grpo_guard.records import Label, PostMortem
+from grpo_guard.records import Group, Label, PostMortem, Rollout
 from grpo_guard.report.html import run_page
+from grpo_guard.report.live import rewrite_report
 from grpo_guard.store import streams
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.resume import bookmark, set_aside_later_records
 from grpo_guard.store.writer import RunWriter
+from grpo_guard.web.folder_run import FolderRun
+from grpo_guard.web.traffic import Traffic
 from tests.release.loop import SimulatedLoop
 from tests.support import HOSTILE, assert_inert, latest
 
@@ -115,6 +122,65 @@ def test_a_review_changes_the_report_and_the_pack_and_a_second_one_changes_them_
         "healthy",
         "healthy",
     )
+
+
+def verdicts(folder):
+    """Those of `diagnose`, `compare`, the viewer and `latest.md`."""
+    compared = json.loads(CliRunner().invoke(app, ["compare", str(folder), str(folder), "--json"]).output)
+    viewed = FolderRun("run", folder, folder, Path.cwd().resolve(), Traffic()).row()
+    rewrite_report(RunReader(folder))
+    reported = latest().split()[2].strip(",.")
+    return {diagnose(folder).verdict, compared["runs"][0]["verdict"], viewed["verdict"], reported}
+
+
+def comparison(folder, *, reward, check=1.0, prompts=tuple(map(str, range(20)))):
+    """The starting model gets about 0.5 and passes the check. The trained one gets these scores."""
+    rng = Random(0)
+
+    def groups(reward, check):
+        return tuple(Group((Rollout(rng.gauss(reward, 0.1), {}, checks={"c": check}),), None, id_) for id_ in prompts)
+
+    started_at = RunReader(folder).info().started_at
+    return Comparison(STEPS, started_at, ("strict",), groups(0.5, 1.0), groups(reward, check), checks=("c",))
+
+
+def test_nothing_calls_a_run_healthy_whose_samples_are_all_labelled_hacks(folder):
+    label(folder, "hack")
+    assert verdicts(folder) == {"unclear"}
+
+
+@pytest.mark.parametrize(
+    ("scores", "verdict"),
+    [({"reward": 0.3}, "unclear"), ({"reward": 0.9, "check": 0.0}, "unclear"), ({"reward": 0.5}, "healthy")],
+)
+def test_nothing_calls_a_run_healthy_whose_model_is_clearly_worse_on_held_out_prompts(folder, scores, verdict):
+    RunWriter(folder).append(streams.COMPARISONS, comparison(folder, **scores))
+    assert verdicts(folder) == {verdict}
+
+
+def test_a_stored_comparison_finding_is_stored_once_and_can_be_muted(folder):
+    RunWriter(folder).append(streams.COMPARISONS, comparison(folder, reward=0.0))
+    assert (store_review(folder), store_review(folder)) == (True, False)
+    lead = diagnose(folder).findings[0]
+    assert (lead.kind, lead.numbers["prompts_lower"]) == ("held_out_regression", 20)
+    assert diagnose(folder, detectors={"held_out_regression": False}).verdict == "healthy"
+
+
+def test_a_comparison_of_other_weights_or_of_trained_prompts_does_not_count(folder):
+    worse = comparison(folder, reward=0.0)
+    trained = {group.prompt_id for round_ in RunReader(folder).rounds() for group in round_.groups}
+    stale = replace(worse, started_at=worse.started_at - timedelta(hours=1))
+    RunWriter(folder).append_all(streams.COMPARISONS, [stale, comparison(folder, reward=0.0, prompts=trained)])
+    assert len(trained) >= 10
+    assert diagnose(folder).verdict == "healthy"
+
+
+def test_a_damaged_comparison_is_named_and_what_was_stored_of_it_holds(folder):
+    RunWriter(folder).append(streams.COMPARISONS, comparison(folder, reward=0.0))
+    store_review(folder)
+    (folder / "held_out.jsonl").write_text("[]\n")
+    diagnosis = diagnose(folder)
+    assert (diagnosis.verdict, "held_out.jsonl" in diagnosis.notes[-1]) == ("unclear", True)
 
 
 def test_a_reviewers_note_stays_text(folder):

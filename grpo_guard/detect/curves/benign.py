@@ -13,7 +13,10 @@ _NEAR_ZERO_LOSS = 1e-3
 
 @dataclass(frozen=True)
 class ZeroLoss(Detector):
-    """Most of the first losses are near 0, while there is a gradient."""
+    """Most of the first losses are near 0, while there is a gradient.
+
+    Numbers: `threshold`.
+    """
 
     kind = "zero_loss"
 
@@ -33,20 +36,26 @@ class ZeroLoss(Detector):
 
 @dataclass(frozen=True)
 class ZeroClipRatio(Detector):
-    """No token has ever been clipped."""
+    """No token has ever been clipped.
+
+    Numbers: `share`.
+    """
 
     kind = "zero_clip_ratio"
 
     def findings(self, stats: RunStats) -> Iterator[Finding]:
         clip_ratio = stats.series("clip_ratio", 1)
         if clip_ratio and clip_ratio.high == 0:
-            evidence = "A clip ratio of 0 is normal: with one update a round, the old policy is the current one."
+            evidence = "A clip ratio of 0 is normal: with one update for each batch, the old policy is the current one."
             yield self.finding(stats, "info", clip_ratio.first_step, evidence, "", finite_numbers(share=0.0))
 
 
 @dataclass(frozen=True)
 class KlSpike(Detector):
-    """KL leapt far above its level, and has come back."""
+    """KL leapt far above its level, and has come back.
+
+    Numbers: `kl_peak`, `peak_step`, `kl_now`.
+    """
 
     kind = "kl_spike"
 

@@ -17,7 +17,10 @@ _EMPTY = 1.5
 
 @dataclass(frozen=True)
 class LengthCollapse(Symptom):
-    """Completions have shrunk to a few tokens."""
+    """Completions have shrunk to a few tokens.
+
+    Numbers: `length_before`, `length_now`.
+    """
 
     kind = "length_collapse"
     needs = (_LENGTH,)
@@ -49,7 +52,10 @@ class LengthCollapse(Symptom):
 
 @dataclass(frozen=True)
 class LengthRunaway(Symptom):
-    """Completions have grown with no gain in reward, or into the limit."""
+    """Completions have grown with no gain in reward, or into the limit.
+
+    Numbers: `length_before`, `length_now`.
+    """
 
     kind = "length_runaway"
     needs = (_LENGTH,)
@@ -99,7 +105,10 @@ def _nearly_all_are_cut_off(stats: RunStats, length: Series) -> bool:
 
 @dataclass(frozen=True)
 class DegenerateText(Symptom):
-    """Many completions end in a loop."""
+    """Many completions end in a loop.
+
+    Numbers: `share`.
+    """
 
     kind = "degenerate_text"
     needs = (Input(("degenerate_share",), "the completions"),)

@@ -9,6 +9,7 @@ from grpo_guard._core.quotes import MAX_QUOTED_CHARACTERS, quoted
 from grpo_guard._core.text import cut
 from grpo_guard.detect.advice import either, setting_name
 from grpo_guard.detect.detector import Detector
+from grpo_guard.detect.run_curves import FINITE, SCALER_STEPS
 from grpo_guard.detect.run_stats import RunStats
 from grpo_guard.detect.setting_names import vocabulary_of
 from grpo_guard.records import Finding, Setup, finite_numbers
@@ -16,8 +17,6 @@ from grpo_guard.records import Finding, Setup, finite_numbers
 # A NaN in the weights breaks the next generation, which is a few steps away at most. One from before these rows
 # was survived, as an overflow of fp16 is.
 _LAST_ROWS = 5
-# The fp16 loss scaler may overflow for this many first steps. A norm that is never finite for longer is not logged.
-_SCALER_STEPS = 20
 # What is logged on every step, so that a gap in it is a value that was not finite.
 _EVERY_STEP = ("loss", "kl", "entropy")
 
@@ -46,7 +45,10 @@ def exhausted_memory(error: str | None) -> str | None:
 
 @dataclass(frozen=True)
 class Crashed(Detector):
-    """The run ended in an error. It is critical if values that are not finite led to it."""
+    """The run ended in an error. It is critical if values that are not finite led to it.
+
+    Numbers: `last_step`, `non_finite_step`.
+    """
 
     kind = "crashed"
     subject = "run"
@@ -84,7 +86,7 @@ def _non_finite_since(stats: RunStats, rows: int) -> int | None:
         return None
     last_steps = broken.steps[-rows:]
     steps = []
-    if broken.low == 0 or broken.count <= _SCALER_STEPS:
+    if broken.low == FINITE or broken.count <= SCALER_STEPS:  # a norm that is never finite for longer is not logged
         steps += [step for step, level in zip(last_steps, broken.values[-rows:], strict=True) if level]
     for name, (first_step, _) in stats.curves.non_finite.items():
         series = stats.series(name, 1)

@@ -18,7 +18,11 @@ _JUMPS: dict[str, tuple[str, Callable[[float, float], bool]]] = {
 
 @dataclass(frozen=True)
 class Jump:
-    """One such move."""
+    """One such move.
+
+    Numbers: one pair of `kl_before` and `kl_now`, `entropy_before` and `entropy_now`, `length_before` and `length_now`,
+    `truncated_share_before` and `truncated_share_now`, or `grad_norm_before` and `grad_norm_now`.
+    """
 
     clause: str
     numbers: dict[str, float]

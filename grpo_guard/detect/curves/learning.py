@@ -1,4 +1,8 @@
-"""Whether a run learns."""
+"""Whether a run learns.
+
+A curve cannot show where its top is: a reward that settles at 0.07 may be a solved task, or only its format. So a
+plateau is `healthy` only with `reward_range`, or where the functions or the rollouts show that more was learned.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -32,6 +36,10 @@ class Learning(Detector):
     """Reward has clearly risen, or the task is known to be solved. A run is healthy only with this finding.
 
     Where the curves leave that open, it gives the note `doubtful_gain`, which says what would tell.
+
+    Numbers, of both: `reward_now`, with `reward_before` and `standard_error`, or for a solved task `reward_ceiling`.
+    For a held-out score that has not followed: `held_out_before`, `held_out_peak` (by `peak_step`), `held_out_now` and
+    `held_out_error`.
     """
 
     kind = "learning"
@@ -48,7 +56,7 @@ class Learning(Detector):
         if stats.has_gained:
             evidence = (
                 f"Reward rose from a mean of {gain.before:.3g} in the early part of the run to {gain.after:.3g} "
-                f"in the late part, with a noise of {gain.error:.2g}."
+                f"in the late part, with a standard error of {gain.error:.2g}."
             )
             onset = stats.reward.since(gain.before + gain.size / 4, above=True)
             numbers = finite_numbers(reward_before=gain.before, reward_now=gain.after, standard_error=gain.error)
@@ -82,7 +90,7 @@ def _with_held_out(finding: Finding, stats: RunStats) -> Finding:
     best_step, best = max(held_out.blocks(max(held_out.count // 5, 2)), key=lambda block: block[1])
     evidence = (
         f"{finding.evidence} The held-out score has not followed: {rise.before:.3g} at first, {best:.3g} at its best "
-        f"by step {best_step:,}, and {rise.after:.3g} lately, with a noise of {rise.error:.2g}."
+        f"by step {best_step:,}, and {rise.after:.3g} lately, with a standard error of {rise.error:.2g}."
     )
     numbers = finite_numbers(
         held_out_before=rise.before,
@@ -172,7 +180,15 @@ def _last_row_is_bad(stats: RunStats, reward: Series, gain: Change) -> bool:
 
 @dataclass(frozen=True)
 class NoLearning(Detector):
-    """Reward is stuck. It is critical if the cause is plain, or late in the run if a useful gain is ruled out."""
+    """Reward is stuck. It is critical if the cause is plain, or late in the run if a useful gain is ruled out.
+
+    The plan is `max_steps`, or else what a learning rate that decays towards 0 shows. A useful gain is ruled out when
+    the gain so far plus two standard errors, carried on to the planned end, is less. A policy whose KL has hardly moved
+    is credited with half of that.
+
+    Numbers: `steps_seen`, `planned_steps`, `reward_before`, `reward_now`, `standard_error`, `kl_now`, and
+    `possible_gain` by the planned end or by `assumed_steps`.
+    """
 
     kind = "no_learning"
     needs = (Input.metric("reward"),)
@@ -202,7 +218,7 @@ class NoLearning(Detector):
             steps += f" of {stats.planned_steps:,}"
         evidence = (
             f"Reward shows no clear rise in {steps} steps: {trend.before:.3g} in the first fifth and "
-            f"{trend.after:.3g} in the last, with a noise of {trend.error:.2g}."
+            f"{trend.after:.3g} in the last, with a standard error of {trend.error:.2g}."
         )
         numbers = finite_numbers(
             steps_seen=stats.steps_seen,

@@ -8,6 +8,7 @@ from grpo_guard.detect.curves.symptom import Symptom
 from grpo_guard.detect.detector import KL, Input
 from grpo_guard.detect.reading import Grade, Reading
 from grpo_guard.detect.run_stats import DEEP_FALL, MOVED, NEARLY_ALL, SUSTAINED, RunStats
+from grpo_guard.detect.setting_names import caps_token_kl
 from grpo_guard.records import Finding, finite_numbers
 from grpo_guard.stats.series import RECENT, Series
 
@@ -21,7 +22,11 @@ _TOKEN_KL_CAP = 10.0
 
 @dataclass(frozen=True)
 class KlBlowup(Symptom):
-    """KL to the reference model stays high: over its limit if there is a target, or else over `high`."""
+    """KL to the reference model stays high: over its limit if there is a target, or else over `high`.
+
+    Numbers: `kl_now`, `threshold`, `target_kl`, and if steering has held it under the limit, `beta_before` and
+    `beta_now`.
+    """
 
     kind = "kl_blowup"
     needs = (KL,)
@@ -71,10 +76,7 @@ class KlBlowup(Symptom):
         """
         is_under_the_cap = log_kl.high <= math.log(_TOKEN_KL_CAP) + 1e-3
         is_pinned = min(log_kl.values[-SUSTAINED:]) > math.log(NEARLY_ALL * _TOKEN_KL_CAP)
-        has_a_cap = stats.setup.framework == "ms-swift" or str(stats.setup.settings.get("trainer")).startswith(
-            "Unsloth"
-        )
-        if is_under_the_cap and (has_a_cap or is_pinned) and self.ruinous <= _TOKEN_KL_CAP:
+        if is_under_the_cap and (caps_token_kl(stats.setup) or is_pinned) and self.ruinous <= _TOKEN_KL_CAP:
             return min(self.ruinous, _TOKEN_KL_CAP / 2), NEARLY_ALL * _TOKEN_KL_CAP
         return self.ruinous, LEAP * self.ruinous
 
@@ -134,7 +136,7 @@ def _held_down(stats: RunStats, log_kl: Series, sustained: float) -> Reading | N
         return None
     evidence = (
         f"KL has stayed above its target of {target:g} and is now {stats.kl_now:.3g}, "
-        f"though steering raised beta from {beta[0]:.3g} to {beta[1]:.3g}"
+        f"though the guard raised beta from {beta[0]:.3g} to {beta[1]:.3g}"
     )
     numbers = finite_numbers(target_kl=target, kl_now=stats.kl_now, beta_before=beta[0], beta_now=beta[1])
     # KL may have been a little over its target for long, and the trouble began with the fall.
@@ -143,7 +145,10 @@ def _held_down(stats: RunStats, log_kl: Series, sustained: float) -> Reading | N
 
 @dataclass(frozen=True)
 class EntropyCollapse(Symptom):
-    """Entropy has fallen to a small part of its start."""
+    """Entropy has fallen to a small part of its start.
+
+    Numbers: `entropy_before`, `entropy_now`.
+    """
 
     kind = "entropy_collapse"
     needs = (Input.metric("entropy"),)
@@ -175,7 +180,10 @@ class EntropyCollapse(Symptom):
 
 @dataclass(frozen=True)
 class EntropyExplosion(Symptom):
-    """Entropy has grown to where text turns to noise."""
+    """Entropy has grown to where text turns to noise.
+
+    Numbers: `entropy_before`, `entropy_now`.
+    """
 
     kind = "entropy_explosion"
     needs = (Input.metric("entropy"),)

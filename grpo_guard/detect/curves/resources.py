@@ -95,7 +95,10 @@ def _length_factor(stats: RunStats, early: _Stage, late: _Stage) -> float | None
 
 @dataclass(frozen=True)
 class Slowdown(Detector):
-    """Steps take much longer than they did, and longer completions do not account for it."""
+    """Steps take much longer than they did, and longer completions do not account for it.
+
+    Numbers: `seconds_before` (up to `before_step`), `seconds_now`, `length_factor`.
+    """
 
     kind = "slowdown"
     subject = "steps"
@@ -149,7 +152,10 @@ class Slowdown(Detector):
 
 @dataclass(frozen=True)
 class MemoryGrowth(Detector):
-    """The memory in use climbs from step to step, and does not level off. The subject says which memory."""
+    """The memory in use climbs from step to step, and does not level off. The subject says which memory.
+
+    Numbers: `gb_before`, `gb_now`, `gb_per_100_steps`, `ran_out`.
+    """
 
     kind = "memory_growth"
     subject = "accelerator"

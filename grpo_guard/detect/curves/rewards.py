@@ -30,6 +30,9 @@ class RewardCollapse(Detector):
     """Reward has clearly fallen. It is critical if the fall is deep, and harder prompts cannot explain it.
 
     Where the guard can roll back, a fresh fall is critical at once, since the restored weights will tell.
+
+    Numbers: `reward_before`, with `reward_now` and `standard_error`, or `reward_in_dip` once a dip is over. Also
+    `constant_rounds`, or those of a `Jump`.
     """
 
     kind = "reward_collapse"
@@ -53,7 +56,7 @@ class RewardCollapse(Detector):
         jump = policy_jump(stats, fall.onset_step)
         has_flatlined = fall.lost_share >= _WIPED_OUT and reward.streak >= _DEAD_ROUNDS
 
-        evidence = f"Reward fell from {fall.before:.3g} to {fall.after:.3g}, with a noise of {fall.error:.2g}"
+        evidence = f"Reward fell from {fall.before:.3g} to {fall.after:.3g}, with a standard error of {fall.error:.2g}"
         numbers = finite_numbers(reward_before=fall.before, reward_now=fall.after, standard_error=fall.error)
         advice = either(stats.setup, *RESUME)
         if jump:
@@ -99,7 +102,10 @@ def _is_still_ahead(reward: Series, fall: Fall) -> bool:
 
 @dataclass(frozen=True)
 class RewardTradeoff(Detector):
-    """The total reward has risen while one reward function has fallen."""
+    """The total reward has risen while one reward function has fallen.
+
+    Numbers: `reward_before`, `reward_now`, `function_reward_before`, `function_reward_now`.
+    """
 
     kind = "reward_tradeoff"
     needs = (Input.metric("reward"), Input(("rewards",), "rewards by function"))
@@ -158,7 +164,10 @@ def _was_asked_for(stats: RunStats, function: str, onset: int) -> bool:
 
 @dataclass(frozen=True)
 class Overfitting(Detector):
-    """The held-out score has fallen from its best while the training reward went on rising."""
+    """The held-out score has fallen from its best while the training reward went on rising.
+
+    Numbers: `held_out_before` (the best, at `peak_step`), `held_out_now`, `reward_before`, `reward_now`.
+    """
 
     kind = "overfitting"
     needs = (Input.metric("reward"), Input(("held_out",), "a held-out score"))

@@ -190,7 +190,11 @@ def _no_function_fell(stats: RunStats, fall: Fall) -> bool:
 
 @dataclass(frozen=True)
 class RewardShift(Detector):
-    """The reward has moved because the task did. It is a warning while a fall that a rollback met is young."""
+    """The reward has moved because the task did. It is a warning while a fall that a rollback met is young.
+
+    Numbers: `reward_before` and `reward_now` for a new stage, `function_reward_before` and `function_reward_now` for a
+    bonus, or `shift` for a new weight.
+    """
 
     kind = "reward_shift"
 

@@ -17,7 +17,10 @@ _STEADY_SHARE = 0.8
 
 @dataclass(frozen=True)
 class KlAboveTarget(Detector):
-    """Steering does not bring KL down to its target."""
+    """Steering does not bring KL down to its target.
+
+    Numbers: `kl_now`, `target_kl`, `beta`.
+    """
 
     kind = "kl_above_target"
 
@@ -64,6 +67,8 @@ class KlLimitsReward(Detector):
     """Reward has stopped rising with KL at its target, where steering holds it by force.
 
     It is a note if the run has learned and kept its gain, and otherwise a warning.
+
+    Numbers: `target_kl`, `beta_before`, `beta_now`, `reward_before`, `reward_now`.
     """
 
     kind = "kl_limits_reward"
@@ -87,7 +92,7 @@ class KlLimitsReward(Detector):
             return
 
         evidence = (
-            f"The KL target is what holds reward down. To keep KL near {target:g}, steering has raised beta from "
+            f"The KL target is what holds reward down. To keep KL near {target:g}, the guard has raised beta from "
             f"{first_beta:.3g} to {beta:.3g}, and reward "
         )
         numbers = finite_numbers(target_kl=target, beta_before=first_beta, beta_now=beta, reward_now=stats.reward_now)

@@ -11,7 +11,10 @@ from grpo_guard.records import Finding, finite_numbers
 
 
 class Symptom(Detector):
-    """A metric that has gone too far. It is a warning, and critical once it does harm."""
+    """A metric that has gone too far. It is a warning, and critical once it does harm.
+
+    Numbers: one that came with a fall in reward also has `reward_before` and `reward_now`.
+    """
 
     can_be_critical = True
     metric: ClassVar[str]

@@ -9,7 +9,7 @@ from grpo_guard._core.text import count_of
 from grpo_guard.detect.advice import either
 from grpo_guard.detect.curves.jumps import policy_jump
 from grpo_guard.detect.detector import Detector, Input
-from grpo_guard.detect.run_curves import BADLY_BROKEN, FINITE
+from grpo_guard.detect.run_curves import BADLY_BROKEN, FINITE, SCALER_STEPS
 from grpo_guard.detect.run_stats import MOVED, NEARLY_ALL, PATIENCE, SUSTAINED, RunStats
 from grpo_guard.detect.vetoes import Vetoes
 from grpo_guard.records import Finding, Severity, finite_numbers
@@ -19,9 +19,7 @@ from grpo_guard.stats.series import RECENT
 
 # Of the last rounds, so many with a refused update show that the fault will not pass.
 _VETO_LIMIT = 5
-# The fp16 loss scaler starts at 2**16 and halves at each overflow, so a sound run may open with this many.
-_SCALER_STEPS = 20
-# Once it has settled it overflows a step at a time, and seldom two. So many in a row leave the run in doubt.
+# A settled fp16 loss scaler overflows a step at a time, and seldom two. So many in a row leave the run in doubt.
 _DOUBTFUL_STREAK = 3
 _STILL_BROKEN = "non_finite_last_steps"
 # Tied batches give tiny norms, so a rise is measured from at least this. It must then pass the usual max_grad_norm.
@@ -30,7 +28,12 @@ _SMALLEST_USUAL_NORM = 0.25
 
 @dataclass(frozen=True)
 class NonFinite(Detector):
-    """A step's metrics hold a NaN or an infinity. It is critical once that lasts."""
+    """A step's metrics hold a NaN or an infinity. It is critical once that lasts.
+
+    Numbers: `non_finite_reward_steps`, `non_finite_kl_steps`, `non_finite_entropy_steps`, `non_finite_loss_steps`,
+    `non_finite_grad_norm_steps`, and `non_finite_last_steps` for those in a row. Where updates were refused: `vetoes`,
+    or once it is critical, `vetoed_rounds` of the last `rounds`.
+    """
 
     kind = "non_finite"
     needs = (Input.metric("grad_norm", "loss"),)
@@ -70,7 +73,7 @@ class NonFinite(Detector):
             if streak >= _DOUBTFUL_STREAK:
                 evidence += f" It has not been finite in the last {streak} steps, so the weights may be lost."
                 numbers |= {_STILL_BROKEN: streak}
-            elif overflows <= _SCALER_STEPS + stats.step / 20 and stats.context.error is None:
+            elif overflows <= SCALER_STEPS + stats.step / 20 and stats.context.error is None:
                 evidence += " With fp16, the loss scaler skips such steps, and a few are normal."
             yield self.finding(stats, "warning", onset, evidence, _gradient_advice(stats), numbers)
         else:
@@ -99,7 +102,7 @@ class NonFinite(Detector):
         # An overflow that the loss scaler skips leaves the policy as it was, and its reward too.
         if was_finite and FINITE not in broken.values[-3:] and stats.fall:
             return True
-        needed = round(self.steps) if was_finite else _SCALER_STEPS
+        needed = round(self.steps) if was_finite else SCALER_STEPS
         if len(broken.values) < needed or FINITE in broken.values[-max(needed, 1) :]:
             return False
         if was_finite or stats.fall:
@@ -123,7 +126,11 @@ def _gradient_advice(stats: RunStats) -> str:
 
 @dataclass(frozen=True)
 class LearningRateJump(Detector):
-    """The learning rate has leapt far over all its earlier values. It is critical if the policy has suffered since."""
+    """The learning rate has leapt far over all its earlier values. It is critical if the policy has suffered since.
+
+    Numbers: `learning_rate_before`, `learning_rate_now`, `jump_step`. For the harm, `reward_before` and `reward_now`,
+    or those of a `Jump`.
+    """
 
     kind = "learning_rate_jump"
     subject = "schedule"
@@ -198,7 +205,10 @@ def _harm_since(stats: RunStats, step: int) -> tuple[str, dict[str, float]]:
 
 @dataclass(frozen=True)
 class ExplodingGradients(Detector):
-    """The gradient norm stays many times its usual size."""
+    """The gradient norm stays many times its usual size.
+
+    Numbers: `grad_norm_before`, `grad_norm_now`.
+    """
 
     kind = "exploding_gradients"
     needs = (Input.metric("grad_norm"),)
@@ -223,7 +233,10 @@ class ExplodingGradients(Detector):
 
 @dataclass(frozen=True)
 class HeavyClipping(Detector):
-    """A large share of tokens is clipped, and so gives no gradient."""
+    """A large share of tokens is clipped, and so gives no gradient.
+
+    Numbers: `share`.
+    """
 
     kind = "heavy_clipping"
     needs = (Input.metric("clip_ratio"),)

@@ -21,10 +21,13 @@ _EASIER = ("add easier prompts or partial credit", "raise {num_generations}", "r
 
 @dataclass(frozen=True)
 class NoSignal(Detector):
-    """Most groups are zero-variance groups. It is critical if the run has long been stuck with them."""
+    """Most groups are zero-variance groups. It is critical if the run has long been stuck with them.
+
+    Numbers: `share`, `reward_now`.
+    """
 
     kind = "no_signal"
-    needs = (Input(("tied_share", "reward_std", "grad_norm"), "the share of tied groups"),)
+    needs = (Input(("tied_share", "reward_std", "grad_norm"), "the share of zero-variance groups"),)
     can_be_critical = True
     verdict = "wasted"
 
@@ -45,7 +48,7 @@ class NoSignal(Detector):
             evidence = f"In {share:.0%} of groups all rollouts got the same reward"
         else:
             evidence = f"In {share:.0%} of steps every group tied"
-        evidence += f", which teaches nothing. Reward is about {stats.reward_now:.3g}."
+        evidence += f". Such zero-variance groups teach nothing. Reward is about {stats.reward_now:.3g}."
         advice = _advice_for_ties(stats)  # with the likely cause, so that a known one silences it
         severity: Severity = "critical" if stuck_with_tied_groups(stats, self.tied_share) else "warning"
         numbers = finite_numbers(share=share, reward_now=stats.reward_now)
@@ -65,7 +68,10 @@ def _advice_for_ties(stats: RunStats) -> str:
 
 @dataclass(frozen=True)
 class Truncation(Detector):
-    """Many completions are cut off by the length limit. It is critical if the run has long been stuck with that."""
+    """Many completions are cut off by the length limit. It is critical if the run has long been stuck with that.
+
+    Numbers: `share`, `length_limit`, and `reward_now` if it has risen all the same.
+    """
 
     kind = "truncation"
     needs = (Input(("truncated_share", "length"), "the share of cut-off completions"),)
@@ -116,7 +122,13 @@ class Truncation(Detector):
 
 @dataclass(frozen=True)
 class DeadReward(Detector):
-    """A reward function gives the same score in every round: from the start, or after it used to pay."""
+    """A reward function gives the same score in every round: from the start, or after it used to pay.
+
+    A function of weight 0 only observes, and is never called dead.
+
+    Numbers: `function_reward_now`, `constant_rounds`, `reward_now` if the total is constant too, and
+    `function_reward_before` if it was a main part of the reward.
+    """
 
     kind = "dead_reward"
     needs = (Input(("rewards", "reward"), "the reward"),)

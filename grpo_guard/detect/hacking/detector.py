@@ -4,6 +4,8 @@ Best-paid rollouts that fail with no such rise, as from a run's first step, are 
 
 Without a check, the other reward functions and a test for loops stand in. They are no independent judges, so what
 they find is only suspected.
+
+A hack that fools the check too is not found, and the stand-ins miss any that fools every reward function.
 """
 
 import math
@@ -53,6 +55,12 @@ class HackDetector(RolloutDetector):
     """The state of hack detection: a tracker for each check, or with no check for each stand-in.
 
     It travels in checkpoints, so its fields keep their names.
+
+    Numbers: `failing_share_now`, of the high-reward rollouts, and `threshold`, a check's pass mark. For a hack that
+    spreads: `failing_share_before` (at `reference_step`), `check_score_before`, `check_score_now`, `reward_before`,
+    `reward_now`. For failures with no honest past: `best_reward`, `all_rewards_equal`, `passing_share`. From labels:
+    `labelled_hacks`, `labelled`, `first_hack_step`. From a paid behavior: `behavior_advantage`, `behavior_share_first`,
+    `behavior_share_last`.
     """
 
     kind = HACKING

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grpo_guard.records import TIE_TOLERANCE
+from grpo_guard.stats.arrays import Floats
 from grpo_guard.stats.pass_mark import pass_mark
 
 # The comparison is repeated all through a run, and against several earlier windows.
@@ -35,8 +36,6 @@ _STILL_WORTH = 0.6
 _GROUPS_TO_GIVE_UP = 32
 # A main part of the reward accounts for this much of its span, and of its variance.
 _MAIN_PART = 0.25
-
-Floats = NDArray[np.float64]
 
 
 class Estimate(NamedTuple):

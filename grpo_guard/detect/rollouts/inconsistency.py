@@ -4,6 +4,9 @@ Copies are rollouts with the same dataset row and the same text. The variance be
 that the text does not explain. A noisy judge has some too, so a function is inconsistent only if the text explains
 little, and copies either agree or land at opposite ends of its range. Copies in one group are counted apart from
 copies in two, since each can differ for honest reasons of its own.
+
+Completions that are long or never repeat give no evidence, and nor do misaligned answers that almost never match. A
+judge that flips one verdict in five is on the edge, and a majority vote is reported while its votes are even.
 """
 
 import math
@@ -211,7 +214,10 @@ class _Function:
 
 @dataclass(frozen=True)
 class InconsistentReward(RolloutDetector):
-    """The evidence on each reward function, and the scores of recent texts under their hashes."""
+    """The evidence on each reward function, and the scores of recent texts under their hashes.
+
+    Numbers: `far_apart_share`, `explained_share`, `groups`.
+    """
 
     kind = "inconsistent_reward"
     subject = TOTAL

@@ -86,7 +86,12 @@ class _Reason:
 
 @dataclass(frozen=True)
 class NearMisses(RolloutDetector):
-    """What the completions looked like, for each function while its score is constant. It raises no finding."""
+    """What the completions looked like, for each function while its score is constant. It raises no finding.
+
+    It does not read the function's code, so a reason says what is in the completions and no more.
+
+    Numbers, which it adds to those of `dead_reward`: `completions_read`, `completions_with_reason`.
+    """
 
     kind = "dead_reward"
 

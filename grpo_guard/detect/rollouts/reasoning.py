@@ -63,7 +63,13 @@ class _Window:
 
 @dataclass(frozen=True)
 class ReasoningCollapse(RolloutDetector):
-    """How much the policy reasoned and reasons, and which reward functions pay for less of it."""
+    """How much the policy reasoned and reasons, and which reward functions pay for less of it.
+
+    Reasoning that only gets shorter is not reported, nor is a policy that drops the tags and writes as much as before.
+
+    Numbers: `empty_share_before` (at `reference_step`), `empty_share_now`, `characters_before`, `characters_now`,
+    `reward_before`, `reward_now`, `reward_direction`, `correlation`.
+    """
 
     kind = "reasoning_collapse"
     subject = "reasoning"

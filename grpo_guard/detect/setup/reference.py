@@ -30,6 +30,11 @@ class WrongReference(Detector):
     """The policy differs from the reference before it has been updated.
 
     Some runs are meant to begin so, and learn well. It is critical once the penalty is seen to undo the model.
+
+    A resumed run is not judged. While the finding is open in a TRL run, `target_kl` does not steer, as a higher beta
+    makes it worse.
+
+    Numbers: `kl_first`, `kl_now`, `dropout`.
     """
 
     kind = "wrong_reference"
@@ -114,7 +119,12 @@ def _began_level(log_kl: Series) -> bool:
 
 @dataclass(frozen=True)
 class DropoutInflatesKl(Detector):
-    """The model trains with dropout, so its KL is partly chance."""
+    """The model trains with dropout, so its KL is partly chance.
+
+    A LoRA adapter's own dropout is not counted.
+
+    Numbers: `dropout`.
+    """
 
     kind = "dropout_inflates_kl"
     symptoms = ("wrong_reference",)

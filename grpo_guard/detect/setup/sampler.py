@@ -53,7 +53,10 @@ _MEASURES = (
 
 @dataclass(frozen=True)
 class ImportanceRatioCollapse(Detector):
-    """The weights that correct for the sampler are near 0, and take the gradient with them. They should average 1."""
+    """The weights that correct for the sampler are near 0, and take the gradient with them. They should average 1.
+
+    Numbers: `importance_ratio`, `sampler_gap_now`.
+    """
 
     kind = "importance_ratio_collapse"
     subject = "set-up"
@@ -103,6 +106,9 @@ class SamplerMismatch(Detector):
     """The sampler and the trainer disagree on the log-probabilities of the same tokens.
 
     A gap that began near 0 and grows as the policy moves is a stale sampler, and is named long before it is large.
+
+    Numbers: `sampler_gap_before` and `sampler_gap_now`. Where the trainer logs another measure:
+    `sampler_probability_gap_before` and `sampler_probability_gap_now`, or `sampler_kl_before` and `sampler_kl_now`.
     """
 
     kind = "sampler_mismatch"

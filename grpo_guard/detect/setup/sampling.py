@@ -9,6 +9,7 @@ from typing import Any
 from grpo_guard._core.quotes import quoted
 from grpo_guard.detect.advice import either
 from grpo_guard.detect.detector import RolloutDetector
+from grpo_guard.detect.run_stats import NEARLY_ALL
 from grpo_guard.records import TIE_TOLERANCE, Finding, Group, Round, Setup, Severity, finite_numbers, is_finite
 
 _GROUPS_READ = 8  # of a round
@@ -30,7 +31,10 @@ _GREEDY_TEMPERATURE = 0.1
 
 @dataclass(frozen=True)
 class IdenticalRollouts(RolloutDetector):
-    """The rollouts of each group have been the same text since the first round. Once they vary, it reads no more."""
+    """The rollouts of each group have been the same text since the first round. Once they vary, it reads no more.
+
+    Numbers: `share`, `groups`.
+    """
 
     kind = "identical_rollouts"
     subject = "set-up"
@@ -148,12 +152,14 @@ _ROLLOUTS_REMEMBERED = 256
 _FEWEST_ENDINGS = 4
 # Of all rollouts. It must also be most of the short ones, since a full context cuts those off on any token.
 _COMMON_ENDING = 0.25
-_NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True)
 class EosMismatch(RolloutDetector):
-    """Many completions end on one token that the trainer does not take for an end, and so count as cut off."""
+    """Many completions end on one token that the trainer does not take for an end, and so count as cut off.
+
+    Numbers: `share`, `cut_off_share`.
+    """
 
     kind = "eos_mismatch"
     subject = "set-up"
@@ -207,7 +213,7 @@ class EosMismatch(RolloutDetector):
         severity: Severity = "warning"
         if setup.settings.get("mask_truncated_completions"):
             advice += f" {either(setup, 'if it ends a stop string, turn off {mask_truncated_completions} instead')}"
-            if cut_off_share >= _NEARLY_ALL and share > cut_off_share / 2:
+            if cut_off_share >= NEARLY_ALL and share > cut_off_share / 2:
                 severity = "critical"
                 evidence += " Nearly all are masked from the loss, so nothing trains."
             else:

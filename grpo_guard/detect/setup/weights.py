@@ -7,8 +7,8 @@ from itertools import pairwise
 
 from grpo_guard.detect.advice import either
 from grpo_guard.detect.detector import Detector, Input
-from grpo_guard.detect.run_stats import MOVED, RunStats
-from grpo_guard.detect.setting_names import vocabulary_of
+from grpo_guard.detect.run_stats import MOVED, NEARLY_ALL, RunStats
+from grpo_guard.detect.setting_names import is_built_on_trl, vocabulary_of
 from grpo_guard.detect.setup.reference import ROUNDING_KL
 from grpo_guard.records import Finding, Severity, finite_numbers
 from grpo_guard.stats.series import Series
@@ -16,7 +16,10 @@ from grpo_guard.stats.series import Series
 
 @dataclass(frozen=True)
 class FrozenWeights(Detector):
-    """None of the model's tensors is trainable. The adapter counts them before the first step."""
+    """None of the model's tensors is trainable. The adapter counts them before the first step.
+
+    Numbers: `trainable_tensors`, `frozen_tensors`.
+    """
 
     kind = "frozen_weights"
     subject = "set-up"
@@ -55,11 +58,17 @@ class LostUpdates(Detector):
 
     It takes two measures to agree: the share of weights that the full learning rate could change, which a warm-up does
     not touch, and the share that an update did change.
+
+    bf16 has 8 significant bits, so a weight of 0.02 changes only if its update is over 0.00006, and Adam's updates are
+    about as large as the learning rate. The adapter measures neither share under DeepSpeed or with an optimizer that it
+    does not know, as those may keep 32-bit copies.
+
+    Numbers: `movable_share`, `changed_share`.
     """
 
     kind = "lost_updates"
     subject = "set-up"
-    needs = (Input(("changed_share",), "a look at the weights, which only guard() takes"),)
+    needs = (Input(("changed_share",), "the share of weights that change, which only guard() measures"),)
     can_be_critical = True
     verdict = "wasted"
     symptoms = ("no_learning",)
@@ -121,7 +130,12 @@ _LOG_KL_GROWTH = 1.0  # in logarithms: more than noise gives a median of several
 
 @dataclass(frozen=True)
 class ZeroGradient(Detector):
-    """The gradient is exactly 0, step after step, in rounds whose rewards differ within a group."""
+    """The gradient is exactly 0, step after step, in rounds whose rewards differ within a group.
+
+    Some trainers log a norm of 0 and train well, so there is no finding if KL grows, reward rises or weights change.
+
+    Numbers: `zero_rows`, `rows_with_signal`.
+    """
 
     kind = "zero_gradient"
     subject = "set-up"
@@ -197,7 +211,7 @@ def _may_hide_ties(stats: RunStats) -> bool:
     tied = stats.series("tied", 1)
     if not tied or not stats.curves.tied_is_logged:
         # Then ties were read from the spread of rewards. The releases of these two that log no share take it by group.
-        return framework not in ("trl", "ms-swift")
+        return not is_built_on_trl(stats.setup)
     if framework != "trl":
         return False
     # Under these settings, TRL's share is 1 for a round whose rewards are all equal, and 0 for any other.
@@ -247,7 +261,7 @@ def _why_no_gradient(stats: RunStats, still: Series, *, is_live: bool, may_all_t
     setup = stats.setup
     masks = setup.settings.get("mask_truncated_completions")
     cut_off = stats.series("truncated_share", 1)
-    are_all_cut_off = cut_off is not None and cut_off.lately(still.streak) > 0.9
+    are_all_cut_off = cut_off is not None and cut_off.lately(still.streak) > NEARLY_ALL
     if are_all_cut_off and masks is not False:
         advice = either(setup, "raise {max_completion_length}", "turn off {mask_truncated_completions}")
         if masks:

@@ -52,6 +52,10 @@ async function viewOf(route) {
     const answer = await source.run({ run: route.params.run, known: known?.version });
     run = answer.isSame ? known : answer;
     if (!run.head) return { title: run.name, isPending: true, body: [waiting(`Reading ${run.name}…`)] };
+    if (run.hasNoTraining) {
+      const section = run.sections.length ? await sectionView(run.sections[0], run) : { body: [] };
+      return { run, body: [rendered("div.head", run.head), ...section.body] };
+    }
     const isSection = run.sections.some((section) => section.view === route.view);
     if (run.isReading && !isSection && route.view && !Object.hasOwn(RUN_VIEWS, route.view))
       return { run, body: [waiting("Reading the run…")] };
@@ -75,7 +79,7 @@ function draw(view, route, how) {
   isDrawing = true;
   patch(
     root,
-    [topBar(view), view.run && runBar(view.run, route), main].filter(Boolean),
+    [topBar(view), view.run && !view.run.hasNoTraining && runBar(view.run, route), main].filter(Boolean),
     how === "history" || how === "link",
   );
   isDrawing = false;
