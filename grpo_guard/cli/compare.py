@@ -102,7 +102,7 @@ def _as_object(
 
     runs = []
     for result, standing in zip(results, ranking.standings, strict=True):
-        runs.append({"path": result.log.path, **vars(result.diagnosis), **vars(standing)})
+        runs.append({"path": result.log.shown_path, **vars(result.diagnosis), **vars(standing)})
     return {
         "runs": runs,
         "settings": differing_settings(summaries),

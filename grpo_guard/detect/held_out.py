@@ -11,7 +11,7 @@ from grpo_guard.detect.detector import Kind
 from grpo_guard.records import LARGEST_REWARD, Finding, Group, Score, finite_numbers
 from grpo_guard.stats.intervals import CONFIDENCE, clopper_pearson
 
-COMPARISON = "held-out comparison"  # the subject of the finding that rests on one
+_COMPARISON = "held-out comparison"  # the subject of the finding that rests on one
 # With fewer, a t interval rests on an assumed shape and not on the data.
 MIN_PROMPTS = 10
 # Scores are float32, and a change within their rounding is none.
@@ -69,7 +69,7 @@ def evaluation_findings(name: str, first: Score, latest: Score, step: int) -> tu
 
 def is_from_a_comparison(finding: Finding) -> bool:
     """Whether a finding is that of `comparison_finding`."""
-    return (finding.kind, finding.subject) == (HeldOutRegression.kind, COMPARISON)
+    return (finding.kind, finding.subject) == (HeldOutRegression.kind, _COMPARISON)
 
 
 def comparison_finding(
@@ -131,4 +131,4 @@ def _finding(step: int, scorer: str, pairs: _Pairs) -> Finding:
         "Otherwise try an earlier checkpoint, or train on more prompts."
     )
     numbers = finite_numbers(held_out_before=before, held_out_now=after, prompts=len(pairs), prompts_lower=lower)
-    return Finding(HeldOutRegression.kind, "warning", step, step, evidence, advice, COMPARISON, numbers=numbers)
+    return Finding(HeldOutRegression.kind, "warning", step, step, evidence, advice, _COMPARISON, numbers=numbers)

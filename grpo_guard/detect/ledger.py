@@ -9,7 +9,7 @@ from grpo_guard.records import Finding
 
 # An open finding's numbers change at every step. They are stored again after this many steps, and less often
 # as the finding ages, so that a long run stores few.
-MIN_STEPS_BETWEEN_UPDATES = 10
+_MIN_STEPS_BETWEEN_UPDATES = 10
 
 
 def rolled_back(finding: Finding) -> Finding:
@@ -75,7 +75,7 @@ class Ledger:
         self._findings[finding.key] = finding
 
         published_step, as_published = self._published.get(finding.key, (finding.raised_step, None))
-        wait = max(MIN_STEPS_BETWEEN_UPDATES, (published_step - finding.raised_step) // 4)
+        wait = max(_MIN_STEPS_BETWEEN_UPDATES, (published_step - finding.raised_step) // 4)
         has_new_cause = known is not None and known.explained_by != finding.explained_by
         if not is_urgent and not has_new_cause and (step - published_step < wait or finding == as_published):
             return None

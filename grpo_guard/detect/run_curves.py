@@ -30,7 +30,7 @@ BADLY_BROKEN = 2.0  # the gradient norm is not finite, and neither is the loss o
 SCALER_STEPS = 20
 
 # No schedule leaves its own peak this far behind, once it has had a few steps to warm up.
-RATE_JUMP = 10.0
+_RATE_JUMP = 10.0
 _WARM_UP_VALUES = 5
 
 
@@ -144,7 +144,7 @@ class RunCurves:
         if not series or series.count < _WARM_UP_VALUES or series.high <= 0:
             return
         for step, rate in zip(steps, rates, strict=True):
-            if rate is not None and RATE_JUMP * series.high <= rate < LARGEST:
+            if rate is not None and _RATE_JUMP * series.high <= rate < LARGEST:
                 if step - 1 == self.commanded.get("learning_rate"):
                     self.rate_jump = RateJump(step, series.high, rate, is_commanded=True)
                 elif step - 1 != self.resumed_at:  # then the user has set it

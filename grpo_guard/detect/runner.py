@@ -28,7 +28,7 @@ from grpo_guard.stats.columns import Column, Columns
 from grpo_guard.stats.series import RECENT
 
 # In a steady run a finding is late by at most 1% of the run, and at most by this many rows.
-MAX_BUFFERED_ROWS = 250
+_MAX_BUFFERED_ROWS = 250
 # When one of these leaves its recent range, the detectors run on every row for a while.
 _RANGE_METRICS = ("reward", "entropy", "length", "kl")
 _UNBUFFERED_ROWS = 2 * SUSTAINED
@@ -199,7 +199,7 @@ class DetectorRunner:
         if state.rows < state.attentive_until:
             return start + 1
         buffered = len(state.unseen.steps)
-        buffer_size = min((state.rows - buffered) // 100, MAX_BUFFERED_ROWS)
+        buffer_size = min((state.rows - buffered) // 100, _MAX_BUFFERED_ROWS)
         stop = start + max(buffer_size - buffered, 1)
         if self._context.planned_steps in columns.steps[start:stop]:
             stop = columns.steps.index(self._context.planned_steps, start) + 1

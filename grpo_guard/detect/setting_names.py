@@ -89,7 +89,7 @@ _OWN_REWARD_FUNCTION = {"reward_funcs": "the reward function", "reward_weights":
 
 # A trainer that is not known. Only what every GRPO trainer has is here.
 
-PLAIN_WORDS = {
+_PLAIN_WORDS = {
     "learning_rate": "the learning rate",
     "beta": "the KL coefficient (beta)",
     "epsilon_high": "the upper clipping bound",
@@ -106,9 +106,9 @@ PLAIN_WORDS = {
 }
 
 
-_UNKNOWN = Vocabulary(PLAIN_WORDS, has_engine=False, user_loads_model=True)
+_UNKNOWN = Vocabulary(_PLAIN_WORDS, has_engine=False, user_loads_model=True)
 # A loop under guard_loop() has these two as attributes.
-_LOOP = replace(_UNKNOWN, names={**PLAIN_WORDS, "learning_rate": "learning_rate", "beta": "beta"})
+_LOOP = replace(_UNKNOWN, names={**_PLAIN_WORDS, "learning_rate": "learning_rate", "beta": "beta"})
 
 
 # TRL, and ms-swift, whose trainer is built on TRL's
@@ -127,7 +127,7 @@ TRL: dict[str, Name] = {
     "vllm_importance_sampling_correction": {(0, 23): "vllm_importance_sampling_correction"},
     "vllm_importance_sampling_mode": {(0, 26): "vllm_importance_sampling_mode"},
 }
-OTHER_TRL_TRAINERS = {
+_OTHER_TRL_TRAINERS = {
     "AsyncGRPOTrainer": (*_IN_EVERY_TRL_TRAINER, "max_staleness"),
     "SDPOTrainer": _IN_SDPO,
     "RLOOTrainer": tuple(name for name in _IN_SDPO if name != "loss_type"),
@@ -142,8 +142,8 @@ MS_SWIFT = {
 
 def _trl(setup: Setup) -> Vocabulary:
     trainer = str(setup.settings.get("trainer"))
-    if trainer in OTHER_TRL_TRAINERS:
-        names = {name: name for name in OTHER_TRL_TRAINERS[trainer]}
+    if trainer in _OTHER_TRL_TRAINERS:
+        names = {name: name for name in _OTHER_TRL_TRAINERS[trainer]}
     elif has_whole_config(setup):  # the reward functions go to the trainer itself, and so are in no config
         names = {name: name for name in TRL if name in setup.settings or name == "reward_funcs"}
     else:
@@ -206,7 +206,7 @@ def _verl(setup: Setup) -> Vocabulary:
     return Vocabulary(names, choices, kl_switch, splits_rounds=True)
 
 
-EASYR1 = {
+_EASYR1 = {
     **_OWN_REWARD_FUNCTION,
     "learning_rate": "worker.actor.optim.lr",
     "beta": "algorithm.kl_coef",
@@ -340,7 +340,7 @@ _FIXED = {
     "ms-swift": Vocabulary(
         MS_SWIFT, {_CORRECTION_ON: "rollout_importance_sampling_mode=token_truncate"}, sampler="vLLM", has_engine=False
     ),
-    "easyr1": Vocabulary(EASYR1, sampler="vLLM", splits_rounds=True),
+    "easyr1": Vocabulary(_EASYR1, sampler="vLLM", splits_rounds=True),
     "tinker": Vocabulary(TINKER),
     "prime-rl": Vocabulary(PRIME_RL, sampler="vLLM"),
     "slime": Vocabulary(SLIME, {_CORRECTION_ON: "--use-tis"}, sampler="SGLang"),

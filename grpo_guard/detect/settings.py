@@ -14,7 +14,7 @@ DetectorSettings = Mapping[str, object]
 # Takes the newest steps. Returns None, a sentence, or (severity, evidence, advice).
 UserDetector = Callable[[Sequence[StepMetrics]], object]
 
-EVERY_KIND = "*"  # in stop_on
+_EVERY_KIND = "*"  # in stop_on
 # Release 0.1 let a user's detector take these names, though the guard had findings of them too.
 _NEVER_RESERVED = ("kl_above_target", "reward_shift", "dropout_inflates_kl")
 
@@ -74,7 +74,7 @@ def require_valid(settings: DetectorSettings, stop_on: Collection[str]) -> None:
         raise ValueError(f'stop_on must be a list of kinds, such as ["no_signal"], not {stop_on!r}.')
     for entry in stop_on:
         kind, _, severity = str(entry).partition(":")
-        if kind not in (*KINDS, *settings, EVERY_KIND) or severity not in ("", "warning"):
+        if kind not in (*KINDS, *settings, _EVERY_KIND) or severity not in ("", "warning"):
             raise ValueError(f'stop_on has {entry!r}. Give "kind" or "kind:warning", of: {_known_kinds()}, or "*".')
         if settings.get(kind) is False:
             raise ValueError(f"stop_on has {kind!r}, but that detector is muted.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from grpo_guard.records import StepMetrics
 
 # Counted in generation rounds, as one bad round is trained on `num_iterations` times.
-VETO_WINDOW = 10
+_VETO_WINDOW = 10
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Vetoes:
         recent = self.recent
         is_new_round = row.length is not None or row.reward is not None or not recent
         if is_new_round:
-            recent = (*recent, None)[-VETO_WINDOW:]
+            recent = (*recent, None)[-_VETO_WINDOW:]
         if not vetoed:
             return replace(self, recent=recent)
         first_in_round = recent[-1] or row.step

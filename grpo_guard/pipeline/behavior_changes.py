@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from grpo_guard.behaviors.analysis import Study
-from grpo_guard.behaviors.rewards import Advantage, Flags, Rewards
-from grpo_guard.behaviors.types import Behavior, Explanation, PlacedGroup
+from grpo_guard.behaviors.rewards import Advantage, Rewards
+from grpo_guard.behaviors.types import Behavior, Explanation
+from grpo_guard.stats.arrays import Flags
+from grpo_guard.store.placed import PlacedGroup
 
 Outcome = Literal["still paid", "newly paid", "perhaps still paid", "no longer paid", "newly penalised", "not paid"]
 

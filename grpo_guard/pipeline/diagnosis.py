@@ -71,7 +71,7 @@ def diagnose(
     """Judge a run, as `grpo-guard diagnose` does.
 
     Args:
-        path: A run folder, a reports folder, a pack's folder, a checkpoint, or a log or dump (docs/reference/logs.md).
+        path: A run folder, a reports folder, a pack, a checkpoint, or a log or dump (docs/reference/logs.md).
         detectors: Which detectors to tune, mute or add, by kind, as in `guard()`.
         run: One of several runs in a file: its name, or its number from 1.
         reward_range: The lowest and highest total reward that a rollout can get. It replaces a stored run's own.

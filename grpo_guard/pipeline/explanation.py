@@ -13,11 +13,12 @@ from grpo_guard.behaviors.judged_sample import review_labels
 from grpo_guard.behaviors.reading import ReadGroup, read_group
 from grpo_guard.behaviors.running import stored_explanation
 from grpo_guard.behaviors.sample import GroupSample
-from grpo_guard.behaviors.types import Explanation, Marks, PlacedGroup
+from grpo_guard.behaviors.types import Explanation, Marks
 from grpo_guard.ingest.log import Log, read_log
 from grpo_guard.ingest.mapping import NameMap
 from grpo_guard.records import Round
 from grpo_guard.store import streams
+from grpo_guard.store.placed import PlacedGroup
 from grpo_guard.store.reader import RunReader
 
 # In words. A study of so many takes well under a minute, and about 400 MB.
@@ -56,7 +57,7 @@ def explain(
     """Say what a run is teaching the model and which reward pays for it, as `grpo-guard explain` does.
 
     Args:
-        path: A run folder, a reports folder for its newest run, a pack's folder, or another tool's dump. The run
+        path: A run folder, a reports folder for its newest run, a pack, or another tool's dump. The run
             may be going on.
         behaviors: Your own, as in `guard()`. They are always listed. See docs/reference/python.md.
         run: One of several runs in a dump: its name, or its number from 1.
@@ -99,7 +100,7 @@ def draw(log: Log, size: int = SAMPLE_SIZE) -> Drawn:
     """Raises InputError for a run without the text of rollouts."""
     if log.info is None and log.rollouts is None:
         raise InputError(
-            f"{log.path} is a log ({log.format}), and has no rollouts. Give the run's folder, or a dump of its "
+            f"{log.shown_path} is a log ({log.format}), and has no rollouts. Give the run's folder, or a dump of its "
             f"completions. {' '.join(log.notes)}".strip()
         )
     sample = GroupSample(size)
@@ -123,7 +124,7 @@ def draw(log: Log, size: int = SAMPLE_SIZE) -> Drawn:
 
     read = sorted([*sample.groups(), *extra], key=lambda group: (group.placed.round_index, group.placed.position))
     if not read:
-        raise NoTextError(f"{log.path} has no text of rollouts to read. {_why_no_text(log, total)}")
+        raise NoTextError(f"{log.shown_path} has no text of rollouts to read. {_why_no_text(log, total)}")
     read = _read_further(read, size)
     marked = stored_marks(reader, [group.placed for group in read]) if log.info else Marked()
     function_weights: dict[str, float] = {}

@@ -117,7 +117,9 @@ class Replayer:
         self._audits: _AuditReplay | None = None
         if audits:
             if log.info is None or not self._past.has_rounds:
-                raise InputError(f"{log.path} does not hold all of a run's text, so its audits cannot be replayed.")
+                raise InputError(
+                    f"{log.shown_path} does not hold all of a run's text, so its audits cannot be replayed."
+                )
             self._audits = _AuditReplay(log.info.run_id, self._past.resumes, self.settings, log.setup, self.faults)
 
     def _begin(self, *, with_rounds: bool) -> None:

@@ -18,7 +18,6 @@ from grpo_guard._core.functions import ScoreFunction, name_of
 from grpo_guard.behaviors.analysis import READ_CHARACTERS, Study
 from grpo_guard.behaviors.custom import Marked
 from grpo_guard.behaviors.reading import ReadGroup, read_group
-from grpo_guard.behaviors.types import PlacedGroup
 from grpo_guard.ingest.log import Log
 from grpo_guard.pipeline.behavior_changes import Change, Scored, behavior_changes
 from grpo_guard.pipeline.checked_replay import GroupScores, diagnose_with_checks, with_checks
@@ -31,6 +30,7 @@ from grpo_guard.rewards.scorer import Scorer
 from grpo_guard.rewards.winners import Winners, compare_winners
 from grpo_guard.stats.descriptive import finite, finite_mean
 from grpo_guard.store import streams
+from grpo_guard.store.placed import PlacedGroup
 from grpo_guard.store.reader import RunReader
 
 Progress = Callable[[int, int], None]  # is told how many rollouts have been scored, and of how many

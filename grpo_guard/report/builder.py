@@ -51,14 +51,14 @@ from grpo_guard.store.run_info import RunInfo
 from grpo_guard.store.streams import Stream
 
 MAX_COLUMN_VALUES = 200
-MAX_SCORES = 30
-MAX_LISTED_ACTIONS = 20
-MAX_MARKED_ACTIONS = 500  # a chart with more lines across it shows nothing else
+_MAX_SCORES = 30
+_MAX_LISTED_ACTIONS = 20
+_MAX_MARKED_ACTIONS = 500  # a chart with more lines across it shows nothing else
 # Prompts come in random order, so the first stand for the rest.
-MAX_PROMPTS = 10_000
-COLUMN_VALUE_WINDOW = 20  # groups; one is noisier than a whole step
-PACE_STEPS = 50
-MIN_SHOWN_SAMPLES = 3
+_MAX_PROMPTS = 10_000
+_COLUMN_VALUE_WINDOW = 20  # groups; one is noisier than a whole step
+_PACE_STEPS = 50
+_MIN_SHOWN_SAMPLES = 3
 
 _STREAMS: tuple[Stream[Any], ...] = (
     streams.STEPS,
@@ -86,7 +86,7 @@ class SummaryBuilder:
         self._eval_reward = _EvalReward()
         self._scores: dict[str, _ScoreHistory] = {}
         self._actions = _Actions()
-        self._commands: deque[CommandReply] = deque(maxlen=MAX_MARKED_ACTIONS)
+        self._commands: deque[CommandReply] = deque(maxlen=_MAX_MARKED_ACTIONS)
         self._findings: dict[str, Finding] = {}
         self._postmortem: PostMortem | None = None
         self._audit: AuditPack | None = None
@@ -133,7 +133,7 @@ class SummaryBuilder:
             for record in reader.read_new_as(stream, RewardsOnly if stream.record is Round else stream.record):
                 self.add(record)
         self._audit = None
-        for pack in reader.audits(reader.audit_indices()[-MIN_SHOWN_SAMPLES:]):
+        for pack in reader.audits(reader.audit_indices()[-_MIN_SHOWN_SAMPLES:]):
             self.add(pack)
         self._explanation = stored_explanation(reader)
         for section in self._sections:
@@ -162,7 +162,7 @@ class SummaryBuilder:
         self._steps.flush()
         log, diagnosis = replay.log, replay.diagnosis
         source = LogSource(
-            path=log.path,
+            path=log.shown_path,
             format=log.format,
             rows=diagnosis.rows,
             rows_are_completions=bool(log.rollouts and log.rollouts.is_alone),
@@ -240,7 +240,7 @@ class SummaryBuilder:
 
     def _add_scores(self, evaluation: Evaluation) -> None:
         for name, score in evaluation.scores.items():
-            if name not in self._scores and len(self._scores) < MAX_SCORES:
+            if name not in self._scores and len(self._scores) < _MAX_SCORES:
                 self._scores[name] = _ScoreHistory(evaluation.step, score)
             if name in self._scores:
                 self._scores[name].add(evaluation.step, score)
@@ -271,7 +271,7 @@ def _topped_up(audit: AuditPack, earlier: AuditPack | None) -> AuditPack:
     """The audits of a small run may have one sample each, so the newest of those before are shown with it."""
     ids = {sample.id for sample in audit.samples}
     older = [sample for sample in earlier.samples if sample.id not in ids] if earlier else []
-    return replace(audit, samples=(*audit.samples, *older[: max(MIN_SHOWN_SAMPLES - len(audit.samples), 0)]))
+    return replace(audit, samples=(*audit.samples, *older[: max(_MIN_SHOWN_SAMPLES - len(audit.samples), 0)]))
 
 
 def _observers(info: RunInfo | None, weights: Mapping[str, float]) -> frozenset[str]:
@@ -292,7 +292,7 @@ class _Steps:
         self.trends = TrendBuilder()
         self.step_curves = step_curves
         self.seconds: defaultdict[str, float] = defaultdict(float)
-        self.recent_seconds: deque[float] = deque(maxlen=PACE_STEPS)
+        self.recent_seconds: deque[float] = deque(maxlen=_PACE_STEPS)
         self._waiting: list[StepMetrics] = []
 
     def add_row(self, row: StepMetrics) -> None:
@@ -334,7 +334,7 @@ class _TrainingRounds:
         self.group_by = group_by
         self.rollouts = 0
         self.unscored = 0
-        self.prompts = PromptLedger(MAX_PROMPTS)
+        self.prompts = PromptLedger(_MAX_PROMPTS)
         self._by_value: defaultdict[str | None, _ColumnValue] = defaultdict(_ColumnValue)
 
     def add(self, round_: Round) -> None:
@@ -366,8 +366,8 @@ class _ColumnValue:
         self._tied.record([step], [float(group.tied)])
 
     def summary(self, value: str | None) -> ColumnValueSummary:
-        at_first, lately = at_first_and_lately(self._reward, COLUMN_VALUE_WINDOW)
-        _, tied = at_first_and_lately(self._tied, COLUMN_VALUE_WINDOW)
+        at_first, lately = at_first_and_lately(self._reward, _COLUMN_VALUE_WINDOW)
+        _, tied = at_first_and_lately(self._tied, _COLUMN_VALUE_WINDOW)
         return ColumnValueSummary(value, self._tied.count, at_first, lately, tied)
 
 
@@ -425,8 +425,8 @@ class _Actions:
 
     def __init__(self) -> None:
         self._counts: Counter[tuple[ActionKind, bool]] = Counter()
-        self._latest: deque[Action] = deque(maxlen=MAX_LISTED_ACTIONS)
-        self._interventions: deque[Action] = deque(maxlen=MAX_MARKED_ACTIONS)
+        self._latest: deque[Action] = deque(maxlen=_MAX_LISTED_ACTIONS)
+        self._interventions: deque[Action] = deque(maxlen=_MAX_MARKED_ACTIONS)
         self._vetoes: list[Action] = []
 
     def add(self, action: Action) -> None:
@@ -434,7 +434,7 @@ class _Actions:
         self._latest.append(action)
         if action.kind in ("stop", "rollback"):
             self._interventions.append(action)
-        elif action.kind == "veto" and len(self._vetoes) < MAX_MARKED_ACTIONS:
+        elif action.kind == "veto" and len(self._vetoes) < _MAX_MARKED_ACTIONS:
             self._vetoes.append(action)
 
     def summary(self) -> ActionSummary:

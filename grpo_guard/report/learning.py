@@ -7,7 +7,7 @@ from grpo_guard.behaviors.types import Behavior, Example, Explanation
 from grpo_guard.behaviors.wording import findings_on, nothing_found, scope
 from grpo_guard.report.summary import RunSummary
 
-SHOWN_BEHAVIORS = 4  # besides the user's
+_SHOWN_BEHAVIORS = 4  # besides the user's
 _TOO_EARLY = "Too few groups have been generated to tell."
 
 
@@ -41,7 +41,7 @@ def for_the_report(explanation: Explanation, *, with_examples: bool) -> Explanat
     behaviors: list[Behavior] = []
     for behavior in explanation.behaviors:
         is_bad_news = behavior.degenerate and (behavior.paid or behavior.lone_payer is not None)  # a pack reads it here
-        if behavior.source == "yours" or is_bad_news or len(behaviors) < SHOWN_BEHAVIORS:
+        if behavior.source == "yours" or is_bad_news or len(behaviors) < _SHOWN_BEHAVIORS:
             examples = behavior.examples[: 1 if behaviors else 3] if with_examples else ()
             behaviors.append(replace(behavior, examples=tuple(map(_excerpt, examples))))
     return replace(explanation, behaviors=tuple(behaviors))

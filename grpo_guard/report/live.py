@@ -19,10 +19,10 @@ from grpo_guard.store.run_info import HEARTBEAT_SECONDS, RunInfo
 from grpo_guard.store.streams import Stream
 from grpo_guard.store.writer import RunWriter
 
-TEXT_SECONDS = 0.5
+_TEXT_SECONDS = 0.5
 # Drawing rests this many times as long as it took. The first waits a little, as a short run has only its last.
-PLOT_REST_FACTOR = 50
-FIRST_PLOT_SECONDS = 2.0
+_PLOT_REST_FACTOR = 50
+_FIRST_PLOT_SECONDS = 2.0
 
 
 class LiveReport:
@@ -44,7 +44,7 @@ class LiveReport:
         self._plot_is_stale = False
         self._written_at = 0.0
         self._followed_at = 0.0
-        self._next_plot_at = time.monotonic() + FIRST_PLOT_SECONDS
+        self._next_plot_at = time.monotonic() + _FIRST_PLOT_SECONDS
 
     def read(self, reader: RunReader) -> None:
         """Take in the stored records that `reader` has not yet given."""
@@ -60,7 +60,7 @@ class LiveReport:
 
     def may_write(self) -> bool:
         """Whether it is long enough since the last `follow` for another."""
-        return time.monotonic() - self._followed_at >= TEXT_SECONDS
+        return time.monotonic() - self._followed_at >= _TEXT_SECONDS
 
     @property
     def last_step(self) -> int:
@@ -93,7 +93,7 @@ class LiveReport:
             summary = self._builder.summary(info)
             if summary.steps:
                 self._writer.write_rendered(streams.PLOT, trends_png(summary))
-        self._next_plot_at = time.monotonic() + PLOT_REST_FACTOR * (time.thread_time() - began)
+        self._next_plot_at = time.monotonic() + _PLOT_REST_FACTOR * (time.thread_time() - began)
 
     def write(self, info: RunInfo) -> None:
         """Write `report.md`, and `latest.md` while that is this run's."""

@@ -17,9 +17,9 @@ from grpo_guard.report.summary import RunSummary
 from grpo_guard.store.writer import ReportLinks
 
 _MAX_COLUMN_VALUE_ROWS = 12
-MAX_GROUP_ROWS = 16
-MAX_PARAGRAPH = 2000
-SPARKLINE_WIDTH = 36
+_MAX_GROUP_ROWS = 16
+_MAX_PARAGRAPH = 2000
+_SPARKLINE_WIDTH = 36
 
 _TRENDS = ("reward", "kl", "beta", "entropy", "sampler_gap", "length", "tied_share", "truncated_share")
 _PHASES = {
@@ -79,7 +79,7 @@ def _environment() -> Environment:
 
 def _paragraph(sentences: str) -> str:
     """As `text.prose`, with room for a finding's evidence and its advice, which comes last and must not be cut."""
-    return " ".join(map(text.prose, text.cut(sentences, MAX_PARAGRAPH).split(" ")))
+    return " ".join(map(text.prose, text.cut(sentences, _MAX_PARAGRAPH).split(" ")))
 
 
 def _link_to_entry(finding: Finding | None, words: str = "More", *, page: str) -> str:
@@ -108,7 +108,7 @@ def _trends(summary: RunSummary) -> str:
     names = wording.with_illustrations(summary, _TRENDS)
     if not summary.metrics["sampler_gap"].points:  # only a run that samples through vLLM has one
         names.remove("sampler_gap")
-    lines = "\n".join(wording.trend_lines(summary, names, width=SPARKLINE_WIDTH, name_limit=22))
+    lines = "\n".join(wording.trend_lines(summary, names, width=_SPARKLINE_WIDTH, name_limit=22))
     return text.block(lines, limit=len(lines))
 
 
@@ -164,7 +164,7 @@ def _group_table(group: Group, chosen: int | None = None) -> str:
 
     rows = []
     for position, rollout in enumerate(group.rollouts):
-        if position >= MAX_GROUP_ROWS and position != chosen:
+        if position >= _MAX_GROUP_ROWS and position != chosen:
             continue
         row = [str(position + 1), text.number(rollout.reward)]
         if position == chosen:

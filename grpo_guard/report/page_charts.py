@@ -17,11 +17,11 @@ from grpo_guard.report.trends import StepCurveBuilder, StepCurves, Trend
 from grpo_guard.stats.arrays import Floats
 from grpo_guard.stats.metrics import METRICS, Metric
 
-MAX_POINTS = 200_000
-MAX_FUNCTIONS = 48
-LINES_IN_A_CHART = 6
+_MAX_POINTS = 200_000
+_MAX_FUNCTIONS = 48
+_LINES_IN_A_CHART = 6
 MAX_MARKS = 500
-MAX_BROKEN_TICKS = 2_000
+_MAX_BROKEN_TICKS = 2_000
 
 # The metrics of each chart, after those of the reward, the held-out scores, the checks and the reward functions.
 _CHARTS = (
@@ -57,7 +57,7 @@ class Line:
 def page_curves() -> StepCurveBuilder:
     """What a SummaryBuilder needs if its summary is to become a page."""
     names = dict.fromkeys(chain(("reward", "held_out"), *_CHARTS, *wording.ILLUSTRATIONS.values()))
-    return StepCurveBuilder(tuple(names), MAX_FUNCTIONS)
+    return StepCurveBuilder(tuple(names), _MAX_FUNCTIONS)
 
 
 def chart_data(summary: RunSummary, steps: Steps = (None, None), points: int | None = None) -> Json:
@@ -76,7 +76,7 @@ def chart_data(summary: RunSummary, steps: Steps = (None, None), points: int | N
             continue
         series, broken = [], set()
         for line in measured:
-            shown, broken_steps, line_stride = line_data(line, steps, points or MAX_POINTS, metric.heavy_tailed)
+            shown, broken_steps, line_stride = line_data(line, steps, points or _MAX_POINTS, metric.heavy_tailed)
             series.append(shown)
             broken.update(broken_steps)
             stride = max(stride, line_stride)
@@ -84,7 +84,7 @@ def chart_data(summary: RunSummary, steps: Steps = (None, None), points: int | N
         chart["scale"] = "log" if metric.heavy_tailed else "share" if metric.is_share else "linear"
         chart["smooth"] = not metric.heavy_tailed and metric.name not in _SCHEDULES
         chart["namesLines"] = len(lines) > 1 or key.startswith(("checks", "rewards"))
-        chart["broken"] = sorted(broken)[:: math.ceil(len(broken) / MAX_BROKEN_TICKS) or 1]
+        chart["broken"] = sorted(broken)[:: math.ceil(len(broken) / _MAX_BROKEN_TICKS) or 1]
         if key == "kl" and (targets := kl_targets(summary)):
             chart["target"] = targets
             chart["title"] = f"KL (target {targets[-1][1]:g})" if targets[-1][1] else title
@@ -92,8 +92,8 @@ def chart_data(summary: RunSummary, steps: Steps = (None, None), points: int | N
     notes = []
     if stride > 1:
         notes.append(f"A point stands for up to {stride:,} steps, and its band reaches their lowest and highest value.")
-    if len(summary.functions) > MAX_FUNCTIONS or len(summary.checks) > MAX_FUNCTIONS:
-        notes.append(f"Only the first {MAX_FUNCTIONS} reward functions and checks are drawn.")
+    if len(summary.functions) > _MAX_FUNCTIONS or len(summary.checks) > _MAX_FUNCTIONS:
+        notes.append(f"Only the first {_MAX_FUNCTIONS} reward functions and checks are drawn.")
     return {"charts": charts, "note": " ".join(notes)}
 
 
@@ -208,9 +208,9 @@ def _named_lines(
 
 
 def _in_charts(family: str, title: str, lines: Sequence[Line]) -> Iterator[tuple[str, str, Metric, Sequence[Line]]]:
-    for start in range(0, len(lines), LINES_IN_A_CHART):
+    for start in range(0, len(lines), _LINES_IN_A_CHART):
         continued = f"{title}, continued" if start else title
-        yield f"{family} {start}", continued, _REWARD, lines[start : start + LINES_IN_A_CHART]
+        yield f"{family} {start}", continued, _REWARD, lines[start : start + _LINES_IN_A_CHART]
 
 
 def _evaluations(summary: RunSummary) -> list[Line]:

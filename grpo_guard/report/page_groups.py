@@ -11,9 +11,9 @@ from grpo_guard.records import Label, Rollout, Sample
 from grpo_guard.report.page_charts import Json
 from grpo_guard.report.page_text import Finder, text_parts
 from grpo_guard.stats.series import LARGEST
-from grpo_guard.store.placed import StoredGroup
+from grpo_guard.store.placed import PlacedGroup
 
-MAX_HISTORY_CHARACTERS = 50_000
+_MAX_HISTORY_CHARACTERS = 50_000
 _COLUMN_CHARACTERS = 200
 
 
@@ -30,7 +30,7 @@ class Audited:
 
 
 def group_data(
-    at: StoredGroup,
+    at: PlacedGroup,
     *,
     in_prompt: Finder | None = None,
     in_completions: Finder | None = None,
@@ -44,13 +44,13 @@ def group_data(
         shown["completion"] = text_parts(rollout.completion, is_prompt=False, find=in_completions, limit=limit)
         if rollout.history and with_histories:
             history = json.dumps(rollout.history, indent=1, ensure_ascii=False)
-            shown["history"] = printable(cut(history, MAX_HISTORY_CHARACTERS))
+            shown["history"] = printable(cut(history, _MAX_HISTORY_CHARACTERS))
         rollouts.append(shown)
     prompt = text_parts(at.group.prompt, is_prompt=True, find=in_prompt, limit=limit)
     return group_facts(at) | {"prompt": prompt, "rollouts": rollouts}
 
 
-def group_facts(at: StoredGroup) -> Json:
+def group_facts(at: PlacedGroup) -> Json:
     """What is shown of a group wherever it is listed."""
     columns = {}
     for name, value in at.group.columns.items():

@@ -9,38 +9,38 @@ from grpo_guard.records import Group, Round, Sample, Split
 from grpo_guard.report.page_charts import Json
 from grpo_guard.report.page_groups import Audited, annotate, group_data
 from grpo_guard.store import streams
-from grpo_guard.store.placed import StoredGroup
+from grpo_guard.store.placed import PlacedGroup
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rounds import has_text, with_prompt_ids
 
 MAX_CHARACTERS = 20_000
 # A browser opens a page of some tens of megabytes in about a second.
 ROUND_BYTES = 8 * 2**20
-EVALUATION_BYTES = 2 * 2**20
+_EVALUATION_BYTES = 2 * 2**20
 SAMPLE_BYTES = 12 * 2**20
 TEXT_BYTES = 12 * 2**20
 # So many steps before and after a mark of the charts (a finding, a command or an action) are shown with it.
-STEPS_AROUND = 2
+_STEPS_AROUND = 2
 
 
 def page_groups(reader: RunReader, marked_steps: Collection[int], last_step: int) -> tuple[list[Json], str]:
     """The groups in the order of the run, and a note on what is left out."""
     distances: dict[int, int] = {}  # of the steps that are near a mark or the end
-    for distance in range(STEPS_AROUND, -1, -1):
+    for distance in range(_STEPS_AROUND, -1, -1):
         for mark in (*marked_steps, last_step):
             distances[mark - distance] = distances[mark + distance] = distance
     training, stride = _training_rounds(reader, distances)
     evaluations = list(_evaluation_rounds(reader))
 
-    groups: dict[tuple[Split, int, int], StoredGroup] = {}
+    groups: dict[tuple[Split, int, int], PlacedGroup] = {}
     room_for_text = TEXT_BYTES
     for round_ in sorted([*training, *evaluations], key=lambda each: (distances.get(each.step, math.inf), -each.step)):
         if room_for_text > 0:
             round_ = reader.with_text(round_)
             room_for_text -= sum(map(_text_size, round_.groups))
         for position, group in enumerate(round_.groups):
-            groups[round_.split, round_.index, position] = StoredGroup(
-                round_.split, round_.index, round_.step, position, group
+            groups[round_.split, round_.index, position] = PlacedGroup(
+                round_.index, position, round_.step, group, split=round_.split
             )
 
     samples, sample_stride = _samples(reader)
@@ -81,7 +81,7 @@ def _training_rounds(reader: RunReader, near_a_mark: Collection[int]) -> tuple[l
 
 
 def _evaluation_rounds(reader: RunReader) -> Iterator[Round]:
-    stride = max(math.ceil(reader.size(streams.EVAL_ROUNDS) / EVALUATION_BYTES), 1)
+    stride = max(math.ceil(reader.size(streams.EVAL_ROUNDS) / _EVALUATION_BYTES), 1)
     for number, round_ in enumerate(reader.read(streams.EVAL_ROUNDS)):
         if number % stride == 0:
             yield with_prompt_ids(round_)
@@ -106,7 +106,7 @@ def _samples(reader: RunReader) -> tuple[list[Sample], int]:
     return kept, stride
 
 
-def _with_sample(known: StoredGroup | None, sample: Sample, position: int) -> StoredGroup:
+def _with_sample(known: PlacedGroup | None, sample: Sample, position: int) -> PlacedGroup:
     """The sample's group, with its text, and with the id by which a label names it."""
     group = known.group if known and has_text(known.group) else sample.group
     rollouts = list(group.rollouts)
@@ -115,7 +115,7 @@ def _with_sample(known: StoredGroup | None, sample: Sample, position: int) -> St
     group = replace(group, rollouts=tuple(rollouts))
     if known:
         return replace(known, group=replace(group, prompt_id=known.group.prompt_id))
-    return StoredGroup("train", sample.round_index or 0, sample.step or sample.round_index or 0, position, group)
+    return PlacedGroup(sample.round_index or 0, position, sample.step or sample.round_index or 0, group)
 
 
 def _text_size(group: Group) -> int:

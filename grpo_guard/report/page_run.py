@@ -25,7 +25,7 @@ from grpo_guard.report.page_text import excerpt
 from grpo_guard.report.summary import RunSummary
 from grpo_guard.store.reader import RunReader
 
-PLOT_POINTS = 1_000
+_PLOT_POINTS = 1_000
 
 # As the findings write it. They count groups from 1.
 _NAMED_GROUP = re.compile(r"round ([0-9]{1,9}), group ([0-9]{1,9})|group ([0-9]{1,9}) in round ([0-9]{1,9})")
@@ -128,7 +128,7 @@ def _plot_data(plot: Plot, key: str) -> Json:
         if points:
             steps, values = np.array(points, dtype=float).T
             line = Line("", "", text.one_line(name, 40), steps, np.where(np.isfinite(values), values, np.inf))
-            series.append(line_data(line, (None, None), PLOT_POINTS)[0])
+            series.append(line_data(line, (None, None), _PLOT_POINTS)[0])
             ends += [steps[0], steps[-1]]
     span = [int(min(ends, default=0)), int(max(ends, default=0))]
     title = text.one_line(plot.title, 80)

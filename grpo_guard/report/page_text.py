@@ -10,7 +10,7 @@ from grpo_guard.behaviors.turns import POLICY_ROLES, THINK_MARKS, content_text, 
 from grpo_guard.report.page_charts import Json
 from grpo_guard.store.rounds import TEXT_LEFT_OUT
 
-EXCERPT_CHARACTERS = 320
+_EXCERPT_CHARACTERS = 320
 _BEFORE_A_MATCH = 80
 _PROMPT_CHARACTERS = 200
 
@@ -64,11 +64,11 @@ def text_parts(
 
 def excerpt(text: str, matches: Sequence[Span] = ()) -> str | list[str]:
     """The part around the first match, or else the two ends."""
-    if not matches and len(text) > EXCERPT_CHARACTERS:
-        half = EXCERPT_CHARACTERS // 2
+    if not matches and len(text) > _EXCERPT_CHARACTERS:
+        half = _EXCERPT_CHARACTERS // 2
         return printable(f"{text[:half]} … {text[-half:]}")
-    start = max(min(matches[0][0] - _BEFORE_A_MATCH, len(text) - EXCERPT_CHARACTERS), 0) if matches else 0
-    end = min(start + EXCERPT_CHARACTERS, len(text))
+    start = max(min(matches[0][0] - _BEFORE_A_MATCH, len(text) - _EXCERPT_CHARACTERS), 0) if matches else 0
+    end = min(start + _EXCERPT_CHARACTERS, len(text))
     shown = pieces(text, (start, end), matches)
     if isinstance(shown, list):
         shown[0] = "…" * (start > 0) + shown[0]

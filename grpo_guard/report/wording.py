@@ -19,9 +19,9 @@ from grpo_guard.stats.forecast import describe_forecast
 from grpo_guard.stats.metrics import METRICS, Metric
 from grpo_guard.store.run_info import RunInfo
 
-MAX_HEADLINE_CLAUSE = 140
+_MAX_HEADLINE_CLAUSE = 140
 MAX_LISTED_COMMANDS = 30
-SCORE_SPARKLINE_WIDTH = 18
+_SCORE_SPARKLINE_WIDTH = 18
 COLUMN_VALUE_HEADER = ("value", "groups", "reward at first", "reward lately", "tied lately")
 SCORE_HEADER = ("score", "first (95% interval)", "latest", "trend")
 SYMPTOM = "As a result:"
@@ -88,7 +88,7 @@ def headline(findings: FindingSummary) -> str:
     if findings.verdict != "unclear" or findings.lead is None:
         return title
     first_clause = _CLAUSE_END.split(findings.lead.evidence, maxsplit=1)[0]
-    return f"{title}. {one_line(first_clause, MAX_HEADLINE_CLAUSE)}"
+    return f"{title}. {one_line(first_clause, _MAX_HEADLINE_CLAUSE)}"
 
 
 def verdict_answer(findings: FindingSummary) -> str:
@@ -468,7 +468,7 @@ def score_rows(summary: RunSummary) -> list[tuple[str, ...]]:
     for name, score in summary.scores.items():
         first = _score_at(score.first_step, score.first)
         latest = _score_at(score.latest_step, score.latest)
-        rows.append((name, first, latest, trend_sparkline(score.trend, SCORE_SPARKLINE_WIDTH)))
+        rows.append((name, first, latest, trend_sparkline(score.trend, _SCORE_SPARKLINE_WIDTH)))
     return rows
 
 

@@ -133,7 +133,7 @@ def verdicts(folder):
     return {diagnose(folder).verdict, compared["runs"][0]["verdict"], viewed["verdict"], reported}
 
 
-def comparison(folder, *, reward, check=1.0, prompts=tuple(map(str, range(20)))):
+def comparison(folder, *, reward, check=1.0, prompts="abcdefghijklmnopqrst"):
     """The starting model gets about 0.5 and passes the check. The trained one gets these scores."""
     rng = Random(0)
 

@@ -13,7 +13,7 @@ from grpo_guard.records import Finding, finite_numbers
 from grpo_guard.stats.series import RECENT, Series
 
 RESUME = ("resume from before it with a lower {learning_rate}", "with a higher {beta}")
-LEAP = 10.0
+_LEAP = 10.0
 # Under this many nats a token, and this share of what it was, nearly all rollouts of a prompt are the same.
 _FROZEN = 0.02
 # Unsloth, ms-swift, and verl by default, cut each token's KL off here, so their mean can never pass it.
@@ -56,7 +56,7 @@ class KlBlowup(Symptom):
         # A KL that was as high from the first steps is a wrong reference model, or dropout.
         usual = target or math.exp(median(log_kl.head[:SUSTAINED]))
         ruinous, hopeless = self._bars(stats, log_kl)
-        is_ruined = stats.kl_now > max(ruinous, LEAP * usual)
+        is_ruined = stats.kl_now > max(ruinous, _LEAP * usual)
         fatal = ""
         if target:  # the user has asked to be spared a blow-up, so one that has bought nothing is enough
             fatal = self._bought_nothing(stats, log_kl, onset, leap_step, is_ruined=is_ruined)
@@ -78,7 +78,7 @@ class KlBlowup(Symptom):
         is_pinned = min(log_kl.values[-SUSTAINED:]) > math.log(NEARLY_ALL * _TOKEN_KL_CAP)
         if is_under_the_cap and (caps_token_kl(stats.setup) or is_pinned) and self.ruinous <= _TOKEN_KL_CAP:
             return min(self.ruinous, _TOKEN_KL_CAP / 2), NEARLY_ALL * _TOKEN_KL_CAP
-        return self.ruinous, LEAP * self.ruinous
+        return self.ruinous, _LEAP * self.ruinous
 
     def _leap_step(self, stats: RunStats, log_kl: Series, level: float) -> int | None:
         """The step at which KL leapt over `level` from far below it, if it did."""
@@ -93,7 +93,7 @@ class KlBlowup(Symptom):
         if count >= RECENT:
             since = [mean for last_step, mean in log_kl.blocks() if last_step >= step][:3]
         landed_at = math.exp(median(since))
-        if landed_at > LEAP * max(math.exp(log_before), stats.context.target_kl or 0.0):
+        if landed_at > _LEAP * max(math.exp(log_before), stats.context.target_kl or 0.0):
             return step
         return None
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from grpo_guard._core.json_values import as_text
 from grpo_guard._core.quotes import quoted
-from grpo_guard.behaviors.phrases import MEANINGFUL, PhraseIndex, Text, passage_of, two_ends
+from grpo_guard._core.text import two_ends
+from grpo_guard.behaviors.phrases import MEANINGFUL, PhraseIndex, Text, passage_of
 from grpo_guard.records import Rollout
 
 # Of a longer completion the two ends are kept. Excerpts travel in checkpoints, so they are few and short.
