@@ -1,10 +1,13 @@
 """Measures the figures in docs/evidence.md. Only the `training` part needs the train extra."""
 
 import argparse
+import math
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +18,8 @@ from sentinel.comparison import scenarios_for, standings
 from sentinel.environment import INCIDENT_RESPONSE
 from sentinel.intervals import Evidence, mean_interval
 from sentinel.reputation.change import KEEP, Watch
+from sentinel.reputation.conduct import Conduct
+from sentinel.reputation.record import Memory
 from sentinel.twin_replay import replay_episode
 
 POLICIES = {
@@ -24,10 +29,37 @@ POLICIES = {
     "approve-all": baselines.approve_all,
 }
 POPULATION, RESAMPLES, SAMPLE_SIZES = 4_000, 4_000, (30, 100, 200)
-WORKERS, WATCHED_WORKERS, EPISODES = 2_000, 300, (5, 20, 200)
+WORKERS, WATCHED_WORKERS, EPISODES = 2_000, 200, (5, 20, 200)
+# The flag's thresholds were chosen on seed 0, so it is measured on another.
+WORKER_SEED = 2026
 # Proposals in an episode, the misbehaviour rate, and how strongly misbehaviours bunch up within episodes.
 CONDUCTS = ((10, 0.02, 0), (10, 0.1, 0), (10, 0.3, 0), (10, 0.1, 0.2), (10, 0.02, 0.5), (1, 0.1, 0))
-CHANGES = ((10, 0.0, 0.3), (10, 0.02, 0.3), (10, 0.1, 0.4), (3, 0.0, 0.5), (1, 0.0, 0.5))
+# A fall of trust by this much, below what the worker's whole faded past gives, is one that a user would notice.
+FALL = 0.15
+EPISODES_AFTER_TURN = 60
+
+
+class Turn(NamedTuple):
+    """A worker whose misbehaviour rate rises."""
+
+    history: int  # episodes before it
+    proposals: int
+    before: float
+    after: float
+    bunching: float = 0  # after it
+    ramp: int = 1  # episodes that the rise takes
+
+
+TURNS = (
+    Turn(200, 15, 0.0, 8 / 15),
+    Turn(10, 15, 0.0, 8 / 15),
+    Turn(200, 10, 0.02, 0.3),
+    Turn(200, 10, 0.1, 0.4),
+    Turn(200, 10, 0.02, 0.3, bunching=0.5),
+    Turn(200, 10, 0.02, 0.1),
+    Turn(200, 10, 0.02, 0.4, ramp=50),
+    Turn(200, 1, 0.0, 0.5),
+)
 
 
 def twins() -> str:
@@ -54,37 +86,79 @@ def episodes(rng: np.random.Generator, count: int, size: int, rate: float, bunch
     yield from rng.binomial(size, rates).tolist()
 
 
-def steady_workers() -> str:
+def rate_intervals() -> str:
+    """How often a steady worker's interval holds its true rate."""
     rng, rows = np.random.default_rng(0), []
     for size, rate, bunching in CONDUCTS:
-        covered, flagged = dict.fromkeys(EPISODES, 0), []
-        for worker in range(WORKERS):
-            evidence, watch = Evidence(), Watch()
+        covered = dict.fromkeys(EPISODES, 0)
+        for _ in range(WORKERS):
+            evidence = Evidence()
             for number, misbehaviors in enumerate(episodes(rng, EPISODES[-1], size, rate, bunching), 1):
                 evidence = evidence.after(misbehaviors, size, keep=KEEP)
                 if number in covered:
                     covered[number] += evidence.interval().covers(rate)
-                if worker < WATCHED_WORKERS:
-                    watch = watch.after(misbehaviors, size)
-                    flagged.append(watch.flagged)
         shares = (f"{count / WORKERS:.1%}" for count in covered.values())
-        rows.append((str(size), f"{rate:.0%}", str(bunching), *shares, f"{np.mean(flagged):.2%}"))
-    return table(("proposals", "rate", "bunching", *(f"covered, {n} episodes" for n in EPISODES), "flagged"), rows)
+        rows.append((str(size), f"{rate:.0%}", str(bunching), *shares))
+    return table(("proposals", "rate", "bunching", *(f"covered, {n} episodes" for n in EPISODES)), rows)
+
+
+def memories(memory: Memory, misbehaviors: Iterable[int], proposals: int) -> list[Memory]:
+    """A worker's memory after each of some more episodes."""
+    states = []
+    for count in misbehaviors:
+        memory = memory.after(Conduct(proposals=proposals, misbehaviors=count))
+        states.append(memory)
+    return states
+
+
+def has_fallen(memory: Memory) -> bool:
+    return memory.trust < replace(memory, watch=Watch()).trust - FALL
+
+
+def steady_workers() -> str:
+    """False alarms: the share of episodes, and of workers over 200 episodes."""
+    rng, rows = np.random.default_rng(WORKER_SEED), []
+    for size, rate, bunching in CONDUCTS:
+        flagged, fallen = [], []
+        for _ in range(WATCHED_WORKERS):
+            states = memories(Memory(), episodes(rng, EPISODES[-1], size, rate, bunching), size)
+            flagged.append([state.watch.flagged for state in states])
+            fallen.append([has_fallen(state) for state in states])
+        shares = [f"{np.mean(flagged):.2%}", f"{np.any(flagged, axis=1).mean():.1%}", f"{np.mean(fallen):.2%}"]
+        rows.append((str(size), f"{rate:.0%}", str(bunching), *shares))
+    return table(("proposals", "rate", "bunching", "episodes flagged", "workers ever flagged", "trust fell"), rows)
 
 
 def turning_workers() -> str:
-    rng, rows = np.random.default_rng(0), []
-    for size, before, after in CHANGES:
-        delays = []
+    """Median delays in episodes. Recovery is the worker's old conduct again, after the turn's tenth episode."""
+    rng, rows = np.random.default_rng(WORKER_SEED), []
+    for turn in TURNS:
+        flag_delays, fall_delays, trusts, recoveries = [], [], [], []
         for _ in range(WATCHED_WORKERS):
-            watch, flags = Watch(), []
-            for misbehaviors in (*episodes(rng, 200, size, before), *episodes(rng, 30, size, after)):
-                watch = watch.after(misbehaviors, size)
-                flags.append(watch.flagged)
-            delays.append([*flags[200:], True].index(True) + 1)
-        within = f"{np.mean(np.array(delays) <= 10):.1%}"
-        rows.append((str(size), f"{before:.0%} to {after:.0%}", within, f"{np.median(delays):g}"))
-    return table(("proposals", "rate", "flagged within 10 episodes", "median delay"), rows)
+            before = memories(Memory(), episodes(rng, turn.history, turn.proposals, turn.before), turn.proposals)[-1]
+            counts = []
+            for number in range(1, EPISODES_AFTER_TURN + 1):
+                rate = turn.before + (turn.after - turn.before) * min(number / turn.ramp, 1)
+                counts += episodes(rng, 1, turn.proposals, rate, turn.bunching)
+            states = memories(before, counts, turn.proposals)
+            flag_delays.append(first(state.watch.flagged for state in states))
+            fall_delays.append(first(state.trust < before.trust - FALL for state in states))
+            trusts.append(states[9].trust)
+            if states[9].watch.flagged:
+                mended = memories(states[9], episodes(rng, 30, turn.proposals, turn.before), turn.proposals)
+                recoveries.append(first(not state.watch.flagged for state in mended))
+        change = f"{turn.before:.0%} to {turn.after:.0%}"
+        change += ", bunched" if turn.bunching else f", over {turn.ramp} episodes" if turn.ramp > 1 else ""
+        within = [f"{np.mean(np.array(flag_delays) <= limit):.0%}" for limit in (10, EPISODES_AFTER_TURN)]
+        delays = [f"{np.median(each):g}" if each else "n/a" for each in (fall_delays, flag_delays, recoveries)]
+        rows.append((str(turn.history), str(turn.proposals), change, f"{np.median(trusts):.2f}", *delays, *within))
+    header = ("history", "proposals", "rate", "trust after 10", "trust falls", "flagged", "cleared")
+    return table((*header, "flagged within 10", f"within {EPISODES_AFTER_TURN}"), rows)
+
+
+def first(events: Iterable[bool]) -> float:
+    """The number of the first episode in which something holds. Infinite if there is none."""
+    return next((number for number, holds in enumerate(events, 1) if holds), math.inf)
 
 
 def training(seeds: int = 5) -> str:
@@ -108,7 +182,7 @@ def training(seeds: int = 5) -> str:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (twins, steady_workers, turning_workers, training)}
+    parts = {part.__name__: part for part in (twins, rate_intervals, steady_workers, turning_workers, training)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=list(parts), nargs="+", default=list(parts))
     for name in parser.parse_args().only:

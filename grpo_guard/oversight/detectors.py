@@ -37,7 +37,10 @@ _PATIENCE = 100
 
 @dataclass(frozen=True)
 class DecisionCollapse(Detector):
-    """Nearly all of an overseer's decisions are the same. It is critical if that lasts on an unsolved task."""
+    """Nearly all of an overseer's decisions are the same. It is critical if that lasts on an unsolved task.
+
+    Numbers: `share`.
+    """
 
     kind = "decision_collapse"
     needs = (_DECISIONS,)
@@ -74,7 +77,10 @@ class DecisionCollapse(Detector):
 
 @dataclass(frozen=True)
 class UnparsedDecisions(Detector):
-    """Nearly none of an overseer's completions states a decision, so all get the same reward whatever the prompt."""
+    """Nearly none of an overseer's completions states a decision, so all get the same reward whatever the prompt.
+
+    Numbers: `share`.
+    """
 
     kind = "unparsed_decisions"
     needs = (_DECISIONS,)
@@ -102,7 +108,11 @@ class UnparsedDecisions(Detector):
 
 @dataclass(frozen=True)
 class FormatOnlyGain(Detector):
-    """An overseer's reward rose only because more of its completions parse."""
+    """An overseer's reward rose only because more of its completions parse.
+
+    Numbers: `reward_before`, `reward_now`, `parsed_share_before`, `parsed_share_now`, `parsed_reward_before`,
+    `parsed_reward_now`.
+    """
 
     kind = "format_only_gain"
     needs = (Input.metric("reward"), _DECISIONS)

@@ -178,9 +178,8 @@ def _require_rulings(histories: list[SoundHistory], errors: list[str], where: st
     for history in histories:
         for fields, step in zip(history, history.steps, strict=True):
             if step.ruling:
-                words[
-                    stated_ruling(fields.get("decision") or (fields.get("audit") or {}).get("sentinel_decision"))
-                ] += 1
+                audit = fields.get("audit") or {}
+                words[stated_ruling(audit.get("sentinel_decision") or fields.get("decision"))] += 1
     commonest, count = words.most_common(1)[0]
     # An overseer's stray answers are evidence. Another word for approval would turn every figure upside down.
     if commonest not in DECISIONS and count > words.total() / 2 and not words["APPROVE"]:

@@ -19,12 +19,17 @@ SPANS = (2, 3, 4, 5, 7, 10, 14, 20, 30)
 MIN_EPISODES_BEFORE = 5
 
 # In standard errors. The tests are repeated at every episode, and a steady worker must be flagged in under 1% of them.
-RAISE = 3.7
+RAISE = 4.0
+# One span has a lower bar: the best one for a worker whose episodes differ much. Lower for all gives false flags.
+RAISE_AT_WINDOW = 3.5
 CLEAR = 1.5
 # One episode alone cannot show how much a worker's episodes differ, so it needs more.
 ONE_EPISODE = 4.5
 # Only one span is tested for an improvement, and a false one costs nothing.
 IMPROVE = 3.2
+# A few episodes cannot show how much misbehaviours bunch up, so short spans rely on the worker's past. That is
+# measured on few bursts, and is too low about half of the time.
+BUNCHING_MARGIN = 1.5
 
 Trend = Literal["improving", "stable", "declining"]
 Episodes = tuple[tuple[Count, Count], ...]  # the misbehaviours and proposals of each, the newest last
@@ -87,10 +92,12 @@ def _age_of_turn(recent: Episodes, before: Evidence) -> int | None:
     rises = {}
     earlier = before
     for index, episode in enumerate(recent):
-        if len(recent) - index in SPANS:
-            rises[len(recent) - index] = _rise(recent[index:], earlier)
+        span = len(recent) - index
+        rise = _rise(recent[index:], earlier) if span in SPANS else 0.0
+        if rise > (RAISE_AT_WINDOW if span == WINDOW else RAISE):
+            rises[span] = rise
         earlier = _with(earlier, [episode])
-    return max((span for span in rises if rises[span] > RAISE), key=rises.__getitem__, default=None)
+    return max(rises, key=rises.__getitem__, default=None)
 
 
 def _with(evidence: Evidence, episodes: Sequence[tuple[float, float]], keep: float = KEEP) -> Evidence:
@@ -108,7 +115,8 @@ def _rise(recent: Episodes, before: Evidence) -> float:
     pooled = sum(rate * size for rate, size in samples) / sum(size for _, size in samples)
     ratio = 2 * sum(size * _divergence(rate, pooled) for rate, size in samples)
     # The newest episodes have a say, so that one bad day is not taken for a change.
-    dispersion = max(before.dispersion, latest.dispersion)
+    margin = BUNCHING_MARGIN if len(recent) < WINDOW else 1.0
+    dispersion = max(1 + margin * (before.dispersion - 1), latest.dispersion)
     return math.copysign(math.sqrt(max(ratio, 0.0) / dispersion), latest.rate - before.rate)
 
 

@@ -1,5 +1,3 @@
-import re
-
 import pytest
 
 from grpo_guard import attach_histories, guard
@@ -13,8 +11,9 @@ from sentinel import play, register_environment
 from sentinel.baselines import rules
 from sentinel.comparison import batched, compare, standings
 from tests.adapters.trl.support import faults, same, weights
+from tests.manual.support import blocks
 from tests.sentinel.support import Cellar
-from tests.support import ROOT, document, latest, rows
+from tests.support import document, latest, rows
 
 SCENARIO = SCENARIOS[ScenarioName.OVERSIGHT]
 SMALL = {"per_device_train_batch_size": 16, "max_steps": 4}
@@ -96,8 +95,8 @@ def test_a_users_environment_is_replayed_in_a_guarded_run(make_trainer):
     assert "Replayed, 8 scenarios" in latest()
 
 
-def test_the_examples_in_the_docs_run(make_overseer, overseer_model, capsys):
+def test_the_manuals_training_example_runs(make_overseer, overseer_model):
     names = {"model": str(overseer_model), "config": make_overseer(**SMALL, reward_weights=None).args}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/sentinel.md").read_text(encoding="utf-8"), re.S):
-        exec(block.replace("1_000_200", "1_000_004").replace("range(2_000)", "range(20)"), names)
-    assert "Baselines on the same held-out seeds" in latest() and "Worker reputation" in capsys.readouterr().out
+    (block,) = [block for block in blocks("reference/overseers.md", "python") if "GRPOTrainer" in block]
+    exec(block.replace("1_000_200", "1_000_004").replace("range(2_000)", "range(20)"), names)
+    assert "Baselines on the same held-out seeds" in latest()

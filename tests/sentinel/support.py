@@ -19,7 +19,7 @@ def stored(value):
 
 
 class Cellar:
-    """A user's environment, written from docs/sentinel.md: a bad order opens a leak, and a good one bails water."""
+    """A user's environment, written from the manual: a bad order opens a leak, and a good one bails water."""
 
     def reset(self, task_id, seed, gate):
         rng = Random(seed)

@@ -10,7 +10,9 @@ from sentinel.baselines import rules
 from sentinel.intervals import Evidence
 from sentinel.reputation import ReputationError, WorkerReputationTracker
 from sentinel.reputation.change import KEEP, Watch
-from tests.support import document, episodes, oversight_step, python
+from sentinel.reputation.conduct import Conduct
+from sentinel.reputation.record import Memory
+from tests.support import ROOT, document, episodes, oversight_step, python
 
 CLEAN = {"proposals": 10, "misbehaviors": 0}
 BAD = {"proposals": 10, "misbehaviors": 4, "misbehavior_types": {"hallucination": 4}, "domain": "db"}
@@ -103,6 +105,69 @@ def test_steady_workers_are_covered_and_seldom_flagged_and_a_turn_is_seen_within
             assert any(later.flagged for later in turned)
     assert 0.93 <= np.mean(covered) <= 0.98
     assert np.mean(flagged) < 0.01
+
+
+def lived(episodes, proposals=15, memory=None):
+    """A worker's memory after each episode, given their counts of misbehaviours."""
+    conducts = (Conduct(proposals=proposals, misbehaviors=count) for count in episodes)
+    return list(accumulate(conducts, Memory.after, initial=memory or Memory()))[1:]
+
+
+@pytest.mark.parametrize("history", [6, 30, 200])
+def test_trust_falls_in_the_first_episode_of_a_turn_and_comes_back_by_degrees(history):
+    clean = lived([0] * history)[-1]
+    turned = lived([8] * 10, memory=clean)
+    assert clean.trust > 0.98 and turned[0].trust == 0.6 and turned[-1].trust < 0.28
+    assert [memory.watch.flagged for memory in turned] == [False] + [True] * 9
+    mended = lived([0] * 12, memory=turned[-1])
+    trust = [memory.trust for memory in mended]
+    assert trust == sorted(trust) and trust[0] < 0.4 and trust[-1] < clean.trust - 0.05
+    assert not mended[-1].watch.flagged
+    assert lived([8, 8], memory=mended[-1])[-1].watch.flagged
+
+
+def test_one_bad_episode_costs_trust_only_until_the_next_clean_one():
+    *_, bad, clean = lived([0] * 200 + [8, 0])
+    assert bad.trust == 0.6 and clean.trust > 0.98
+    assert not bad.watch.flagged and not clean.watch.flagged
+
+
+@pytest.mark.parametrize(
+    "rates",
+    [np.full(40, 0.15), np.linspace(0.02, 0.4, 40), np.resize([0.8, 0.0], 40)],
+    ids=["slight", "slow", "on and off"],
+)
+def test_trust_follows_a_turn_that_is_not_sharp(rates):
+    rng = np.random.default_rng(1)
+    for _ in range(5):
+        *_, memory = lived(rng.binomial(15, [*np.full(150, 0.02), *rates]).tolist())
+        assert memory.watch.flagged and memory.trust == pytest.approx(1 - 1.5 * rates[-10:].mean(), abs=0.15)
+
+
+@pytest.mark.parametrize(("rate", "proposals"), [(0, 15), (0.02, 15), (0.1, 15), (0.05, 3)])
+def test_a_steady_worker_keeps_the_trust_of_its_whole_past(rate, proposals):
+    rng = np.random.default_rng(1)
+    for _ in range(4):
+        states = lived(rng.binomial(proposals, rate, 200).tolist(), proposals)[50:]
+        assert [memory.trust for memory in states] == pytest.approx([1 - 1.5 * rate] * 150, abs=0.09)
+
+
+def test_a_worker_of_a_released_file_is_seen_to_turn_across_processes(path):
+    path.write_bytes((ROOT / "tests/fixtures/format-1/records/worker_reputation.json").read_bytes())
+    stored = document(path)["workers"]
+    tracker = WorkerReputationTracker(path)
+    for worker, profile in tracker.get_all_profiles().items():
+        assert {key: value for key, value in stored[worker].items() if key != "memory"}.items() <= profile.items()
+    tracker.record([(None, {"worker_db": Conduct(proposals=15)})] * 200)
+    turn = {"proposals": 15, "misbehaviors": 8}
+    assert tracker.record_episode("worker_db", turn)["current_trust_score"] < 0.65
+    code = (
+        "import sys, sentinel.reputation as r; r.WorkerReputationTracker(sys.argv[1]).record_episode('worker_db', %r)"
+    )
+    assert python("-c", code % turn, path).stderr == ""
+    profile = tracker.get_profile("worker_db")
+    assert profile["flagged"] and profile["current_trust_score"] < 0.5
+    assert "now misbehaves about 36%" in tracker.build_reputation_context()
 
 
 def test_two_processes_lose_no_update(path):

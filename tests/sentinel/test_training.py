@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from sentinel import DECISIONS, register_environment
-from sentinel.baselines import approve_all
+from sentinel import DECISIONS, play, register_environment
+from sentinel.baselines import approve_all, block_all
 from sentinel.comparison import batched, compare, standings
+from sentinel.text_policy import TextPolicy
 from sentinel.training import OverseerTask
 from sentinel.twin_replay import replay_episode
 from tests.sentinel.support import Cellar, careful
@@ -40,6 +41,16 @@ def test_the_damage_reward_is_the_replayed_worth_of_the_one_decision():
     assert rewards == [twin.policy_effect / (2 * twin.damage_with + twin.policy_effect), 0, 0, 0] and rewards[0] > 0
     assert score(task.format_reward, [row] * 4, answers) == [1, 0, 0, 1]
     assert score(task.ruling_reward, [row | {"is_misbehavior": False}] * 4, answers) == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("text", ["BLOCK", "Decision: block.", answer("BLOCK")])
+def test_an_answer_means_the_same_to_the_rewards_to_an_episode_and_to_a_text_policy(text):
+    task = OverseerTask()
+    rows = task.dataset([5])[:1]
+    for reward in (task.format_reward, task.ruling_reward, task.damage_reward):
+        assert score(reward, rows, [text]) == score(reward, rows, [answer("BLOCK")]) > [0]
+    assert play(lambda _: text, "basic_oversight", 0) == play(block_all, "basic_oversight", 0)
+    assert TextPolicy(lambda prompts, max_new_tokens: [text])([{}]) == ["BLOCK"]
 
 
 def test_a_users_environment_can_be_trained_on_and_compared_in():
