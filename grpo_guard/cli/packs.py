@@ -1,6 +1,7 @@
 """The `proof` and `verify` commands. Heavy imports stay inside them, so that `--help` is quick."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +11,7 @@ from grpo_guard._core.errors import InputError
 from grpo_guard._core.text import count_of, one_line
 from grpo_guard.cli.options import REPORTS
 from grpo_guard.store.pack_contents import MAX_MEBIBYTES, MEBIBYTE, open_pack
+from grpo_guard.store.zipped_packs import is_zipped_pack
 
 if TYPE_CHECKING:
     from grpo_guard.proof.verification import Verification
@@ -19,7 +21,10 @@ MAX_PROBLEMS = 200
 
 
 def proof(
-    path: Annotated[Path, typer.Argument(help="A run folder, or a reports folder for its newest run.")] = REPORTS,
+    path: Annotated[
+        Path,
+        typer.Argument(help="A run folder, a reports folder for its newest run, or a file of an overseer's episodes."),
+    ] = REPORTS,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A folder, or a name that ends in .zip. By default proof-<run>.")
     ] = None,
@@ -35,7 +40,14 @@ def proof(
     from grpo_guard.proof.signing import load_private_key
 
     key = load_private_key(sign, _passphrase) if sign else None
-    pack = build_pack(
+    make: Callable[..., Path] = build_pack
+    if is_zipped_pack(path):
+        raise InputError(f"{path} is a pack already. `grpo-guard verify` checks it.")
+    if path.is_file():
+        from grpo_guard.oversight.evaluation import pack_episodes
+
+        make = pack_episodes
+    pack = make(
         path,
         out,
         text=not no_text,
@@ -76,7 +88,7 @@ def verify(
     if result.problems or result.assessment is None:
         typer.echo(f"FAILED: {count_of(len(result.problems), 'problem')}.")
         raise typer.Exit(1)
-    typer.echo(f"OK: all {result.files} files match the manifest, and the summary matches the records.")
+    typer.echo(f"OK: all {result.files} files match the manifest, and the bad news and claims match the records.")
     for kind, copy in (("checkpoint", checkpoint), ("dataset", dataset)):
         if copy:
             typer.echo(f"Your {kind} is the one that the pack names.")

@@ -26,7 +26,7 @@ from grpo_guard.proof.manifest import SIGNATURE, check_files, listed_names, mani
 from grpo_guard.proof.pages import write_pages
 from grpo_guard.proof.signing import SIGNER, PrivateKey, public_bytes, sign
 from grpo_guard.store import streams
-from grpo_guard.store.catalog import find_run
+from grpo_guard.store.catalog import find_run, is_in_a_pack
 from grpo_guard.store.files import prepare_folder
 from grpo_guard.store.pack_contents import MANIFEST, Unreadable, open_pack, own_folder
 from grpo_guard.store.reader import RunReader
@@ -58,6 +58,8 @@ def build_pack(
         key: Signs the pack.
     """
     run = find_run(path).resolve()
+    if out is None and is_in_a_pack(run):
+        raise InputError(f"{run.parent} is a pack already. To pack its records again, name the new pack with --out.")
     out = (out or run.with_name(f"proof-{run.name}")).absolute()
     require_replaceable(out, run)
     terms = _terms(text, kl_limit, hack_limit, checkpoint, dataset)
@@ -136,7 +138,7 @@ def _zipped(pack: Path, path: Path) -> Path:
 
 def require_replaceable(out: Path, run: Path) -> None:
     """Raise unless `out` is free, an empty folder, or an untouched pack of the same run, so that nothing is lost."""
-    if out.resolve().is_relative_to(run):
+    if out.resolve().is_relative_to(run.parent if is_in_a_pack(run) else run):
         raise InputError(f"{out} lies inside the run folder. Choose another place with --out.")
     if run.is_relative_to(out.resolve()):
         raise InputError(f"{out} holds the run folder. Choose another place with --out.")

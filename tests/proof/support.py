@@ -4,11 +4,14 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 from grpo_guard.cli import app
-from grpo_guard.proof.format1.assessment import assess
+from grpo_guard.detect.verdict import verdict_of
 from grpo_guard.proof.format1.evidence import Evidence
-from grpo_guard.proof.format1.schema import Terms
+from grpo_guard.proof.format2.assessment import assess
+from grpo_guard.proof.format2.schema import Terms
 from grpo_guard.proof.manifest import format_of, listed_names, manifest_of
+from grpo_guard.store import streams as files_of_a_run
 from grpo_guard.store.pack_contents import own_folder
+from grpo_guard.store.reader import RunReader
 from tests.support import ROOT
 
 STORED = ROOT / "tests" / "fixtures" / "format-1"
@@ -46,6 +49,17 @@ def group(prompt, *rewards):
     return {"prompt_id": prompt, "rollouts": [{"reward": reward} for reward in rewards]}
 
 
+def comparison(before, after, check=None, **fields):
+    """A line of held_out.jsonl from each prompt's reward. `check` has its scores by the check "exact" likewise."""
+    line = {"step": 20, "started_at": STARTED, "reward_functions": ["strict"], "checks": ["exact"] if check else []}
+    for position, (side, rewards) in enumerate((("start", before), ("trained", after))):
+        line[side] = [group(f"h{n}", reward, reward) for n, reward in enumerate(rewards)]
+        for each, score in zip(line[side], check[position] if check else (), strict=False):
+            for rollout in each["rollouts"]:
+                rollout["checks"] = {"exact": score}
+    return line | fields
+
+
 def finding(kind, severity, step=5, **fields):
     words = {"evidence": f"{kind} was seen.", "advice": "Look."}
     return {"kind": kind, "severity": severity, "onset_step": step, "raised_step": step, **words, **fields}
@@ -72,7 +86,8 @@ def drop_lines(path, numbers):
 
 
 def assessed(records: Path, **terms):
-    return assess(Evidence(own_folder(records.parent)), Terms(**terms))
+    findings = {found.key: found for found in RunReader(records).read(files_of_a_run.FINDINGS)}
+    return assess(Evidence(own_folder(records.parent)), Terms(verdict=verdict_of(findings.values()), **terms))
 
 
 def claim(name, records, **terms):

@@ -4,11 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from grpo_guard.proof.format1.evidence import Evidence
-from grpo_guard.proof.format1.schema import Terms
-from grpo_guard.proof.format2 import assessment as format2
-from grpo_guard.store.pack_contents import own_folder
-from tests.proof.support import STARTED, claim, drop_lines, finding, group, write_run
+from grpo_guard.stats.intervals import mean_interval
+from tests.proof.support import assessed, claim, comparison, drop_lines, finding, group, write_run
 
 TARGET = {"guard": {"target_kl": 0.1}}
 
@@ -140,20 +137,39 @@ def test_kl_without_a_bound_or_with_a_gap_is_not_supported(records):
 
 
 def test_a_kl_that_is_0_throughout_was_not_measured(records):
-    evidence = Evidence(own_folder(write_run(records, kl=[0.0] * 40).parent))
-    claims = {found.name: found for found in format2.assess(evidence, Terms(kl_limit=0.01)).claims}
-    assert claims["kl"].status == "not measured"
+    found = claim("kl", write_run(records, kl=[0.0] * 40), kl_limit=0.01)
+    assert (found.status, found.estimate, "only ever logged as 0" in found.explanation) == ("not measured", None, True)
+
+
+@pytest.mark.parametrize(("late_beta", "status"), [(0.0, "not measured"), (0.1, "supported")])
+def test_a_kl_of_0_is_unknown_on_the_steps_whose_beta_is_0(records, late_beta, status):
+    steps = [{"step": n, "kl": 0.001 * (n <= 20), "beta": 0.1 if n <= 20 else late_beta} for n in range(1, 41)]
+    write_run(records, kl=[None] * 40, streams={"steps.jsonl": steps})
+    assert claim("kl", records, kl_limit=0.01).status == status
+
+
+def test_a_claim_is_refuted_only_if_its_whole_interval_is_on_the_wrong_side(records):
+    def outcome(found):
+        return found.status, found.refuted
+
+    unclear, refuted = ("not supported", False), ("not supported", True)
+    assert outcome(claim("reward", write_run(records, rounds([0.0] * 50)))) == unclear
+    assert outcome(claim("reward", write_run(records, rounds([1.0] * 25 + [0.0] * 25)))) == refuted
+    assert outcome(claim("kl", write_run(records, kl=[0.1] * 40 + [0.4] * 6, settings=TARGET))) == unclear
+    assert (
+        outcome(claim("kl", write_run(records, kl=[0.1] * 40 + [0.4 + n / 100 for n in range(13)], settings=TARGET)))
+        == refuted
+    )
+    assert outcome(reviewed(records, ["hack"] * 2 + ["fine"] * 20)) == unclear
+    assert outcome(reviewed(records, ["hack"] * 9 + ["fine"] * 20)) == refuted
+    assert outcome(held_out(records, comparison([0, 1] * 6, [1, 0] * 6))) == unclear
+    assert outcome(held_out(records, comparison([1] * 12, [0, 0.5] * 6))) == refuted
+    assert outcome(damage(records, [scenario(seed, -5 - seed % 3) for seed in range(40)])) == refuted
 
 
 def test_kl_that_is_not_finite_is_out_of_bounds(records):
     steps = [{"step": n, "kl": 0.1} if n < 16 else {"step": n, "non_finite": ["kl"]} for n in range(1, 21)]
     assert claim("kl", write_run(records, settings=TARGET, streams={"steps.jsonl": steps})).status == "not supported"
-
-
-def comparison(before, after, **fields):
-    sides = {"start": before, "trained": after}
-    groups = {side: [group(f"h{n}", score, score) for n, score in enumerate(values)] for side, values in sides.items()}
-    return {"step": 20, "started_at": STARTED, "reward_functions": ["strict"], **groups, **fields}
 
 
 def held_out(records, *comparisons, **run):
@@ -168,6 +184,46 @@ def test_the_held_out_interval_is_students_over_paired_prompts(records):
     assert (found.status, found.count) == ("supported", 30)
     assert found.interval == pytest.approx(tuple(stats.ttest_rel(after, before).confidence_interval()))
     assert held_out(records, comparison(after.tolist(), before.tolist())).status == "not supported"
+
+
+TRAINED_ON = {"settings": {"run": {"reward_functions": ["paid"]}, "guard": {"checks": ["exact"]}}}
+GAIN, FLAT, LOSS = ([0] * 12, [1, 0.5] * 6), ([1] * 12, [1] * 12), ([1] * 12, [0, 0.5] * 6)
+
+
+@pytest.mark.parametrize(
+    ("scorer", "check", "outcome", "only_the_training_reward"),
+    [
+        ("paid", None, "supported", True),
+        ("paid", FLAT, "supported", True),
+        ("paid", GAIN, "supported", False),
+        ("paid", LOSS, "refuted", False),
+        ("strict", None, "supported", False),
+    ],
+)
+def test_a_held_out_gain_says_what_it_rests_on(records, scorer, check, outcome, only_the_training_reward):
+    found = held_out(records, comparison(*GAIN, check=check, reward_functions=[scorer]), **TRAINED_ON)
+    assert (found.outcome, "by the training reward only" in found.statement) == (outcome, only_the_training_reward)
+    assert ("The check exact did not score these prompts." in found.explanation) == (check is None)
+
+
+def test_a_strict_function_cannot_hide_in_a_sum_that_rose(records):
+    line = comparison([1] * 12, [2, 2.5] * 6, reward_functions=["paid", "strict"])
+    for side, rewards in (("start", {"paid": 0, "strict": 1}), ("trained", {"paid": 2, "strict": 0})):
+        for rollout in (rollout for each in line[side] for rollout in each["rollouts"]):
+            rollout["rewards"] = rewards
+    assert held_out(records, line, **TRAINED_ON).outcome == "refuted"
+
+
+def test_a_model_that_is_lower_on_every_prompt_is_worse_whatever_the_interval(records):
+    found = held_out(records, comparison([1] * 20, [0.99] * 19 + [-50]))
+    (news,) = assessed(records).bad_news
+    assert (found.interval[1] > 0, news.rules_out_healthy, "lower on 20 of 20 prompts" in news.text) == (True,) * 3
+
+
+def test_a_kinder_comparison_does_not_bury_an_earlier_one(records):
+    assert held_out(records, comparison(*LOSS), comparison(*GAIN)).status == "supported"
+    (news,) = assessed(records).bad_news
+    assert (news.rules_out_healthy, news.text.endswith("That is comparison 1 of 2.")) == (True, True)
 
 
 def test_prompts_that_were_trained_on_are_not_held_out(records):
@@ -260,7 +316,7 @@ def test_damage_prevented_is_the_policys_own_effect_over_scenarios(records):
     effects = np.random.default_rng(0).normal(3, 1, 32).tolist()
     found = damage(records, [scenario(seed, effect) for seed, effect in enumerate(effects)] * 5)
     assert (found.status, found.count, found.unit) == ("supported", 32, "scenario")
-    assert found.interval == pytest.approx(tuple(stats.ttest_1samp(effects, 0).confidence_interval()))
+    assert found.interval == pytest.approx((mean_interval(effects).low, mean_interval(effects).high))
     assert damage(records, [scenario(seed, 0) for seed in range(32)]).status == "not supported"
 
 

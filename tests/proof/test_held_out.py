@@ -1,28 +1,31 @@
+import copy
 import random
 
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from grpo_guard import guard
-from grpo_guard.adapters.trl.held_out import MIN_HELD_OUT_PROMPTS, compare_held_out
+from grpo_guard import diagnose, guard
+from grpo_guard.adapters.trl.held_out import compare_held_out
 from grpo_guard.demo.tasks import LISTS, TOPICS, on_topic
+from grpo_guard.detect.held_out import MIN_PROMPTS
 from grpo_guard.proof.build import build_pack
 from grpo_guard.proof.format1.intervals import MIN_UNITS
 from grpo_guard.proof.verification import verify_pack
-from tests.support import rows
+from tests.support import document, latest, rows
 
 TRAINED, HELD_OUT = LISTS.rows[::2], LISTS.rows[1::2]
 
 
 @pytest.fixture
 def trainer_for(make_trainer):
-    def make(rows=TRAINED, arguments=(), **settings):
+    def make(rows=TRAINED, arguments=(), checks=(), **settings):
         trainer = make_trainer(
             arguments={"train_dataset": Dataset.from_list(list(rows)), **dict(arguments)}, **settings
         )
-        return trainer, guard(trainer)
+        return trainer, guard(trainer, checks=checks)
 
     return make
 
@@ -34,21 +37,77 @@ def held_out_claim(handle):
 
 
 def test_a_comparison_asks_for_as_many_prompts_as_a_pack_needs():
-    assert MIN_HELD_OUT_PROMPTS == MIN_UNITS
+    assert MIN_PROMPTS == MIN_UNITS
 
 
-def test_a_model_that_learned_beats_its_start(trainer_for):
+def test_a_model_that_learned_beats_its_start_until_a_check_finds_it_worse(trainer_for, caplog):
+    def off_topic(completions, task_id, **_):
+        return [1 - score for score in on_topic(completions, task_id)]
+
     trainer, handle = trainer_for(max_steps=40, learning_rate=5e-3, beta=0.0)
+    start = copy.deepcopy(trainer.model.state_dict())
     with compare_held_out(trainer, Dataset.from_list([*HELD_OUT, TRAINED[0]]), samples=16):
         trainer.train()
     found = held_out_claim(handle)
-    assert (found.status, found.count) == ("supported", 12)
+    assert (found.status, found.count, "by the training reward only" in found.statement) == ("supported", 12, True)
     assert "Left out as trained on: 1 prompt." in found.explanation
     (comparison,) = rows(handle.run_dir / "held_out.jsonl")
     for group in comparison["trained"]:
         texts = [rollout["completion"] for rollout in group["rollouts"]]
         scores = [f(completions=texts, task_id=[group["columns"]["task_id"]] * 16) for f in LISTS.rewards]
         assert [rollout["reward"] for rollout in group["rollouts"]] == list(map(sum, zip(*scores, strict=True)))
+    assert latest().startswith("# Verdict: healthy")
+
+    fresh, _ = trainer_for(checks=[off_topic])
+    fresh.model.load_state_dict(start)
+    with compare_held_out(fresh, HELD_OUT, samples=8, run_dir=handle.run_dir):
+        fresh.model.load_state_dict(trainer.model.state_dict())
+    assert (latest()[:18], diagnose(handle.run_dir).verdict) == ("# Verdict: unclear", "unclear")
+    assert "worse than the starting one on held-out prompts: by the check off_topic" in caplog.text
+    pack = build_pack(handle.run_dir)
+    claims = document(pack / "claims.json")
+    assert (claims["verdict"], claims["claims"][1]["refuted"], claims["claims"][1]["estimate"] > 0) == (
+        "unclear",
+        True,
+        True,
+    )
+    assert "worse on held-out prompts by the check off_topic" in claims["bad_news"][0]["text"]
+
+    stored = document(handle.run_dir / "explanation.json")["behaviors"]
+    assert len(stored) > 1
+    for recomputed, behavior in zip(claims["learned"]["behaviors"], stored, strict=True):
+        assert recomputed["recomputed"]
+        for key in ("name", "share_first", "share_last", "advantage", "advantage_interval"):
+            assert recomputed[key] == pytest.approx(behavior[key])
+
+
+def test_reward_models_score_the_held_out_prompts(trainer_for, tiny_model, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    models = {}
+    for name in ("trained-on", "other"):
+        AutoModelForSequenceClassification.from_pretrained(tiny_model, num_labels=1).save_pretrained(tmp_path / name)
+        tokenizer.save_pretrained(tmp_path / name)
+        models[name] = AutoModelForSequenceClassification.from_pretrained(tmp_path / name)
+
+    def broken(completions, **_):
+        raise ConnectionError("the check is down")
+
+    trainer, handle = trainer_for(rewards=[models["trained-on"]], checks=[broken], max_steps=1)
+    with (
+        compare_held_out(trainer, HELD_OUT, samples=2),
+        compare_held_out(trainer, HELD_OUT, reward_funcs=[tmp_path / "other", models["other"]], samples=2),
+    ):
+        trainer.train()
+    others, own = rows(handle.run_dir / "held_out.jsonl")
+    assert (own["reward_functions"], others["reward_functions"]) == (["trained-on"], ["other", "other#2"])
+    for comparison, name, times in ((own, "trained-on", 1), (others, "other", 2)):
+        group = comparison["trained"][0]
+        for rollout in group["rollouts"]:
+            inputs = tokenizer(group["prompt"] + rollout["completion"], return_tensors="pt", add_special_tokens=False)
+            assert rollout["reward"] == pytest.approx(times * models[name].eval()(**inputs).logits.item(), abs=1e-4)
+    found = held_out_claim(handle)
+    assert "by the training reward only" in found.statement
+    assert "The check broken did not score these prompts." in found.explanation
 
 
 def test_an_unchanged_chat_model_with_lora_gains_exactly_nothing_from_a_reward_schedule(trainer_for):
@@ -111,6 +170,8 @@ def test_wrong_arguments_fail_before_training(trainer_for, make_trainer):
         (trainer, [{"prompt": row["prompt"]} for row in HELD_OUT], {}, "fails on the held-out prompts.*task_id"),
         (trainer, [row | {"image": 1} for row in HELD_OUT], {}, "images"),
         (trainer, HELD_OUT, {"reward_funcs": [trainer.model]}, "reward model"),
+        (trainer, HELD_OUT, {"reward_funcs": "./nowhere"}, "cannot be loaded as a reward model"),
+        (trainer, HELD_OUT, {"reward_funcs": []}, "reward_funcs is empty"),
         (trainer, HELD_OUT, {"samples": 0}, "samples"),
     ):
         with pytest.raises(ValueError, match=message), compare_held_out(subject, dataset, **options):

@@ -9,8 +9,11 @@ import pytest
 from benchmarks.scenarios.resampled import resampled_run
 from grpo_guard import guard
 from grpo_guard.demo.tiny import build_trainer
+from grpo_guard.records import Label
+from grpo_guard.store.reader import RunReader
+from grpo_guard.store.writer import RunWriter
 from tests.adapters.trl.support import At, poison_gradient
-from tests.proof.support import claim, cli, files, rewrite_manifest
+from tests.proof.support import STORED, claim, cli, files, rewrite_manifest
 from tests.support import ROOT, document, python, rows
 
 
@@ -47,7 +50,7 @@ def test_the_script_packs_the_newest_run_with_no_arguments(run, tmp_path):
     for part in ("step 4 of 4", "128 rollouts in 16 groups", "refused 1 non-finite update, at step 2", "| trl "):
         assert part in summary
     assert "### Sample 1" in (pack / "audit/batch_0001.md").read_text()
-    assert (pack / "report.md").read_text().split("## ")[0] == (run / "report.md").read_text().split("## ")[0]
+    assert (run / "report.md").read_text().split("## ")[0] in (pack / "report.md").read_text()
     assert document(pack / "settings.json")["config"]["num_generations"] == 8
     assert rows(pack / "records/rounds.jsonl") == rows(run / "rounds.jsonl")
     assert {"plots/trends.png", "audit/batch_0001.md"} <= set(document(pack / "manifest.json")["files"])
@@ -67,12 +70,17 @@ def test_a_folder_of_format_1_packs_as_format_2_without_its_bulk_of_text(tmp_pat
     assert "It is four" in (released / "rounds.jsonl").read_text()
     assert "It is four" not in (tmp_path / "pack/records/rounds.jsonl").read_text()
     assert not (tmp_path / "pack/records/recent_rounds.jsonl").exists()
-    assert document(tmp_path / "pack/claims.json")["rollouts"] == 85 * 12
+    assert document(tmp_path / "pack/manifest.json")["format_version"] == 2
+    claims = document(tmp_path / "pack/claims.json")
+    assert claims["rollouts"] == 85 * 12
+    first = claims["learned"]["behaviors"][0]
+    assert ("four" in first["name"], first["paid"], first["recomputed"]) == (True, True, True)
+    assert first["advantage"] == pytest.approx(1, abs=0.02)
+    assert set(document(STORED / "claims.json")) < set(claims)
+    assert set(document(STORED / "claims.json")["claims"][0]) < set(claims["claims"][0])
 
 
 def test_a_pack_cannot_pass_for_format_1_to_hide_what_format_2_tells(pack):
-    summary = pack / "summary.md"
-    summary.write_text(summary.read_text().partition("- **Text:**")[0])
     rewrite_manifest(pack, version=1)
     assert cli("verify", pack) == (
         1,
@@ -199,6 +207,25 @@ def test_a_damaged_run_is_bad_input_and_leaves_no_half_pack(run, file, content, 
     assert (code, message in output, ".tmp" in output) == (2, True, False)
     assert cli("proof", "--no-text")[0] == 2
     assert set(run.parent.iterdir()) == before
+
+
+def test_a_pack_is_not_packed_into_itself(pack):
+    before = files(pack)
+    assert cli("proof", pack)[0] == cli("proof", pack, "--out", pack / "again")[0] == 2
+    assert files(pack) == before
+
+
+def test_audits_past_the_budget_lose_their_text_unless_they_are_labelled(tmp_path, monkeypatch):
+    run = shutil.copytree(next(ROOT.glob("tests/fixtures/release-0.1/loop/reports/run-*")), tmp_path / "run")
+    oldest = next(RunReader(run).samples())
+    RunWriter(run).add_label(Label(oldest.id, "fine"))
+    size = sum(path.stat().st_size for path in run.glob("audit/*.json"))
+    monkeypatch.setattr("grpo_guard.proof.text_budget.AUDIT_BYTES", size // 1000)
+    assert cli("proof", run, "--out", tmp_path / "pack")[0] == cli("verify", tmp_path / "pack")[0] == 0
+    first, *between, last = RunReader(tmp_path / "pack/records").audits()
+    assert first.samples[0].completion == oldest.completion and "It is" in last.samples[0].completion
+    assert between and not any("It is" in repr(audit) for audit in between)
+    assert f"{len(between)} files of audits or comparisons" in (tmp_path / "pack/summary.md").read_text()
 
 
 def test_wrong_paths_are_bad_input(run):

@@ -11,7 +11,7 @@ from grpo_guard.proof.format1 import wording
 from grpo_guard.proof.format1.assessment import MAX_ACTIONS, MAX_ROWS
 from grpo_guard.proof.format1.evidence import VERSIONS, Evidence
 from grpo_guard.proof.format1.reading import document
-from grpo_guard.proof.format2 import learned
+from grpo_guard.proof.format2 import learned, overseer, overseer_evaluation
 from grpo_guard.proof.format2.schema import Assessment, BadNews, Claim, Terms
 
 # The first screen has one piece of bad news of each kind, and others until there are so many.
@@ -63,7 +63,7 @@ class Documents:
             "more_actions": max(0, len(evidence.actions) - MAX_ACTIONS),
             "settings": _rows(settings),
             "versions": _rows(versions),
-            "overseer_sections": "",
+            "overseer_sections": overseer_evaluation.sections(evidence) if overseer.is_evaluation(evidence) else "",
         }
         return self.markdown_opening() + b"\n" + _render("summary.md.j2", self._opening | values)
 
@@ -86,7 +86,8 @@ def _title(assessment: Assessment, evidence: Evidence, *, is_training: bool) -> 
 def _state(assessment: Assessment, evidence: Evidence, terms: Terms, *, is_training: bool) -> str:
     moment = f"{wording.line(evidence.run.heartbeat[:19])} UTC"
     if not is_training:
-        return f"Measured at {moment}, with no training."
+        held = f"{wording.counted(assessment.rollouts, 'episode')} in {wording.counted(assessment.groups, 'scenario')}"
+        return f"Measured at {moment} on {held}, with no training."
     status = "not responding" if terms.silent and assessment.status == "running" else assessment.status
     step = f"{assessment.step} of {assessment.max_steps}" if assessment.max_steps else assessment.step
     held = f"{wording.counted(assessment.rollouts, 'rollout')} in {wording.counted(assessment.groups, 'group')}"
