@@ -50,6 +50,12 @@ def test_installed_outside_the_checkout_the_demo_learns_and_its_pack_verifies(tm
     assert end > 2 * start
     assert run(bin_ / "grpo-guard", "verify", pack.split()[-1], cwd=home).startswith("OK")
 
+    (home / "tied.jsonl").write_text('{"reward": 0.3, "frac_reward_zero_std": 1}\n' * 30)
+    diagnosis = run(bin_ / "grpo-guard", "diagnose", "tied.jsonl", cwd=home)
+    entries = Path(re.search(r"file://(\S+)#no_signal", diagnosis)[1])
+    assert entries.is_relative_to(packages)
+    assert "### no_signal" in entries.read_text(encoding="utf-8")
+
 
 def test_importing_loads_no_training_library():
     script = """
