@@ -159,7 +159,8 @@ def _listing(counts: "Counts", rows: list[dict[str, Any]], match: str | None) ->
         yield f"    {one_line(text)}"
     summary = f"Found {counts.found:,} of {count_of(counts.searched, 'rollout')}."
     if len(rows) < counts.found:
-        summary += f" These {len(rows):,} are spread over the run. --limit shows more, and --json all of them whole."
+        shown = "This is the first." if len(rows) == 1 else f"These {len(rows):,} are spread over the run."
+        summary += f" {shown} --limit shows more, and --json all of them whole."
     yield summary
 
 

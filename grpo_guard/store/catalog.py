@@ -99,6 +99,8 @@ def find_run(path: Path) -> Path:
     folder = _run_in(path)
     if folder is not None:
         return folder
+    if is_zipped_pack(path):
+        raise InputError(f"{path} is a zipped proof pack. Give the folder of the run itself.")
     if not path.is_dir():
         raise InputError(f"{path} is not a folder. Give a run folder, or the reports folder that holds one. {_IMPORT}")
     raise InputError(f"No run in {path}. Train with guard(trainer), or try `grpo-guard demo`. {_IMPORT}")

@@ -80,6 +80,8 @@ def measure_pattern(folder: Path, age: object, text: TextFilter) -> Json:
     if len(has) < sample.total_rollouts:
         read = f"a sample of {len(has):,}, spread over the run's {read}"
     note = f"{int(has.sum()):,} match, in {read}. The advantage is an association within groups."
+    if behavior.paid:
+        note += " grpo-guard explain --match also tells whether it only rides along with another behavior."
     return {"behavior": shown, "note": note}
 
 
