@@ -125,9 +125,7 @@ def guard(
         ValueError: A setting is wrong, the trainer cannot honour it, or the trainer is already guarded.
     """
     trainer = require_grpo_trainer(trainer, "guard()")
-    earlier = getattr(trainer, "_grpo_guard", None)
-    launched = getattr(trainer, "_grpo_guard_launched", None)  # that of `grpo-guard run` gives way to a script's own
-    if earlier and not (launched and launched.handle is earlier):
+    if is_guarded_by_script(trainer):
         raise ValueError("This trainer is already guarded. Call guard() once, with all the settings.")
     adapter = TrlAdapter(trainer)
     if group_by is None and adapter.sees_rollouts and DEFAULT_GROUP_BY in (adapter.dataset.columns() or ()):
@@ -168,7 +166,8 @@ def guard(
     require_possible(settings, adapter.capabilities)
     if adapter.is_main:
         prepare_folder(settings.reports_dir)
-        dropout = setup.dropout_warning(trainer) if target_kl is not None else None
+    if adapter.is_main and target_kl is not None:
+        dropout = setup.dropout_warning(trainer)
         if dropout:
             warnings.warn(f"{dropout.evidence} {dropout.advice}", stacklevel=2)
 
@@ -180,6 +179,15 @@ def guard(
     handle = GuardHandle(lambda: guard_callback.supervisor)
     trainer._grpo_guard = handle
     return handle
+
+
+def is_guarded_by_script(trainer: object) -> bool:
+    """Whether the user's own code has called `guard()` on this trainer. The guard of `grpo-guard run` gives way."""
+    handle = getattr(trainer, "_grpo_guard", None)
+    if handle is None:
+        return False
+    launched = getattr(trainer, "_grpo_guard_launched", None)
+    return launched is None or launched.handle is not handle
 
 
 def _callback(setting: str, kind: type[C], choice: object) -> C | None:

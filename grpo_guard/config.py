@@ -91,9 +91,11 @@ class GuardSettings:
         **others: Any,
     ) -> "GuardSettings":
         """Takes the short forms that users write, such as `rollback=True` or one check without a list."""
+        if rollback is True:
+            rollback = "checkpoint"
         return cls(
             reports_dir=Path(reports_dir).expanduser().absolute(),
-            rollback="checkpoint" if rollback is True else rollback or None,
+            rollback=rollback or None,
             checks=as_functions("checks", checks),
             audit_scorers=as_functions("audit_scorers", audit_scorers),
             detectors={} if detectors is None else detectors,
@@ -104,7 +106,7 @@ class GuardSettings:
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "GuardSettings":
         """The reverse of `stored`, as far as it goes: of a user's functions only the names were kept."""
-        known = {name: stored[name] for name in _stored_names() if stored.get(name) is not None}
+        known = {name: stored[name] for name in _STORED_NAMES if stored.get(name) is not None}
         for name in ("checks", "audit_scorers"):
             known[name] = tuple(map(_absent_function, known.get(name, ())))
         known["behaviors"] = _stored_behaviors(known.get("behaviors", ()))
@@ -114,7 +116,7 @@ class GuardSettings:
 
     def stored(self) -> dict[str, Any]:
         """The settings as `run.json` holds them."""
-        stored = {name: to_plain(getattr(self, name)) for name in _stored_names() if name != "behaviors"}
+        stored = {name: to_plain(getattr(self, name)) for name in _STORED_NAMES if name != "behaviors"}
         stored["checks"] = list(by_name(self.checks))
         stored["audit_scorers"] = list(by_name(self.audit_scorers))
         if self.behaviors:
@@ -138,8 +140,7 @@ class GuardSettings:
             require_number("target_kl", self.target_kl, above=0)
         require_choice("controller", self.controller, CONTROLLERS)
         if self.beta_range is not None:
-            if not isinstance(self.beta_range, tuple | list) or len(self.beta_range) != 2:
-                raise ValueError(f"beta_range must be (lowest, highest), not {self.beta_range!r}.")
+            _require_pair("beta_range", self.beta_range)
             require_number("The low end of beta_range", self.beta_range[0], above=0)
             require_number("The high end of beta_range", self.beta_range[1], at_least=self.beta_range[0])
         if self.target_kl is None and (self.beta_range is not None or self.controller != "pi"):
@@ -154,8 +155,7 @@ class GuardSettings:
             kept = "all of it" if self.keep_text else "none"
             raise ValueError(f"text_budget_gb bounds the text, but keep_text={self.keep_text} keeps {kept}. Give one.")
         if self.reward_range is not None:
-            if not isinstance(self.reward_range, tuple | list) or len(self.reward_range) != 2:
-                raise ValueError(f"reward_range must be (lowest, highest), not {self.reward_range!r}.")
+            _require_pair("reward_range", self.reward_range)
             require_number("The low end of reward_range", self.reward_range[0])
             require_number("The high end of reward_range", self.reward_range[1], above=self.reward_range[0])
         if not isinstance(self.group_by, str | None):
@@ -169,18 +169,28 @@ class GuardSettings:
 
     def _validate_outputs(self) -> None:
         if self.csv and not self.metrics_file:
-            raise ValueError("The CSV is made from the JSON Lines file, so csv=True needs that file on.")
+            raise ValueError(
+                "The CSV is made from the JSON Lines file, so csv=True needs metrics_file=True, "
+                "or in a SinkCallback a metrics_dir."
+            )
         is_list = isinstance(self.sinks, list | tuple)
         if not is_list or not all(callable(getattr(sink, "send", None)) for sink in self.sinks):
             raise ValueError("sinks must be a list of objects with a send(event) method.")
 
 
-def _stored_names() -> list[str]:
-    return [setting.name for setting in fields(GuardSettings) if setting.name not in _NOT_STORED]
+SETTING_NAMES = tuple(setting.name for setting in fields(GuardSettings))
+# `guard()` also takes these, which are callbacks of a trainer and no part of the model above.
+CALLBACK_SETTINGS = ("evaluate", "keep_best", "early_stopping")
+_STORED_NAMES = tuple(name for name in SETTING_NAMES if name not in _NOT_STORED)
+
+
+def _require_pair(name: str, value: object) -> None:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ValueError(f"{name} must be (lowest, highest), not {value!r}.")
 
 
 def _by_priority(hooks: Sequence[Hook | tuple[float, Hook]]) -> tuple[Hook, ...]:
-    """The lowest priority first, and among equals in the order given."""
+    """The hooks in the order in which they run: the lowest priority first, and equals as they were given."""
     wrong = ValueError("hooks must be a list of functions of one event, each alone or as (priority, function).")
     if hooks and not isinstance(hooks, list):
         raise wrong
@@ -194,7 +204,7 @@ def _by_priority(hooks: Sequence[Hook | tuple[float, Hook]]) -> tuple[Hook, ...]
 
 
 def _stored_behaviors(rows: Any) -> tuple[UserBehavior, ...]:
-    """A pack without text has none."""
+    """The user's behaviors as `run.json` holds them, without their functions."""
     try:
         return tuple(UserBehavior(**row) for row in rows)
     except TypeError:
@@ -202,6 +212,8 @@ def _stored_behaviors(rows: Any) -> tuple[UserBehavior, ...]:
 
 
 def _absent_function(name: object) -> Callable[..., object]:
+    """A stand-in that has the name of a stored run's function, and raises if it is called."""
+
     def absent(**_: object) -> object:
         raise LookupError(f"A stored run holds only the name of {name}.")
 

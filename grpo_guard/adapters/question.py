@@ -7,6 +7,7 @@ from pathlib import Path
 from grpo_guard._core.validation import require_count
 from grpo_guard.adapters.text_generator import TextGenerator
 from grpo_guard.behaviors.judge import JudgedQuestion, default_cache
+from grpo_guard.generation.source import require_source
 
 # Fifty groups of eight, which give a share to within about 5 points.
 MAX_CALLS = 400
@@ -55,7 +56,7 @@ class Question(JudgedQuestion):
         super().__init__(
             text=text.strip(),
             # Past the TextGenerator, which would flag an eval that runs meanwhile as resting on unverified weights.
-            source=judge._source,
+            source=require_source(judge),
             judge_id=judge._fixed_model,
             max_calls=int(max_calls),
             max_new_tokens=int(max_new_tokens),

@@ -1,13 +1,13 @@
 """TextGenerator: the one public way to get text from a trainer, a vLLM engine or a server."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, cast
 
 from grpo_guard._core.validation import as_list, require_count, require_number
 from grpo_guard.generation import server
 from grpo_guard.generation.engine import Engine
-from grpo_guard.generation.request import Completion, Prompt, Sampling, seeds_for
-from grpo_guard.generation.source import Source, SourceKind, is_unverified, note_unverified_use
+from grpo_guard.generation.request import Prompt, Sampling, seeds_for
+from grpo_guard.generation.source import Source, is_unverified, note_unverified_use
 
 if TYPE_CHECKING:
     from grpo_guard.adapters.trl.protocols import Trainer
@@ -84,7 +84,10 @@ class TextGenerator:
         for prompt in prompts:
             if not _is_prompt(prompt):
                 raise TypeError(f"A prompt is some text or a list of chat messages, not {prompt!r:.80}.")
-        completions = self.generate(prompts, Sampling(max_new_tokens, temperature), seeds_for(len(prompts), seed))
+        sampling = Sampling(max_new_tokens, temperature)
+        completions = self._source.generate(prompts, sampling, seeds_for(len(prompts), seed))
+        if self.unverified:
+            note_unverified_use()
         return [completion.text for completion in completions]
 
     @property
@@ -102,31 +105,6 @@ class TextGenerator:
             model = getattr(source.llm.llm_engine.model_config, "model", None)
             return repr((model, sorted(source.chat_template_kwargs.items()))) if model else None
         return None
-
-    # The rest makes it a Source, which is what suites and comparisons take.
-
-    @property
-    def kind(self) -> SourceKind:
-        """Where the weights are: in a "trainer", an "engine" or a "server"."""
-        return self._source.kind
-
-    @property
-    def takes_chat(self) -> bool:
-        """False for a trainer that has no chat template."""
-        return self._source.takes_chat
-
-    def generate(self, prompts: Sequence[Prompt], sampling: Sampling, seeds: Sequence[int]) -> list[Completion]:
-        """Like a call, but the completions also have their token ids, and say whether they were cut off.
-
-        Args:
-            prompts: Each is a text to continue, or a list of chat messages.
-            sampling: The token limit, temperature and filters.
-            seeds: One for each prompt.
-        """
-        completions = self._source.generate(prompts, sampling, seeds)
-        if self.unverified:
-            note_unverified_use()
-        return completions
 
 
 def _source_in_this_process(source: object, template_options: Mapping[str, object]) -> Source:

@@ -91,7 +91,7 @@ class BoundCallback(TrainerCallback):
 
     @property
     def _trainer(self) -> Trainer:
-        """For a callback that cannot do without it."""
+        """The trainer, for a callback that cannot do without it. If there is none, this raises."""
         if self._bound_trainer is None:
             raise ValueError(f"{type(self).__name__} cannot find its trainer. Call its bind_trainer(trainer) first.")
         return self._bound_trainer
@@ -120,7 +120,7 @@ class BoundCallback(TrainerCallback):
 
 
 class MetricCallback(BoundCallback):
-    """Follows one logged metric. The main rank judges, and all ranks act on its word.
+    """Follows one logged metric. The main rank judges, and all ranks act on its decision.
 
     Users' code may log on one rank alone, so ranks confer only at events that all of them are sure to reach.
 
@@ -176,10 +176,10 @@ class MetricCallback(BoundCallback):
             logger.warning("%s never saw %r. The trainer logged: %s.", type(self).__name__, self.metric, logged)
 
     def _observe(self, state: TrainerState, value: float) -> None:
-        """On the main rank, for each new value."""
+        """Take a new value of the metric. Only the main rank calls this."""
 
     def _confer(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
-        """On every rank at once."""
+        """Act on the main rank's decision. All ranks call this at once."""
 
     def _history(self, state: TrainerState) -> Iterator[tuple[int, float]]:
         """Each value so far, with its step. The trainer restores its log on a resume, so no other state is needed."""
@@ -189,7 +189,7 @@ class MetricCallback(BoundCallback):
                 yield row["step"], value
 
     def _look_for_name(self, row: LogRow) -> None:
-        """`gsm8k` finds `eval_gsm8k`. A name that the training rows hold always means theirs."""
+        """Learn the metric's name in the logs: `gsm8k` finds `eval_gsm8k`, unless a row has that very name."""
         if self.metric in row:
             self._logged_name = self.metric
         elif self._logged_name is None and f"eval_{self.metric}" in row and self.metric not in TRAINING_METRICS:

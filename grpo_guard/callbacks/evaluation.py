@@ -68,10 +68,11 @@ class EvalDuringTraining(BoundCallback):
             require_count("limit", limit, at_least=1)
         if suite is None and (eval_fn is None or data_file is not None):
             raise ValueError(f"Pass eval_fn, or a suite ({', '.join(suites.SUITES)}). data_file goes with a suite.")
+        self._source: Source | None = None  # in place of the trainer
         if generator is not None:
             if suite is None:
                 raise ValueError("generator answers a suite's questions. An eval_fn calls its own.")
-            require_source(generator)
+            self._source = require_source(generator)
         if eval_fn is not None:
             _require_takes_step(eval_fn)
         super().__init__()
@@ -81,7 +82,6 @@ class EvalDuringTraining(BoundCallback):
         self._items = [] if suite is None else suites.load(suite, data_file, limit)
         self._max_new_tokens = max_new_tokens
         self._at_start = at_start
-        self._generator = generator
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
@@ -91,7 +91,7 @@ class EvalDuringTraining(BoundCallback):
 
     def _prepare(self, state: TrainerState) -> None:
         own_model = OwnModel(self._trainer)  # any eval needs the trainer, so its lack raises here
-        if self.suite and self._generator is None:
+        if self.suite and self._source is None:
             own_model.require_possible("A suite")
             own_model.encode(as_prompt(own_model, self._items[0].messages))  # a broken chat template raises
 
@@ -126,7 +126,7 @@ class EvalDuringTraining(BoundCallback):
                 callback.on_evaluate(trainer.args, trainer.state, trainer.control)
 
     def _run_function(self, function: EvalFunction, step: int) -> dict[str, Score]:
-        """Every rank calls it, since it may hold collectives. The main rank's scores count."""
+        """The main rank's scores from `eval_fn`. Every rank calls it, since it may hold collective calls."""
         scores: dict[str, Score] = {}
         with self._shield("running eval_fn"):
             with watch_unverified_use() as unverified_use:
@@ -144,7 +144,7 @@ class EvalDuringTraining(BoundCallback):
 
     def _run_suite(self, suite: str) -> tuple[dict[str, Score], dict[str, float]]:
         """The suite's score, and the log entry for the share of answers that were cut off."""
-        source: Source = self._generator or OwnModel(self._trainer)
+        source: Source = self._source or OwnModel(self._trainer)
         name = UNVERIFIED + suite if is_unverified(source) else suite
         accelerator = self._trainer.accelerator
         items = self._items[accelerator.process_index :: accelerator.num_processes]

@@ -184,7 +184,7 @@ class BestCheckpointKeeper(MetricCallback):
         return self._progress.logged_value
 
     def _confer(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
-        """Evals need not fall on save steps, so one that ranks among the best asks for a checkpoint."""
+        """Ask for a checkpoint after an eval that ranks among the best, since evals need not fall on save steps."""
         wanted = False
         with self._shield("asking for a checkpoint"):
             if not control.should_save and self._deserves_checkpoint(state.global_step):
@@ -216,7 +216,7 @@ class BestCheckpointKeeper(MetricCallback):
     # After each save, and at both ends of training
 
     def _tidy(self, state: TrainerState) -> None:
-        """Nothing is removed until the best are safe and the links are moved."""
+        """Pin the best checkpoints, move the links, and only then remove the others."""
         with self._shield("keeping the best checkpoints"):
             if not self._progress.adopted:
                 self._adopt(state)

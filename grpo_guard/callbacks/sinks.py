@@ -87,7 +87,7 @@ class SinkCallback(TrainerCallback):
         self._step = state.global_step
         self._running = True
         run_id = str(args.run_name or Path(args.output_dir).absolute().name)
-        self._outputs = Outputs(run_id, (), self.open_sinks(self._step), self._faults)
+        self._outputs = Outputs(run_id, (), self._open_sinks(self._step), self._faults)
         self._outputs.status(self._step, "running")
         atexit.register(self._end)  # no callback is told of a crash
 
@@ -122,7 +122,7 @@ class SinkCallback(TrainerCallback):
             atexit.unregister(self._end)
             self._outputs.status(self._step, status, reason)
 
-    def open_sinks(self, step: int | None) -> list[Sink]:
+    def _open_sinks(self, step: int | None) -> list[Sink]:
         """The sinks for one run, which the guard takes over if there is one.
 
         Args:

@@ -127,7 +127,7 @@ class EarlyStopping(_Stopper):
 
 
 class OptunaPruning(_Stopper):
-    """Reports a metric to an Optuna trial, and ends the run on the pruner's word or on the guard's bad verdict.
+    """Reports a metric to an Optuna trial, and ends the run if the pruner says so or the guard's verdict is bad.
 
     Training ends in the ordinary way, so that nothing looks like a crash. End the objective with `return result()`.
     The bad verdicts are "wasted", "diverged" and "hacked". Install `optuna` yourself.

@@ -94,7 +94,7 @@ def _parsed(words: Sequence[str]) -> Command:
                 return new_command("drop-prompts", prompts=read_prompt_file(Path(file)))
     except ValueError as error:
         raise InputError(str(error)) from None
-    raise InputError(f"{' '.join(words)!r} is no command. Give {_ACTIONS}.")
+    raise InputError(f"{' '.join(words)!r} is not a command. Give {_ACTIONS}.")
 
 
 def _assignments(words: Sequence[str]) -> dict[str, float]:
@@ -114,19 +114,21 @@ def _assignments(words: Sequence[str]) -> dict[str, float]:
 
 
 def _run_to_control(path: Path) -> Path:
-    """In a reports folder that several runs train into, the newest need not be the one that is meant."""
+    """The folder of the run that is meant. In a reports folder that is the one that trains, not the newest."""
     if is_run_folder(path / PACK_RECORDS):
         raise InputError(f"{path} is a proof pack. Give the folder of a run that is training.")
     newest = find_run(path)
     if newest == path:
         return path
-    running = [entry for entry in RunCatalog(path).runs() if entry.info and entry.info.status == "running"]
-    guarded = [(entry.folder, entry.info) for entry in running if entry.info and not entry.info.imported]
-    if not guarded:
+    heartbeats = {}
+    for entry in RunCatalog(path).runs():
+        if entry.info and entry.info.status == "running" and not entry.info.imported:
+            heartbeats[entry.folder] = entry.info.heartbeat
+    if not heartbeats:
         return newest
     # By the newest heartbeat and not by this machine's clock, which may be off.
-    last_beat = max(info.heartbeat for _, info in guarded)
-    alive = [folder for folder, info in guarded if (last_beat - info.heartbeat).total_seconds() < SILENCE_SECONDS]
+    last_beat = max(heartbeats.values())
+    alive = [folder for folder, beat in heartbeats.items() if (last_beat - beat).total_seconds() < SILENCE_SECONDS]
     if len(alive) > 1:
         raise InputError(f"Several runs seem to be training. Give the folder of one: {', '.join(map(str, alive))}")
     return alive[0]
@@ -152,7 +154,7 @@ def _default_wait(reader: RunReader) -> float:
 
 
 def _await_reply(reader: RunReader, info: RunInfo, command: Command, seconds: float) -> CommandReply:
-    """If none comes, this says why, and exits with 1. A command that can get none is withdrawn."""
+    """The run's reply. If none comes, this says why and exits with 1. A command that can get none is withdrawn."""
     began = last_sign = time.monotonic()
     patience = LAST_CHANCE_SECONDS if info.silent else SILENCE_SECONDS
     heartbeat = info.heartbeat
@@ -162,7 +164,9 @@ def _await_reply(reader: RunReader, info: RunInfo, command: Command, seconds: fl
             if reply.id == command.id:
                 return reply
         if now.heartbeat != heartbeat:
-            heartbeat, last_sign, patience = now.heartbeat, time.monotonic(), SILENCE_SECONDS
+            heartbeat = now.heartbeat
+            last_sign = time.monotonic()
+            patience = SILENCE_SECONDS
 
         why = None
         if now.status != "running" or now.started_at != info.started_at:

@@ -78,8 +78,12 @@ def in_force(earlier: Iterable[CommandReply], reply: CommandReply) -> tuple[Comm
     if "target_kl" in reply.values:  # steering takes beta over
         replaced.add("beta")
         reply = without(reply, ["beta"])
-    remaining = [without(older, replaced) for older in earlier]
-    return (*(earlier for earlier in remaining if earlier.is_lasting), reply)
+    standing = []
+    for older in earlier:
+        remaining = without(older, replaced)
+        if remaining.is_lasting:
+            standing.append(remaining)
+    return (*standing, reply)
 
 
 def without(reply: CommandReply, names: Collection[str]) -> CommandReply:
@@ -97,9 +101,8 @@ def _checked_value(name: str, value: object) -> float:
     require_number(name, value)
     number = float(value)  # type: ignore[arg-type]
     if not is_weight and number <= 0:
-        raise ValueError(
-            f"{name} must be above 0, not {number:g}. {_WHY_NOT_ZERO[name] if number == 0 else ''}".strip()
-        )
+        advice = _WHY_NOT_ZERO[name] if number == 0 else ""
+        raise ValueError(f"{name} must be above 0, not {number:g}. {advice}".strip())
     if abs(number) >= LARGEST_REWARD:
         raise ValueError(f"{name}={number:g} is too large for a trainer's 32-bit numbers.")
     return number

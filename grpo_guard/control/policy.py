@@ -22,7 +22,7 @@ from grpo_guard.detect.onset import ONSET_MARGIN
 from grpo_guard.records import Action, ActionKind, Finding, PostMortem, PromptKeys, StepMetrics
 
 ROLLBACK_LEARNING_RATE_FACTOR = 0.5
-# Beta moves at every step. The list of actions looks at it now and then, and notes a large move.
+# Beta moves at every step. Every so many steps, a large move is noted in the list of actions.
 BETA_NOTE_STEPS = 25
 NOTABLE_BETA_FACTOR = 4.0  # more than one place on the PI rule's grid
 # A person can roll back to any of so many of the newest checkpoints.
@@ -81,7 +81,8 @@ class InterventionPolicy:
     def __init__(self, settings: GuardSettings, beta: float, locate: Callable[[int], str | None]) -> None:
         self._settings = settings
         self._locate = locate
-        self._configured_beta = self._noted_beta = beta
+        self._configured_beta = beta
+        self._noted_beta = beta  # as the list of actions last gave it
         self._guardrail: Guardrail | None = None
         if settings.target_kl is not None:
             self.steer_to(settings.target_kl, beta)
@@ -93,7 +94,7 @@ class InterventionPolicy:
 
     @property
     def target_kl(self) -> float | None:
-        """None unless beta is being steered."""
+        """The target that beta is being steered to, or None."""
         return self._guardrail.steering.target_kl if self._guardrail else None
 
     @property
@@ -232,10 +233,11 @@ class InterventionPolicy:
         return Orders(beta=self._beta(), snapshots=snapshots)
 
     def _snapshot_is_due(self, suspicion: Suspicion) -> bool:
-        """A new one is taken as soon as the newest is known to be good."""
+        """Whether to take a snapshot, which is as soon as the newest is known to be good."""
         return not self._snapshots or max(self._snapshots) <= known_good_until(suspicion)
 
     def _answer(self, step: int, alarm: Finding, assessment: Assessment) -> Decision:
+        """Answer a new alarm with a rollback, or else with a stop."""
         checkpoint_step, checkpoint = self._good_checkpoint(alarm.onset_step)
         if self._settings.rollback == "memory":
             target, path = last_before(self._snapshots, alarm.onset_step), None
@@ -315,7 +317,7 @@ class InterventionPolicy:
 
 
 def _is_named(finding: Finding, stop_on: Collection[str]) -> bool:
-    """An entry is a kind or "*". It takes a critical finding, or with ":warning" after it a warning too."""
+    """Whether `stop_on` names a finding. A kind or "*" takes a critical one, and with ":warning" a warning too."""
     for name in (finding.kind, "*"):
         if finding.severity == "critical" and name in stop_on:
             return True

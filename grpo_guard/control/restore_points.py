@@ -18,7 +18,7 @@ def last_before(steps: Iterable[int], onset: int) -> int | None:
 
 
 def worth_keeping(steps: Collection[int], suspicion: Suspicion) -> set[int]:
-    """Those too new to be known good, the newest that is, and the newest from before each open suspicion."""
+    """The steps to keep: all too new to be known good, the newest that is, and the newest before each suspicion."""
     keep = {step for step in steps if step > known_good_until(suspicion)}
     for onset in (suspicion.unconfirmed_since, *suspicion.open_since):
         step = last_before(steps, onset)

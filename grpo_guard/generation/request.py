@@ -54,7 +54,7 @@ class Completion:
 
 
 def seeds_for(count: int, *key: int) -> list[int]:
-    """One for each completion. Those that shared a seed would share their luck, and an interval would be too narrow."""
+    """A seed for each completion. Two that shared one would share their luck, and an interval would be too narrow."""
     seeds = []
     for index in range(count):
         digest = sha256(repr((*key, index)).encode()).digest()

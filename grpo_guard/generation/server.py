@@ -14,6 +14,7 @@ from pydantic import SecretStr
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
+from grpo_guard._core.addresses import is_web_address
 from grpo_guard._core.masking import mask_secret, mask_users_text
 from grpo_guard.generation.request import Completion, Prompt, Sampling
 from grpo_guard.generation.source import SourceKind
@@ -85,7 +86,7 @@ class Server:
         return completion
 
     def _post_chat(self, body: dict[str, object]) -> requests.Response:
-        """Most servers know only `max_tokens`. OpenAI's reasoning models refuse it, and name what they take."""
+        """Post a chat. Most servers know only `max_tokens`, but OpenAI's reasoning models refuse that name."""
         try:
             return self._post("chat/completions", body)
         except RefusedRequestError as refusal:
@@ -116,7 +117,7 @@ class Server:
         raise self._error(f"answered {status}: it needs an api_key")
 
     def _send(self, url: str, body: Mapping[str, object]) -> requests.Response | str:
-        """A failure is returned in words: an exception of requests holds the headers, and must not be chained."""
+        """The response, or a failure in words. An exception of requests holds the headers, and must not be chained."""
         try:
             timeout = (CONNECT_SECONDS, self.timeout)
             return requests.post(url, json=body, auth=self._sign, timeout=timeout, allow_redirects=False)
@@ -128,7 +129,7 @@ class Server:
             return _UNREACHABLE
 
     def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        """As `auth`, so that requests does not put an entry of ~/.netrc in its place."""
+        """Add the key to a request. It is passed as `auth`, or requests would put an entry of ~/.netrc in its place."""
         if self.key:
             request.headers["Authorization"] = f"Bearer {self.key.get_secret_value()}"
         return request
@@ -147,13 +148,9 @@ def base_url(url: str) -> str:
 
     Errors do not quote the address, which may be where the user has put a secret.
     """
-    try:
-        parts = urlsplit(url.strip())
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable:
+    if not is_web_address(url.strip()):
         raise ValueError("A server's address looks like http://localhost:8000/v1.")
+    parts = urlsplit(url.strip())
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise ValueError("A server's address may hold no user, password or query. Pass the key as api_key.")
     path = parts.path.rstrip("/") or "/v1"

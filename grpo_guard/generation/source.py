@@ -12,7 +12,7 @@ SourceKind = Literal["trainer", "engine", "server"]
 
 @runtime_checkable
 class Source(Protocol):
-    """Something that completes prompts: a trainer's model, a vLLM engine, a server, or a TextGenerator of one."""
+    """Something that completes prompts: a trainer's model, a vLLM engine or a server."""
 
     @property
     def kind(self) -> SourceKind:
@@ -27,10 +27,11 @@ class Source(Protocol):
 
 
 def require_source(generator: object) -> Source:
-    """What a user passed as a generator, unless it is none."""
-    if not isinstance(generator, Source):
+    """The source inside a `TextGenerator`. Anything else that a user has passed for one raises TypeError."""
+    source = getattr(generator, "_source", None)
+    if not isinstance(source, Source):
         raise TypeError(f"A generator must be a grpo_guard.TextGenerator, not {type(generator).__name__}.")
-    return generator
+    return source
 
 
 def is_unverified(source: Source) -> bool:

@@ -15,6 +15,7 @@ from grpo_guard._core.decoding import WINDOWS, codec_of
 T = TypeVar("T")
 Row = Mapping[str, Any]
 
+_PARQUET_MARK = b"PAR1"
 _VALUE = re.compile(r"\S")
 
 
@@ -31,7 +32,8 @@ def read_rows(
     Args:
         path: The file.
         parse: Makes an item of a row. It raises KeyError, ValueError or TypeError for a bad one.
-        columns: The names of the columns, for a CSV file that has no header.
+        columns: The names of the columns, for a CSV file that has no header. It has one if its first row holds the
+            first of these names.
         most: How many rows are read. None is all.
         keeps_names: Whether a CSV file's cells also come under their names as written, and not only in lower case.
     """
@@ -48,21 +50,16 @@ def read_rows(
     return parsed
 
 
-def text_of(row: Row, name: str) -> str:
-    """A field that must hold text."""
-    value = row[name]
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError(f"{name!r} must be text, not {value!r:.60}")
-    return value.strip()
-
-
 def _rows(path: Path, columns: Sequence[str], keeps_names: bool) -> Iterator[tuple[str, object]]:
+    """Each row, after its place in the file. Parquet is read only as far as its rows are taken."""
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            start = file.read(len(_PARQUET_MARK))
+            if start == _PARQUET_MARK:
+                return _numbered(_parquet(path))
+            content = start + file.read()
     except OSError as error:
         raise type(error)(f"Cannot read {path}: {error.strerror}.") from None
-    if content.startswith(b"PAR1"):
-        return _numbered(_parquet(path))
     text = _unicode_text(path, content)
     if path.suffix.lower() in (".csv", ".tsv"):
         return _csv(path, text, columns, keeps_names)
@@ -70,7 +67,7 @@ def _rows(path: Path, columns: Sequence[str], keeps_names: bool) -> Iterator[tup
 
 
 def _unicode_text(path: Path, content: bytes) -> str:
-    """No guess and no damage is taken, since a garbled question would be scored in silence."""
+    """A file's text. No guess and no damage is taken, since a garbled question would be scored in silence."""
     codec = codec_of(content)
     if codec != WINDOWS:  # which cannot be told from the code pages of other languages
         with suppress(UnicodeDecodeError):
@@ -112,27 +109,32 @@ def _json(path: Path, text: str) -> Iterator[tuple[str, object]]:
 
 
 def _csv(path: Path, text: str, columns: Sequence[str], keeps_names: bool) -> Iterator[tuple[str, object]]:
-    first_line = text.lstrip().partition("\n")[0]
-    delimiter = "," if columns else max(",;\t", key=first_line.count)  # a header's names hold none of them
-    try:
-        rows = [
-            row
-            for row in csv.reader(
-                io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
-            )
-            if any(map(str.strip, row))
-        ]
-    except csv.Error as error:
-        raise ValueError(f"{path} is not valid CSV: {error}.") from None
+    delimiter = ","
+    if not columns:  # so the first line is a header, whose names hold no delimiter
+        header = text.lstrip().partition("\n")[0]
+        delimiter = max(",;\t", key=header.count)
+    rows = _csv_rows(path, text, delimiter)
     if not rows:
         return
-    first = [cell.strip().lower() for cell in rows[0]]
-    as_written: list[str] = []
-    if not columns or "question" in first:
-        columns = first
-        as_written = [cell.strip() for cell in rows[0]] if keeps_names else []
+    first = [cell.strip() for cell in rows[0]]
+    lower_case = [cell.lower() for cell in first]
+    has_header = not columns or columns[0] in lower_case
+    if has_header:
+        columns = lower_case
         del rows[0]
-    for place, row in _numbered(rows):
-        if len(row) != len(columns):
-            raise ValueError(f"{path}, {place}: {len(row)} cells, for {', '.join(columns)}.")
-        yield place, dict(zip(columns, row, strict=True)) | dict(zip(as_written, row, strict=False))
+    for place, cells in _numbered(rows):
+        if len(cells) != len(columns):
+            raise ValueError(f"{path}, {place}: {len(cells)} cells, for {', '.join(columns)}.")
+        row = dict(zip(columns, cells, strict=True))
+        if has_header and keeps_names:
+            row.update(zip(first, cells, strict=True))
+        yield place, row
+
+
+def _csv_rows(path: Path, text: str, delimiter: str) -> list[list[str]]:
+    """The cells of each row that is not blank."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        return [row for row in reader if any(map(str.strip, row))]
+    except csv.Error as error:
+        raise ValueError(f"{path} is not valid CSV: {error}.") from None

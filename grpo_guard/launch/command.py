@@ -41,11 +41,12 @@ def require_runnable(command: Sequence[str]) -> None:
 
 def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     """Run the command, with the hook that guards its trainers added to this environment."""
-    own_path = environment.get("PYTHONPATH")
-    others = [entry for entry in own_path.split(os.pathsep) if entry != str(STARTUP_FOLDER)] if own_path else []
-    variables = {**environment, "PYTHONPATH": os.pathsep.join([str(STARTUP_FOLDER), *others])}
+    path = [str(STARTUP_FOLDER)]
+    if environment.get("PYTHONPATH"):
+        path += [entry for entry in environment["PYTHONPATH"].split(os.pathsep) if entry != str(STARTUP_FOLDER)]
+    variables = {**environment, "PYTHONPATH": os.pathsep.join(path)}
 
-    # Within another `run`, that one has the last word.
+    # Within another `run`, the outer one says whether anything was guarded.
     notes_file = None
     if not Path(variables.get(notes.VARIABLE, "")).is_file():
         descriptor, notes_file = tempfile.mkstemp(prefix="grpo-guard-run-")
@@ -88,7 +89,7 @@ def _start_waiter(notes_file: str) -> None:
 
 
 def _run_as_a_child(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
-    """Windows cannot replace a process. Its console sends Ctrl-C to the child too."""
+    """Run the command and exit as it does, since Windows cannot replace a process. Ctrl-C reaches the child too."""
     child = subprocess.Popen([shutil.which(command[0]) or command[0], *command[1:]], env=variables)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     status = child.wait()

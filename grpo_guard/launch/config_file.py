@@ -14,7 +14,6 @@ import os
 import re
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import fields
 from datetime import date, time
 from difflib import get_close_matches
 from io import BytesIO
@@ -25,11 +24,11 @@ import tomli
 
 from grpo_guard._core.decoding import open_text
 from grpo_guard._core.errors import InputError
-from grpo_guard.config import GuardSettings
+from grpo_guard.config import CALLBACK_SETTINGS, SETTING_NAMES
 from grpo_guard.launch.plan import Plan
+from grpo_guard.rewards.loading import file_reference
 
-CALLBACKS = ("evaluate", "keep_best", "early_stopping")
-NAMES = (*(setting.name for setting in fields(GuardSettings)), *CALLBACKS)
+NAMES = (*SETTING_NAMES, *CALLBACK_SETTINGS)
 
 FUNCTION_LISTS = ("checks", "audit_scorers", "hooks", "sinks")
 _LISTS = (*FUNCTION_LISTS, "stop_on", "alerts")
@@ -41,7 +40,6 @@ _TEXTS = ("reports_dir", "out_dir", "data_file", "group_by", "metric", "model", 
 # The tables under which people put all the settings, as in pyproject.toml.
 _OWN_TABLES = ("grpo-guard", "grpo_guard", "guard")
 
-FILE_REFERENCE = re.compile(r"(?P<file>.+\.py):(?P<name>[\w.]+)", re.IGNORECASE)
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -107,7 +105,9 @@ def _read_file(path: Path) -> dict[str, Any]:
 def _toml_advice(text: str, error: str) -> str:
     """The likely cure. The line is not quoted, as it may hold a secret."""
     place = re.search(r"line (\d+)", error)
-    line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+    line = text.rstrip().rpartition("\n")[2]  # an error that names no line is at the file's end
+    if place:
+        line = text.split("\n")[int(place[1]) - 1]
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return " That line has curly quotes. Use straight ones."
     if "\u00a0" in line:
@@ -162,7 +162,8 @@ def _value(keys: Sequence[str], text: str) -> Any:
     return [item.strip(" '\"") for item in items.split(",") if item.strip()]
 
 
-def _scalar(text: str) -> Any:
+def _scalar(text: str) -> object:
+    """The number, list or quoted text that this spells, and otherwise the text as it is."""
     with suppress(tomli.TOMLDecodeError):
         # Without this a value would end at a #, and lose the rest.
         values = tomli.loads(f"values = [{text}]")["values"]
@@ -182,7 +183,10 @@ def _merge(settings: dict[str, Any], more: dict[str, Any]) -> None:
 
 
 def _key_in(table: str, name: str) -> str:
-    """What a value is treated as. The user chooses the names in two tables, where `api_key` is one like any other."""
+    """The key by which a table's value is known as a path, a secret or neither.
+
+    In `behaviors` and `detectors` the user chooses the names, so there `api_key` is one like any other.
+    """
     return f"{table}.{name}" if table in ("behaviors", "detectors") else name
 
 
@@ -202,9 +206,10 @@ def _anchored(value: Any, key: str, folder: Path) -> Any:
         return str(folder / Path(value).expanduser())
     if key == "data_file":
         return _existing(value, folder)
-    reference = FILE_REFERENCE.fullmatch(value.strip())
+    reference = file_reference(value.strip())
     if reference and key != "pattern":
-        return f"{_existing(reference['file'], folder)}:{reference['name']}"
+        file, name = reference
+        return f"{_existing(file, folder)}:{name}"
     return value
 
 

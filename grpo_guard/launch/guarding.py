@@ -8,7 +8,8 @@ from grpo_guard._core.masking import mask_users_text
 from grpo_guard._core.text import enumeration, printable
 from grpo_guard.adapters.trl.capabilities import is_grpo_trainer, unseen_trainer_note
 from grpo_guard.adapters.trl.eval_context import preserve_rng_and_mode
-from grpo_guard.attach import guard
+from grpo_guard.adapters.trl.protocols import GRPOTrainer, Trainer
+from grpo_guard.attach import guard, is_guarded_by_script
 from grpo_guard.launch import notes
 from grpo_guard.launch.keywords import guard_keywords
 from grpo_guard.launch.plan import Plan
@@ -27,7 +28,7 @@ class LaunchedGuard:
         own_train: The trainer's own method, for the call at hand.
     """
 
-    def __init__(self, trainer: Any, keywords: dict[str, Any], own_train: Method) -> None:
+    def __init__(self, trainer: GRPOTrainer, keywords: dict[str, Any], own_train: Method) -> None:
         self.own_train = own_train
         self._trainer = trainer
         # guard() wraps the object's `train`. That call is under way already, and may have come through another
@@ -55,12 +56,12 @@ class LaunchedGuard:
         return result
 
 
-def guarded(trainer: Any, train: Method) -> Method:
+def guarded(trainer: Trainer, train: Method) -> Method:
     """What to call in place of a trainer's `train`. A setting that it cannot honour ends the process."""
     name = type(trainer).__name__
     if not is_grpo_trainer(trainer):
         unseen = unseen_trainer_note(trainer)
-        notes.leave(unseen or f"{name} was left alone, as it does not train on rewards.")
+        notes.leave(unseen or notes.left_alone(trainer))
         if unseen:
             _tell(trainer, f"{name} trains unguarded. {unseen}")
         return train
@@ -70,14 +71,15 @@ def guarded(trainer: Any, train: Method) -> Method:
         notes.leave(_NO_SETTINGS)
         _tell(trainer, f"{name} trains unguarded. {_NO_SETTINGS}")
         return train
-    launched: LaunchedGuard | None = getattr(trainer, "_grpo_guard_launched", None)
-    handle = getattr(trainer, "_grpo_guard", None)
-    if handle is not None and (launched is None or launched.handle is not handle):
+    if is_guarded_by_script(trainer):
         notes.leave(notes.GUARDED)
-        unused = f", and not the {enumeration(list(plan.settings), 'and')} given to `run`" if plan.settings else ""
+        unused = ""
+        if plan.settings:
+            unused = f", and not the {enumeration(list(plan.settings), 'and')} given to `run`"
         _tell(trainer, f"The script calls guard() itself, so its own settings hold{unused}.")
         return train
 
+    launched: LaunchedGuard | None = getattr(trainer, "_grpo_guard_launched", None)
     if launched is None:
         launched = _attach(trainer, plan, train)
     if launched is None:
@@ -87,7 +89,7 @@ def guarded(trainer: Any, train: Method) -> Method:
     return launched.train
 
 
-def _attach(trainer: Any, plan: Plan, train: Method) -> LaunchedGuard | None:
+def _attach(trainer: GRPOTrainer, plan: Plan, train: Method) -> LaunchedGuard | None:
     name = type(trainer).__name__
     try:
         with preserve_rng_and_mode(trainer):  # the file of a check may seed a generator, or draw from one
@@ -104,13 +106,13 @@ def _attach(trainer: Any, plan: Plan, train: Method) -> LaunchedGuard | None:
         notes.leave(fault)
         notes.say(f"grpo-guard: {name} trains unguarded. {fault}")
         return None
-    trainer._grpo_guard_launched = launched
+    vars(trainer)["_grpo_guard_launched"] = launched
     _tell(trainer, f"Guarding {name}. Follow it in {keywords['reports_dir']}/latest.md")
     return launched
 
 
-def _tell(trainer: Any, text: str) -> None:
-    """Once, however many ranks there are."""
+def _tell(trainer: Trainer, text: str) -> None:
+    """Write a line to stderr, once however many ranks there are."""
     if trainer.args.process_index == 0:
         notes.say(f"grpo-guard: {_safe(text)}")
 

@@ -67,7 +67,7 @@ def _guarded(trainer: Any, train: Method) -> Method:
     """What to call in place of `train`."""
     name = type(trainer).__name__
     if not any(hasattr(trainer, sign) for sign in _SIGNS_OF_RL) and "GRPO" not in name:
-        notes.leave(f"{name} was left alone, as it does not train on rewards.")
+        notes.leave(notes.left_alone(trainer))
         return train
     try:
         from grpo_guard.launch.guarding import guarded

@@ -17,15 +17,16 @@ import grpo_guard
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.masking import mask_users_text
 from grpo_guard.behaviors.custom import compiled
+from grpo_guard.config import CALLBACK_SETTINGS
 from grpo_guard.detect.registry import KINDS
-from grpo_guard.launch.config_file import CALLBACKS, FILE_REFERENCE, FUNCTION_LISTS, NAMES, expanded, require_known
+from grpo_guard.launch.config_file import FUNCTION_LISTS, NAMES, expanded, require_known
 from grpo_guard.launch.plan import Plan
 from grpo_guard.rewards.calling import prints_to_stderr
-from grpo_guard.rewards.loading import load_object
+from grpo_guard.rewards.loading import file_reference, load_object
 from grpo_guard.run.settings import prepare_settings
 from grpo_guard.store.files import prepare_folder
 
-Load = Callable[[str], Any]
+Load = Callable[[str], object]
 
 # By their public names, as importing them loads torch.
 _CALLBACK_CLASSES = {
@@ -46,7 +47,7 @@ class _InTheScript:
 
 def guard_keywords(plan: Plan, load: Load = load_object) -> dict[str, Any]:
     """The keywords for one trainer. Each call makes new callbacks."""
-    keywords = {"reports_dir": str(Path(plan.folder, "reports"))}
+    keywords: dict[str, object] = {"reports_dir": str(Path(plan.folder, "reports"))}
     with _searching(plan.folder), _known_as(_running_script()):
         for name, value in plan.settings.items():
             if value is not None:
@@ -61,19 +62,23 @@ def validate(plan: Plan, command: Sequence[str]) -> None:
     try:
         with prints_to_stderr(), _known_as(_stand_ins_for_scripts(command)):
             keywords = guard_keywords(plan, partial(_load_without_training, scripts))
-        settings = prepare_settings(**{name: value for name, value in keywords.items() if name not in CALLBACKS})
+        settings = prepare_settings(
+            **{name: value for name, value in keywords.items() if name not in CALLBACK_SETTINGS}
+        )
     except (ValueError, TypeError, ImportError) as error:
         raise InputError(mask_users_text(str(error))) from None
-    # Not the folder itself, which a command that trains nothing should not leave behind.
-    prepare_folder(next(folder for folder in (settings.reports_dir, *settings.reports_dir.parents) if folder.exists()))
+    # Only the nearest folder that exists is tried, so that a command that trains nothing leaves no new one behind.
+    folders = (settings.reports_dir, *settings.reports_dir.parents)
+    prepare_folder(next(filter(Path.exists, folders)))
 
 
 def _running_script() -> dict[str, ModuleType]:
-    """By the name under which a check's file would import it, and so run it a second time."""
+    """The main module, by the name under which a check's file would import it and so run it a second time."""
     main = sys.modules["__main__"]
-    spec, file = getattr(main, "__spec__", None), getattr(main, "__file__", None)
+    spec = getattr(main, "__spec__", None)
     if spec is not None:
         return {spec.name: main}
+    file = getattr(main, "__file__", None)
     return {Path(file).stem: main} if file else {}
 
 
@@ -123,11 +128,14 @@ def _known_as(modules: Mapping[str, ModuleType]) -> Iterator[None]:
 
 
 def _load_without_training(scripts: set[str], reference: str) -> object:
-    """Importing the training script could train. So its source only has to define the name."""
-    match = FILE_REFERENCE.fullmatch(reference)
-    if match is None or not Path(match["file"]).is_file():
+    """What a reference names. Importing the training script could train, so its source only has to define the name."""
+    parts = file_reference(reference)
+    if parts is None:
         return load_object(reference)
-    path = Path(match["file"])
+    file, name = parts
+    path = Path(file)
+    if not path.is_file():
+        return load_object(reference)
     source = path.read_bytes()
     if os.path.realpath(path) not in scripts and not _TRAINS_ON_IMPORT.search(source):
         return load_object(reference)
@@ -136,7 +144,7 @@ def _load_without_training(scripts: set[str], reference: str) -> object:
     except SyntaxError as error:
         raise InputError(f"Cannot import {path}: {error}.") from None
     if b"import *" not in source:
-        require_known([match["name"].partition(".")[0]], names, f"{path.name} has no")
+        require_known([name.partition(".")[0]], names, f"{path.name} has no")
     return _InTheScript()
 
 
@@ -151,10 +159,10 @@ def _searching(folder: str) -> Iterator[None]:
         sys.path[:] = before + [entry for entry in dict.fromkeys(sys.path) if entry not in before]
 
 
-def _keyword(name: str, value: Any, load: Load) -> Any:
+def _keyword(name: str, value: object, load: Load) -> object:
     if name in FUNCTION_LISTS:
         return _objects(name, value, load)
-    if name in CALLBACKS:
+    if name in CALLBACK_SETTINGS:
         return _callback(name, value, load)
     if name == "behaviors":
         return _behaviors(value, load)
@@ -175,7 +183,7 @@ def _secret(name: str, value: object) -> object:
     return expanded(value, name) if isinstance(value, str) else value
 
 
-def _named(setting: str, reference: object, load: Load) -> Any:
+def _named(setting: str, reference: object, load: Load) -> object:
     if not isinstance(reference, str):
         raise InputError(f'{setting} is given as "FILE.py:NAME", not as {reference!r:.80}.')
     try:
@@ -185,7 +193,7 @@ def _named(setting: str, reference: object, load: Load) -> Any:
 
 
 def _objects(setting: str, references: object, load: Load) -> list[object]:
-    """A reference may name one, or a list or a dict of them."""
+    """The functions or sinks of a setting. Each reference may name one, or a list or a dict of them."""
     objects: list[object] = []
     for reference in references if isinstance(references, list) else [references]:
         found = _named(setting, reference, load)
@@ -227,7 +235,7 @@ def _behaviors(given: object, load: Load) -> object:
 
 def _behavior(setting: str, rule: object, load: Load) -> object:
     """Text is a regular expression, unless it has the form FILE.py:NAME. A table says what it is."""
-    if isinstance(rule, str) and FILE_REFERENCE.fullmatch(rule):
+    if isinstance(rule, str) and file_reference(rule):
         return _named(setting, rule, load)
     if not isinstance(rule, dict):
         return rule
@@ -237,7 +245,8 @@ def _behavior(setting: str, rule: object, load: Load) -> object:
         return compiled(setting, rule["pattern"])
     if "question" not in rule:
         raise InputError(f"The table {setting} must hold a pattern, or a function, or a question and its judge.")
-    arguments = {"text" if name == "question" else name: value for name, value in rule.items()}
+    arguments = dict(rule)
+    arguments["text"] = arguments.pop("question")
     return _made(setting, grpo_guard.Question, arguments)
 
 
@@ -258,6 +267,7 @@ def _callback(setting: str, given: object, load: Load) -> object:
 
 
 def _made(setting: str, kind: Callable[..., object], arguments: dict[str, object]) -> object:
+    """An object built from a table of its arguments. A wrong or missing one raises InputError."""
     parameters = inspect.signature(kind).parameters
     require_known(arguments, parameters, f"{setting} has no setting")
     for name, parameter in parameters.items():

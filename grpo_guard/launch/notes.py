@@ -1,4 +1,4 @@
-"""A file in which the command's processes note what they guarded, and the word at the end if that was nothing.
+"""A file in which the command's processes note what they guarded, and the message at the end if that was nothing.
 
 Run as a script, this waits for the command's end. It is for a command that cannot speak for itself, such as a shell
 script or one that is killed.
@@ -37,6 +37,11 @@ def leave(note: str) -> None:
         descriptor = os.open(os.environ.get(VARIABLE, ""), os.O_WRONLY | os.O_APPEND)
         with os.fdopen(descriptor, "w", encoding="utf-8", errors="replace") as file:
             file.write(" ".join(note.split()) + "\n")
+
+
+def left_alone(trainer: object) -> str:
+    """The note for a trainer that has no need of the guard, such as SFT's."""
+    return f"{type(trainer).__name__} was left alone, as it does not train on rewards."
 
 
 def tell_if_unguarded() -> None:

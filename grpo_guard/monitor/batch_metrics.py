@@ -162,7 +162,7 @@ def groups_by_task(groups: Sequence[Group]) -> dict[str, list[Group]]:
 
 
 def _extra_metrics(round_: Round, context: BatchContext) -> ExtraMetrics:
-    """Those of all plug-ins as one."""
+    """The metrics of all the plug-ins, merged."""
     rates: dict[str, float] = {}
     rates_by_task: defaultdict[str, dict[str, float]] = defaultdict(dict)
     counts: dict[str, object] = {}
@@ -178,7 +178,7 @@ def _extra_metrics(round_: Round, context: BatchContext) -> ExtraMetrics:
 
 
 def _shared_metrics(groups: Sequence[Group], thresholds: Thresholds, frontier: set[ScenarioKey]) -> dict[str, float]:
-    """Those that the whole batch has, and each task too."""
+    """The metrics that the whole batch has, and each task too."""
     rewards = finite(_rewards(groups))
     zero = sum(reward <= thresholds.zero_reward for reward in rewards)
     solved = sum(reward >= thresholds.solved_reward for reward in rewards)

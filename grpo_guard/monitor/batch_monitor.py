@@ -82,7 +82,7 @@ class BatchMonitor:
         vars(self).update(state, lock=threading.RLock())
 
     def newest_batch(self) -> int:
-        """Its index, from 1."""
+        """The index of the newest batch, from 1. It is 0 before the first."""
         return self._progress.batch_index
 
     def write_stack_versions(self, versions: Mapping[str, object]) -> None:

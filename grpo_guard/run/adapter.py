@@ -5,7 +5,7 @@ capability is refused before training, and the report lists what the guard canno
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -13,7 +13,7 @@ from grpo_guard._core.functions import ScoreFunction
 from grpo_guard.behaviors.custom import require_trackable
 from grpo_guard.config import GuardSettings
 from grpo_guard.control.commands import weights_among
-from grpo_guard.records import WEIGHT_PREFIX, PromptKeys
+from grpo_guard.records import WEIGHT_PREFIX, PromptKeys, StepMetrics
 from grpo_guard.rewards.functions import SCORER_KEYWORDS, require_signature
 
 T = TypeVar("T")
@@ -24,21 +24,23 @@ class Missing:
     """A capability that this trainer, or its set-up, cannot give.
 
     Attributes:
-        refusal: The error for a setting that needs it: the reason, then the cure. `{setting}` stands for its name.
+        reason: Why a setting or a command that needs it is refused. `{setting}` stands for its name.
+        cure: What to change before training, with `{setting}` likewise.
         blind_spot: The report's line about it, if it is missed even where no setting asks for it.
     """
 
-    refusal: str = ""
+    reason: str = ""
+    cure: str = ""
     blind_spot: str = ""
 
     def error(self, setting: str) -> ValueError:
         """What is raised for a setting that needs this capability."""
-        return ValueError(self.refusal.replace("{setting}", setting))
+        message = f"{self.reason}\n{self.cure}".strip()
+        return ValueError(message.replace("{setting}", setting))
 
-    def reason(self, command: str) -> str:
+    def refusal(self, command: str) -> str:
         """Why a command that needs it is refused. The cure is left out, as it is for a run that has yet to start."""
-        first_line = self.refusal.partition("\n")[0] or self.blind_spot
-        return first_line.replace("{setting}", command).partition(" Drop ")[0]
+        return (self.reason or self.blind_spot).replace("{setting}", command)
 
 
 class NothingRestored(Exception):
@@ -47,10 +49,10 @@ class NothingRestored(Exception):
 
 @dataclass(frozen=True)
 class Offered:
-    """A capability without methods: the adapter hands these records to the supervisor as they come.
+    """A capability without methods, such as records that the adapter hands to the supervisor as they come.
 
     Attributes:
-        blind_spot: The report's line about what they leave out, if anything.
+        blind_spot: The report's line about what it leaves out, if anything.
     """
 
     blind_spot: str = ""
@@ -79,13 +81,13 @@ class LearningRateScaling(Protocol):
     """Changes the learning rate: on command, after a rollback, or where a run resumes with a new one."""
 
     def scale_learning_rate(self, factor: float) -> None:
-        """For the rest of the run, and across a resume."""
+        """Multiply the rate by `factor`, for the rest of the run and across a resume."""
 
     def highest_learning_rate(self) -> float:
-        """Of the steps to come: that of the next, unless a schedule is yet to raise it."""
+        """The highest rate of the steps to come: that of the next, unless a warm-up is yet to raise it."""
 
     def set_learning_rate(self, rate: float) -> None:
-        """Make that the highest. If it cannot be done, this raises ValueError and changes nothing."""
+        """Make `rate` the highest. If that cannot be done, this raises ValueError and changes nothing."""
 
 
 class Checkpoints(Protocol):
@@ -151,7 +153,7 @@ class RewardWeighting(Protocol):
     def reward_weights(self) -> dict[str, float]: ...
 
     def set_reward_weights(self, weights: Mapping[str, float]) -> None:
-        """Those of some functions."""
+        """Set the weights of these functions, and leave the others as they are."""
 
 
 @dataclass(frozen=True)
@@ -170,7 +172,7 @@ class PromptDropping(Protocol):
     def count_rows(self, earlier: Sequence[PromptKeys], new: Sequence[PromptKeys]) -> RowCount: ...
 
     def set_dropped(self, prompts: Sequence[PromptKeys]) -> None:
-        """All that are dropped from now on."""
+        """From now on drop these prompts, and no others."""
 
 
 @dataclass(frozen=True)
@@ -178,7 +180,6 @@ class CommandCapabilities:
     """What only a person's commands need. No setting does."""
 
     saving: Saving | Missing
-    loading: CheckpointRollback | Missing  # of any checkpoint that the run has, even if it saves none by itself
     weighting: RewardWeighting | Missing
     dropping: PromptDropping | Missing
 
@@ -193,7 +194,8 @@ class Capabilities:
     checkpoints: Checkpoints | Missing
     steering: BetaSteering | Missing
     learning_rate: LearningRateScaling | Missing
-    checkpoint_rollback: CheckpointRollback | Missing
+    checkpoint_rollback: CheckpointRollback | Missing  # to any checkpoint that the run has, a commanded one too
+    regular_saves: Offered | Missing  # checkpoints on a schedule, without which the guard has none to go back to
     snapshot_rollback: SnapshotRollback | Missing
     dataset: DatasetRows | Missing
     commands: CommandCapabilities
@@ -222,7 +224,7 @@ class Adapter(Protocol):
         """Every rank's value, the main rank's first. All ranks must call this at the same points."""
 
     def gather_on_main(self, value: T) -> list[T]:
-        """The same, but the other ranks get an empty list."""
+        """Every rank's value on the main rank, and an empty list on the others."""
 
     def stop(self) -> None:
         """End training after this step."""
@@ -243,6 +245,7 @@ def require_possible(settings: GuardSettings, capabilities: Capabilities) -> Non
     _require_fitting_dataset(settings, capabilities.dataset)
     if settings.rollback == "checkpoint":
         require(capabilities.checkpoint_rollback, "rollback")
+        require(capabilities.regular_saves, "rollback")
     elif settings.rollback == "memory":
         require(capabilities.snapshot_rollback, "rollback")
 
@@ -255,9 +258,9 @@ def require(capability: T | Missing, setting: str) -> T:
 
 
 def require_for_command(capability: T | Missing, command: str) -> T:
-    """The same for a command."""
+    """The capability that a command needs. If it is missing, this raises ValueError with the reason alone."""
     if isinstance(capability, Missing):
-        raise ValueError(capability.reason(command))
+        raise ValueError(capability.refusal(command))
     return capability
 
 
@@ -276,7 +279,7 @@ def read_values(capabilities: Capabilities, names: Iterable[str]) -> dict[str, f
 
 
 def write_values(capabilities: Capabilities, values: Mapping[str, float]) -> None:
-    """The reverse."""
+    """Give the trainer new values, under the names that a command sets them by."""
     if "learning_rate" in values:
         require(capabilities.learning_rate, "learning_rate").set_learning_rate(values["learning_rate"])
     if "beta" in values:
@@ -284,6 +287,13 @@ def write_values(capabilities: Capabilities, values: Mapping[str, float]) -> Non
     weights = weights_among(values)
     if weights:
         require(capabilities.commands.weighting, "weight").set_reward_weights(weights)
+
+
+def without_uncomputed_kl(row: StepMetrics) -> StepMetrics:
+    """The step, with its KL unknown if both that and beta are 0. Some trainers log 0 for what they did not compute."""
+    if row.kl == 0 and row.beta == 0:
+        return replace(row, kl=None)
+    return row
 
 
 def _require_fitting_dataset(settings: GuardSettings, dataset: DatasetRows | Missing) -> None:
@@ -294,7 +304,8 @@ def _require_fitting_dataset(settings: GuardSettings, dataset: DatasetRows | Mis
     if settings.checks:
         require(dataset, "checks").require_usable_checks(settings.checks)
     if settings.behaviors:
-        require_trackable(settings.behaviors, () if isinstance(dataset, Missing) else dataset.keyword_columns())
+        keywords = () if isinstance(dataset, Missing) else dataset.keyword_columns()
+        require_trackable(settings.behaviors, keywords)
     if not isinstance(dataset, Missing):
         for scorer in settings.audit_scorers:
             require_signature("audit_scorers", scorer, SCORER_KEYWORDS, dataset.keyword_columns())

@@ -31,7 +31,10 @@ class BackgroundWriter:
 
     def submit(self, where: str, job: Write, size: int, at_stake: Losses, *, is_rare: bool = False) -> None:
         """Queue a job that holds `size` bytes, or drop it if too many are waiting."""
-        self._backlog.put((where, job), size, at_stake, MAX_BYTES + RESERVE_BYTES * is_rare)
+        limit = MAX_BYTES
+        if is_rare:
+            limit += RESERVE_BYTES
+        self._backlog.put((where, job), size, at_stake, limit)
 
     def wake(self) -> None:
         """Begin on what is queued now, and not at the next tick."""
@@ -43,19 +46,17 @@ class BackgroundWriter:
         return self._backlog.wait_for(self._backlog.put((where, job), 0, {}, None), where)
 
     def wait_at_most(self, seconds: float, where: str, job: Write) -> None:
-        """The same for a job that matters too little to wait long, or to tell of."""
-        entry = self._backlog.put((where, job), 0, {}, None)
-        with self._backlog.changed:
-            self.wake()
-            self._backlog.changed.wait_for(lambda: entry.is_over, seconds)
+        """Run `job` after all earlier ones, and wait for it. It is no fault if it is not done in this time."""
+        self._backlog.wait_at_most(self._backlog.put((where, job), 0, {}, None), seconds)
 
     def abandon(self) -> None:
         """Drop the jobs that are waiting, and count their records as lost."""
         self._backlog.abandon()
 
-    def close(self, where: str, last_job: Write) -> None:
-        """End the thread once it has run `last_job`, whenever that may be."""
-        self._backlog.put((where, last_job), 0, {}, None)
+    def close(self, where: str, last_job: Write | None) -> None:
+        """End the thread once it has run the waiting jobs and then `last_job`, whenever that may be."""
+        if last_job is not None:
+            self._backlog.put((where, last_job), 0, {}, None)
         self._is_open = False
         self.wake()
 

@@ -28,8 +28,9 @@ from grpo_guard._core.faults import Fault, FaultLog, Losses
 T = TypeVar("T")
 
 MEBIBYTE = 2**20
-# Training waits at a checkpoint and at the end: while the work moves, for the first, and once it is stuck, the second.
+# How long training waits for the work, at a checkpoint and at its end.
 CATCH_UP_SECONDS = 120.0
+# It gives up sooner once the work has not moved for this long.
 STUCK_SECONDS = 30.0
 
 
@@ -40,7 +41,7 @@ class Entry(Generic[T]):
     work: T
     size: int  # in bytes
     at_stake: Losses  # what is lost if it is never done
-    is_over: bool = False
+    is_over: bool = False  # done, dropped or given up
     is_done: bool = False
     result: object = None
 
@@ -97,7 +98,7 @@ class Backlog(Generic[T]):
             self.changed.notify_all()
 
     def stop_waiting(self) -> None:
-        """Nothing will ever do the work."""
+        """End all waits, now and later, since nothing will ever do the work."""
         with self.changed:
             self._is_hopeless = True
             self.changed.notify_all()
@@ -122,6 +123,12 @@ class Backlog(Generic[T]):
         if not entry.is_done:
             self._faults.tell(Fault(where, f"{self._stuck} The guard gave up waiting."))
         return entry.is_done
+
+    def wait_at_most(self, entry: Entry[T], seconds: float) -> None:
+        """Wait a short time for an entry. It is no fault if it is not done by then."""
+        with self.changed:
+            self.changed.notify_all()
+            self.changed.wait_for(lambda: entry.is_over, seconds)
 
     def abandon(self) -> None:
         """Drop all that is left, and count it."""

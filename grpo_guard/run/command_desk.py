@@ -20,11 +20,15 @@ from grpo_guard.store.inbox import Delivery
 
 # The handle's list, for a script that sets a value at every step.
 MAX_KEPT_REPLIES = 1000
+# A schedule may round, so a rate counts as overwritten only above this multiple of the one that was set.
+_RATE_TOLERANCE = 1.01
 _ENDED = "The run ended before it took the command."
 
 
 class CommandDesk:
-    """For each command, call `orders_for_next`, have all the ranks carry those out, and call `conclude`.
+    """Refuses each command, or makes orders of it, by what the adapter can do.
+
+    For each command, call `orders_for_next`, have all the ranks carry those out, and call `conclude`.
 
     Args:
         capabilities: The adapter's.
@@ -35,7 +39,7 @@ class CommandDesk:
 
     Attributes:
         standing: The commands whose changes hold now.
-        replies: The latest of this attempt.
+        replies: The latest since the run began or resumed.
     """
 
     def __init__(
@@ -62,11 +66,14 @@ class CommandDesk:
     @property
     def waiting(self) -> int:
         """How many commands can be answered now. A rollback lets a save that came before it be written first."""
-        actions = [delivery.command.action if delivery.command else None for delivery in self._waiting]
-        for position, action in enumerate(actions):
-            if action == "rollback" and ("save" in actions[:position] or "stop" in actions[:position]):
+        awaits_a_save = False
+        for position, delivery in enumerate(self._waiting):
+            action = delivery.command.action if delivery.command else None
+            if action == "rollback" and awaits_a_save:
                 return position
-        return len(actions)
+            if action in ("save", "stop"):
+                awaits_a_save = True
+        return len(self._waiting)
 
     @property
     def dropped_prompts(self) -> tuple[PromptKeys, ...]:
@@ -153,7 +160,7 @@ class CommandDesk:
         self._on_reply(reply)
 
     def _plan(self, command: Command, draft: CommandReply, trouble_since: int | None) -> tuple[Orders, CommandReply]:
-        """Raises ValueError with the reason for a refusal."""
+        """The orders for a command, and the reply if they succeed. Raises ValueError with the reason for a refusal."""
         require_valid(command)
         if command.action == "set":
             return self._plan_set(command.values, draft)
@@ -166,7 +173,7 @@ class CommandDesk:
             require_for_command(saving, "save")
             return Orders(save=True), draft
         if isinstance(saving, Missing):
-            message = f"Stopped, with no checkpoint: {saving.reason('saving')}"
+            message = f"Stopped, with no checkpoint: {saving.refusal('saving')}"
             return Orders(stop=STOPPED_ON_COMMAND), replace(draft, message=message)
         return Orders(stop=STOPPED_ON_COMMAND, save=True), draft
 
@@ -215,7 +222,7 @@ class CommandDesk:
     def _plan_rollback(
         self, to_step: int | None, draft: CommandReply, trouble_since: int | None
     ) -> tuple[Orders, CommandReply]:
-        loading = self._capabilities.commands.loading
+        loading = self._capabilities.checkpoint_rollback
         point = self._policy.restore_point(
             draft.step, to_step, trouble_since, can_load=not isinstance(loading, Missing)
         )
@@ -234,9 +241,10 @@ class CommandDesk:
             self.reply(replace(reply, applied=False, message="The trainer was asked to save, and wrote no checkpoint."))
 
     def _check_values(self, row: StepMetrics) -> None:
+        """Report a value that a command has just set, and that this step did not use."""
         values, self._just_set = self._just_set, {}
         overwritten = []
-        if (row.learning_rate or 0.0) > 1.01 * values.get("learning_rate", float("inf")):
+        if (row.learning_rate or 0.0) > _RATE_TOLERANCE * values.get("learning_rate", float("inf")):
             overwritten.append("learning_rate")
         if "beta" in values and self._policy.target_kl is None and row.beta not in (None, values["beta"]):
             overwritten.append("beta")
@@ -271,10 +279,14 @@ def possible_commands(capabilities: Capabilities, *, dry_run: bool) -> list[str]
         "weight": [commands.weighting],
         "save": [commands.saving],
         "stop": [],
-        "rollback": [commands.loading],
+        "rollback": [capabilities.checkpoint_rollback],
         "drop-prompts": [commands.dropping],
     }
-    return [name for name, needed in needs.items() if not any(isinstance(part, Missing) for part in needed)]
+    possible = []
+    for name, needed in needs.items():
+        if not any(isinstance(part, Missing) for part in needed):
+            possible.append(name)
+    return possible
 
 
 def _refusal(delivery: Delivery, step: int, reason: str) -> CommandReply:

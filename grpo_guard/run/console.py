@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from grpo_guard._core.faults import logger
+from grpo_guard._core.findings_page import entry_url
 from grpo_guard._core.masking import mask_users_text
 from grpo_guard._core.text import one_line
 from grpo_guard.detect.causes import is_evidence_against
 from grpo_guard.detect.cures import with_folder
-from grpo_guard.detect.registry import kind_of
+from grpo_guard.detect.registry import has_entry, kind_of
 from grpo_guard.detect.verdict import open_findings
 from grpo_guard.records import CommandReply, Finding
 
@@ -35,17 +36,24 @@ class Console:
             if finding.key in self._told or not _is_urgent(finding):
                 continue
             self._told.add(finding.key)
-            advice = with_folder(finding.advice, self._run_dir)
-            parts = [advice] if self._evidence_is_shown else [finding.evidence, advice]
-            text = " ".join(one_line(part) for part in parts if part)
-            if text:
-                when = f"at step {finding.raised_step:,}" if finding.raised_step else "before the first step"
-                logger.warning("grpo-guard found %s (%s) %s. %s", finding.kind, finding.severity, when, text)
+            self._log(finding)
 
     def tell_of_command(self, reply: CommandReply) -> None:
         verb = "took" if reply.applied else "refused"
         words = mask_users_text(f"{reply.label} after step {reply.step:,}. {reply.message}")
         logger.warning("grpo-guard %s %s", verb, one_line(words))
+
+    def _log(self, finding: Finding) -> None:
+        parts = [with_folder(finding.advice, self._run_dir)]
+        if not self._evidence_is_shown:
+            parts.insert(0, finding.evidence)
+        text = " ".join(one_line(part) for part in parts if part)
+        if not text:
+            return
+        if has_entry(finding.kind, finding.subject):
+            text += f" More: {entry_url(finding.kind)}"
+        when = f"at step {finding.raised_step:,}" if finding.raised_step else "before the first step"
+        logger.warning("grpo-guard found %s (%s) %s. %s", finding.kind, finding.severity, when, text)
 
 
 def _is_urgent(finding: Finding) -> bool:

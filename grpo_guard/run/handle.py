@@ -1,7 +1,7 @@
-"""What a user holds of a guarded run, and what the run's callbacks can ask of it."""
+"""What a user holds of a guarded run."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import NoneType
 
@@ -9,7 +9,8 @@ from grpo_guard._core.faults import logger
 from grpo_guard.audit.dropped_prompts import read_prompt_file
 from grpo_guard.control.commands import new_command
 from grpo_guard.detect.verdict import verdict_of
-from grpo_guard.records import Command, CommandReply, Evaluation, Finding, Status, Verdict
+from grpo_guard.pipeline.reviews import with_later_evidence
+from grpo_guard.records import Command, CommandReply, Finding, Status, Verdict
 from grpo_guard.run.supervisor import Supervisor
 from grpo_guard.standalone.training_monitor import TrainingMonitor
 
@@ -53,15 +54,21 @@ class GuardHandle:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """The latest state of every finding, the cleared ones too. A healthy run has some of severity "info"."""
+        """The latest state of every finding, the cleared ones too. A healthy run has some of severity "info".
+
+        After the run's end they also take in a later review or held-out comparison, as its report does.
+        """
         run = self._latest()
-        return run.findings if run else ()
+        if run is None:
+            return ()
+        if run.status == "running" or run.run_dir is None:
+            return run.findings
+        return with_later_evidence(run.findings, run.run_dir)
 
     @property
     def verdict(self) -> Verdict | None:
         """One of "healthy", "wasted", "diverged", "hacked" or "unclear"."""
-        run = self._latest()
-        return verdict_of(run.findings) if run else None
+        return verdict_of(self.findings) if self._latest() else None
 
     @property
     def dropped(self) -> dict[str, int]:
@@ -164,51 +171,3 @@ class GuardHandle:
             run.submit(command)
         else:
             logger.warning("grpo-guard ignored %s, as the run has ended.", command.action)
-
-
-class Link:
-    """A GuardLink to the run in progress. Between runs it knows nothing, and records nothing."""
-
-    def __init__(self, active: LatestRun) -> None:
-        self._active = active
-
-    def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        """The callbacks of a trainer's copy must not write into the original's run."""
-        return NoneType, ()
-
-    @property
-    def verdict(self) -> Verdict:
-        run = self._active()
-        return verdict_of(run.findings) if run else "unclear"
-
-    def known_good_steps(self) -> Collection[int]:
-        run = self._active()
-        if run is None or run.main_rank is None:
-            return ()
-        return run.main_rank.known_good_steps()
-
-    def resume_checkpoint(self) -> Path | None:
-        run = self._active()
-        if run is None or run.main_rank is None:
-            return None
-        return run.main_rank.resume_checkpoint()
-
-    def undone(self, step: int) -> bool:
-        run = self._active()
-        return run is not None and any(first <= step <= last for first, last in run.undone)
-
-    def record_evaluation(self, evaluation: Evaluation) -> None:
-        run = self._active()
-        if run and run.main_rank:
-            with run.faults.shield("recording an evaluation"):
-                run.main_rank.on_evaluation(evaluation)
-
-    def record_stop(self, reason: str) -> None:
-        run = self._active()
-        if run:
-            run.early_reason = reason
-
-    def record_fault(self, where: str, error: Exception) -> None:
-        run = self._active()
-        if run:
-            run.faults.record(where, error)

@@ -58,7 +58,7 @@ class Heartbeat:
         )
 
     def due(self) -> bool:
-        """At each heartbeat, and at once for a new fault, since the report learns of it from the file."""
+        """Whether to write now: at each heartbeat, and at once for a new fault, which the report reads from it."""
         return self._faults_told != len(self._faults.entries()) or time.monotonic() >= self._next_beat_at
 
     def beat(self) -> None:

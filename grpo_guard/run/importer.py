@@ -54,7 +54,7 @@ class Importer:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        """An import that has failed, or was stopped in its first reading, leaves no half of a run behind."""
+        """End the folder. An import that has failed, or was stopped in its first reading, leaves none behind."""
         is_kept = error is None and self._was_whole
         if self._attempt:
             self._attempt.close(is_kept=is_kept)
@@ -95,7 +95,7 @@ class Importer:
         return self.folder / streams.REPORT.file
 
     def _take_latest(self, folder: Path) -> None:
-        """Not from a run that is going on, whose owner is reading it."""
+        """Make `latest.md` this run's, unless it is that of a newer run or of one that is still training."""
         for entry in self._catalog.runs():
             is_live = entry.info is not None and entry.info.status == "running" and not entry.info.silent
             if entry.folder.name == self._catalog.latest_owner() and (is_live or entry.started > self._started()):
@@ -213,15 +213,16 @@ class _Attempt:
         self._writer.write(streams.RUN, self._info)
 
     def _require_stored(self) -> None:
-        """The recorder goes on past a full disk, as training must. An import must not."""
+        """Raise if a record was lost. The recorder goes on past a full disk, but an import must not."""
         if self._faults.losses():
             fault = self._faults.entries()[0]
             raise InputError(f"The import failed while {fault.where}: {fault.error}")
 
 
 def _empty(folder: Path) -> None:
-    """Of all but the reviewers' labels, and what shows the run until it has been made again."""
-    kept = (TRAINER_LOCK, streams.LABELS.file, streams.RUN.file, streams.REPORT.file, streams.PLOT.file)
+    """Delete all in a folder but the reviewers' labels, and what shows the run until it has been made again."""
+    kept_streams = (streams.LABELS, streams.RUN, streams.REPORT, streams.PLOT, streams.FINDINGS_PAGE)
+    kept = {TRAINER_LOCK, *(stream.file for stream in kept_streams)}
     for path in folder.iterdir():
         if path.is_dir():
             shutil.rmtree(path)

@@ -1,4 +1,4 @@
-"""Looks for commands at each step, on a thread, so that a disk that does not answer never holds training up."""
+"""Checks for commands at each step, on a thread, so that a disk that does not answer never holds training up."""
 
 import threading
 from queue import Empty, SimpleQueue
@@ -7,35 +7,35 @@ from grpo_guard._core.faults import FaultLog
 from grpo_guard.store.inbox import Delivery, Inbox
 
 # Listing a folder takes microseconds on a local disk, and milliseconds on a shared one.
-LOOK_SECONDS = 0.25
+LISTING_SECONDS = 0.25
 
 
 class InboxWatch:
-    """A step waits a moment for its look. One that takes longer is not waited for again, and counts when it is done."""
+    """Lists the folder once a step, and waits a moment for that. A slower listing is taken at a later step."""
 
     def __init__(self, inbox: Inbox, faults: FaultLog) -> None:
         self._inbox = inbox
         self._faults = faults
-        self._requests: SimpleQueue[bool] = SimpleQueue()  # whether the look is the last
+        self._requests: SimpleQueue[bool] = SimpleQueue()  # whether the listing is the last
         self._results: SimpleQueue[list[Delivery]] = SimpleQueue()
-        self._is_looking = False
+        self._is_listing = False
         threading.Thread(target=self._work, name="grpo-guard-inbox", daemon=True).start()
 
     def take(self, *, is_last: bool = False) -> list[Delivery]:
         """The commands that have come since the last call."""
-        late = self._result(seconds=0) if self._is_looking else []
-        is_stuck = self._is_looking
+        late = self._result(seconds=0) if self._is_listing else []
+        is_stuck = self._is_listing
         if is_last or not is_stuck:
             self._requests.put(is_last)
-            self._is_looking = True
-        return late if is_stuck else late + self._result(LOOK_SECONDS)
+            self._is_listing = True
+        return late if is_stuck else late + self._result(LISTING_SECONDS)
 
     def _result(self, seconds: float) -> list[Delivery]:
         try:
             deliveries = self._results.get(timeout=seconds)
         except Empty:
             return []
-        self._is_looking = False
+        self._is_listing = False
         return deliveries
 
     def _work(self) -> None:

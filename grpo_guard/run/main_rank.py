@@ -36,11 +36,12 @@ from grpo_guard.run.protection import CheckpointProtection
 from grpo_guard.run.recorder import FolderRecorder, Recorder
 from grpo_guard.run.resources import ResourceMeter
 from grpo_guard.run.standing_commands import Carried, carry_later, carry_standing, configured_values
-from grpo_guard.run.state import LEFT_OVER, GuardState, RunStart, Spans, is_left_over, read_state, write_state
+from grpo_guard.run.state import LEFT_OVER, GuardState, RunStart, Spans, read_state, write_state
 from grpo_guard.sinks.outputs import Outputs, build_sinks
 from grpo_guard.store.checkpoints import step_of
 from grpo_guard.store.inbox import Delivery, set_aside_replies
 from grpo_guard.store.reader import RunReader
+from grpo_guard.store.stamps import is_overwritten
 
 
 class MainRank:
@@ -54,10 +55,13 @@ class MainRank:
     """
 
     def __init__(self, settings: GuardSettings, start: RunStart, capabilities: Capabilities, faults: FaultLog) -> None:
-        saved = read_state(start.checkpoint, faults) if start.checkpoint else None
-        if saved and start.checkpoint and is_left_over(saved, start.checkpoint):
-            saved = None
-            start = replace(start, notes=(*start.notes, LEFT_OVER))
+        saved = None
+        if start.checkpoint:
+            saved = read_state(start.checkpoint, faults)
+            # A run without the guard that saves over a checkpoint leaves the guard's file in place.
+            if saved and is_overwritten(start.checkpoint, saved.stamp):
+                saved = None
+                start = replace(start, notes=(*start.notes, LEFT_OVER))
         self._settings = settings
         self._capabilities = capabilities
         self._faults = faults
@@ -113,7 +117,7 @@ class MainRank:
         return self._judge.findings
 
     def on_round(self, round_: Round) -> None:
-        """The round is not masked. Only its parcel's text is ever read."""
+        """Number a round, and pass it on. It is not masked, so only its parcel's text is ever read."""
         self._round_counts[round_.split] += 1
         round_ = replace(round_, index=self._round_counts[round_.split])
         self._rollouts.add(Parcel.of(round_))
@@ -129,7 +133,7 @@ class MainRank:
         self._pipeline.add(veto)
 
     def on_step(self, row: StepMetrics) -> tuple[Orders, StepMetrics]:
-        """The orders for every rank, and the completed row. After a rollback, call `on_rollback`."""
+        """Judge a step, and return the orders and the completed row. After a rollback, call `on_rollback`."""
         self._step = row.step
         with self._faults.shield("measuring time and memory"):
             row = self._resources.measured(row)
@@ -166,7 +170,7 @@ class MainRank:
         self.recorder.end_step()
 
     def take_commands(self, row: StepMetrics, from_handle: Sequence[Command]) -> None:
-        """Put the new commands of the folder and of the handle before the desk."""
+        """Queue the commands that have come through the run folder and the handle."""
         self.commands.on_step(row)
         self.commands.receive(self.recorder.new_commands())
         self.receive(from_handle)
@@ -175,7 +179,7 @@ class MainRank:
         self.commands.receive(Delivery(command.id, command) for command in commands)
 
     def orders_for_command(self, stop_reason: str | None) -> Orders | None:
-        """For the oldest command that waits. None if it is refused."""
+        """The orders for the oldest command that waits. None if it is refused."""
         onsets = list(self._judge.suspicion(self._step).open_since)
         for finding in open_findings(self.findings):
             if finding.severity == "critical" and implied_verdict(finding) != "wasted":
@@ -248,7 +252,9 @@ class MainRank:
     def save_state(self, step: int, checkpoint: Path) -> None:
         """Put the guard's state into the checkpoint that the trainer is about to write."""
         policy_state = self._policy.note_checkpoint(step, self._judge.suspicion(step))
-        commanded = [name for reply in self.commands.standing for name in reply.values if name == "learning_rate"]
+        commanded_rate = None
+        if any("learning_rate" in reply.values for reply in self.commands.standing):
+            commanded_rate = read_values(self._capabilities, ["learning_rate"])["learning_rate"]
         state = GuardState(
             bookmark=self.recorder.bookmark(self._round_counts),
             rounds=self._round_counts,
@@ -259,11 +265,12 @@ class MainRank:
             undone=self.undone,
             output_dir=self._output_dir,
             commands=self.commands.standing,
-            highest_learning_rate=read_values(self._capabilities, commanded).get("learning_rate"),
+            highest_learning_rate=commanded_rate,
         )
         write_state(checkpoint, state)
 
     def close(self, status: Status, reason: str | None) -> None:
+        """Answer the last commands, give the last verdict, and wait for the records and the report."""
         with self._faults.shield("taking a command"):
             self.commands.receive(self.recorder.new_commands(is_last=True))
             self.commands.close(self._step)
@@ -310,9 +317,10 @@ class MainRank:
         self._console.tell_of_command(reply)
 
     def _pass_on_reviews(self) -> None:
-        finding = self.recorder.from_labels
+        """Give the judge what reviewers' labels and the last study of the behaviors say."""
+        finding = self.recorder.label_finding
         self._judge.on_review([replace(finding, raised_step=self._step)] if finding else [])
-        study_findings = self.recorder.from_behaviors()
+        study_findings = self.recorder.study_findings()
         if study_findings is not None:
             self._judge.on_study([replace(found, raised_step=self._step) for found in study_findings])
 
@@ -324,13 +332,15 @@ class MainRank:
         self.recorder = FolderRecorder(claim, self._settings, setup, start.versions, self._faults)
 
     def _begin(self, saved: GuardState | None, carried: Carried) -> Orders:
+        """The orders before the first step, which put back what the checkpoint's commands and steering had set."""
         values = carried.values
         values.pop("target_kl", None)
         if "beta" in values:
             self._policy.stop_steering()
         elif any("beta" in reply.values for reply in carried.replies) and self._configured_beta > 0:
             values["beta"] = self._configured_beta  # a loop's checkpoint has brought the one that was commanded
-        if values.pop("learning_rate", None) and saved and saved.highest_learning_rate:
+        commanded_rate = values.pop("learning_rate", None)
+        if commanded_rate and saved and saved.highest_learning_rate:
             values["learning_rate"] = saved.highest_learning_rate  # the schedule has gone on since the command
         with self._faults.shield("taking a command"):
             self._carry_over(carried)
@@ -341,8 +351,12 @@ class MainRank:
         else:
             new_beta = saved.beta != self._configured_beta
             orders = self._policy.begin(self._step, suspicion, saved.policy, new_beta=new_beta)
-        factor, dropped = self._learning_rate.factor, self.commands.dropped_prompts
-        return replace(orders, learning_rate_factor=factor, values=values, dropped_prompts=dropped)
+        return replace(
+            orders,
+            learning_rate_factor=self._learning_rate.factor,
+            values=values,
+            dropped_prompts=self.commands.dropped_prompts,
+        )
 
     def _carry_over(self, carried: Carried) -> None:
         """Take up the commands of earlier attempts."""
@@ -361,6 +375,7 @@ class MainRank:
 
 
 def _undone_by(decision: Decision, postmortem: PostMortem) -> Spans:
+    """The steps that a rollback has undone, or that a stop blames."""
     if postmortem.rolled_back_to is not None:  # what is saved or scored at this step is the restored state
         return ((postmortem.rolled_back_to + 1, postmortem.step - 1),)
     if decision.orders.stop:

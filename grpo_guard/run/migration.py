@@ -89,7 +89,7 @@ def state_from_format_1(row: dict[str, Any], source: Path) -> dict[str, Any]:
 
 
 def callback_state_from_format_1(row: dict[str, Any], source: str) -> dict[str, Any]:
-    """The same for what GRPOStabilityCallback keeps in the trainer's own state."""
+    """What GRPOStabilityCallback keeps in the trainer's own state, with the fields of the current format."""
     memory = parse(_Memory, row, source)
     by_step = {row.step: row for row in (*memory.trail.scored, *memory.trail.rows)}
     curves = RunCurves()

@@ -37,13 +37,16 @@ class Parcel:
     @classmethod
     def of(cls, round_: Round) -> "Parcel":
         rollouts = [rollout for group in round_.groups for rollout in group.rollouts]
+        rows: list[object] = []
+        for group in round_.groups:
+            rows += (group.prompt, group.columns)
         return cls(
             round_.index,
             round_.step,
             round_.split,
             group_sizes=tuple(len(group.rollouts) for group in round_.groups),
             numbers=_pickled(list(map(attrgetter(*_NUMBER_FIELDS), rollouts))),
-            rows=_pickled([part for group in round_.groups for part in (group.prompt, group.columns)]),
+            rows=_pickled(rows),
             completions=_pickled([rollout.completion for rollout in rollouts]),
             histories=_pickled([rollout.history for rollout in rollouts]),
             secrets=secret_variables(),
@@ -59,18 +62,19 @@ class Parcel:
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The bytes of its pickles."""
         return sum(len(piece) for text in self._texts() for piece in text)
 
     def without_text(self) -> "Parcel":
-        """Its prompts stay, since they are known by a hash of their text."""
+        """A copy without completions and histories. The prompts stay, since their ids are hashes of their text."""
         return replace(self, completions=None, histories=None)
 
     def for_another_rank(self) -> "Parcel":
-        """Without this rank's credentials. Another node may not know them, and must not be sent them."""
+        """A copy without this rank's credentials. Another node may not know them, and must not be sent them."""
         masker = Masker(self.secrets, users_text=True)
         holds_one = self.secrets and any(masker.knows_a_secret_in(b"".join(text)) for text in self._texts())
-        return replace(Parcel.of(self.masked()) if holds_one else self, secrets={})
+        parcel = Parcel.of(self.masked()) if holds_one else self
+        return replace(parcel, secrets={})
 
     def masked(self) -> Round:
         """The round. Each text becomes a masked JSON value when it is first read, so a sample costs only its share."""
@@ -105,7 +109,7 @@ class Parcel:
 
 
 def _with_masked_names(rollouts: list[dict[str, Any]], masker: Masker) -> list[dict[str, Any]]:
-    """A function's name can hold a secret too, as that of a judge's URL does."""
+    """The rollouts' numbers, without secrets in the functions' names, such as that of a judge's URL."""
     names = {}
     for rollout in rollouts:
         names.update(rollout["rewards"])
@@ -121,9 +125,10 @@ class _BuiltinsOnly(pickle.Pickler):
 
 
 def _pickled(values: Sequence[object]) -> Pieces:
-    """pickle copies nested lists and dictionaries many times as fast as Python code does.
+    """A copy of the values as a pickle, which is many times as fast to make as one in Python code.
 
-    Other objects are made plain first, since the reader may lack their classes, and must not load torch.
+    Objects of other than the built-in types are made plain first, since the reader may lack their classes, and must not
+    load torch.
     """
     pieces: list[bytes] = []
     try:

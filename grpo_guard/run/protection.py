@@ -31,7 +31,7 @@ class CheckpointProtection:
             self._store.note_resumed(start.step, start.checkpoint)
 
     def locate(self, step: int) -> str | None:
-        """The path of a step's checkpoint if it still exists, which it then goes on doing."""
+        """The path of a step's checkpoint, or None if it is gone. A guard that intervenes also pins it."""
         path = self._store.find(step)
         if path and self.intervenes:
             with self._faults.shield("protecting a checkpoint"):
@@ -55,7 +55,7 @@ class CheckpointProtection:
                 self._store.pin(step)
 
     def close(self, status: Status, postmortem: PostMortem | None) -> None:
-        """A finished run needs no pin. The checkpoint that a stop names must outlive a later run in the same folder."""
+        """Drop a finished run's pins. Make the checkpoint that a stop names a real copy, safe from a later run."""
         if status == "finished":
             self._store.unpin_all_but(())
         elif status == "stopped" and postmortem and postmortem.checkpoint:

@@ -35,11 +35,11 @@ from grpo_guard.store.writer import RunWriter
 
 Record = Evaluation | Action | CommandReply | Finding | PostMortem
 
-# The labels are read every few seconds anyway, so the end of a run waits no longer than this for a last look.
+# The labels are read every few seconds anyway, so the end of a run waits no longer than this to read them again.
 LAST_LABELS_SECONDS = 1.0
-# The last row of the log waits this long for the shares of behaviors. The run's end would wait for that work anyway.
+# The last log row, and the last verdict, wait this long for the behaviors. The end would wait for them anyway.
 LAST_SHARES_SECONDS = 10.0
-# Where the writer or the analysis process is stuck at the end, the run's last word gets this long without them.
+# Where the writer or the analysis process is stuck at the end, the last report gets this long without them.
 LAST_RESORT_SECONDS = 10.0
 # Python's objects take about this many times the bytes of their pickle.
 _OBJECT_OVERHEAD = 4
@@ -51,7 +51,7 @@ class Recorder:
     folder: Path | None = None
     link: AnalysisLink | None = None  # which takes the rounds
     monitor: TrainingMonitor | None = None
-    from_labels: Finding | None = None  # what reviewers' labels said when they were last read
+    label_finding: Finding | None = None  # what reviewers' labels said when they were last read
 
     def add(self, record: Record) -> None:
         """Take a record. It returns at once."""
@@ -66,7 +66,7 @@ class Recorder:
         """All of a step's records have been added."""
 
     def new_commands(self, *, is_last: bool = False) -> list[inbox.Delivery]:
-        """Those that have been put into the folder since the last call."""
+        """The commands that have been put into the folder since the last call."""
         return []
 
     def count_dropped_events(self, dropped: DroppedEvents) -> None:
@@ -80,12 +80,12 @@ class Recorder:
         """The metrics of the user's behaviors, from the marks that have come since the last call."""
         return {}
 
-    def from_behaviors(self) -> tuple[Finding, ...] | None:
+    def study_findings(self) -> tuple[Finding, ...] | None:
         """What the last study of the behaviors says of a hack. None before the first."""
         return None
 
     def catch_up(self) -> None:
-        """Bring `from_labels` and `from_behaviors` up to date, if that is quick."""
+        """Bring `label_finding` and `study_findings` up to date, if that is quick."""
 
     def close(self, status: Status, reason: str | None) -> None:
         """Wait for the last records and the last report, and give the folder up."""
@@ -178,7 +178,7 @@ class FolderRecorder(Recorder):
             self.link.wait_at_most(LAST_SHARES_SECONDS, LastMarks())
         return self._shares.take()
 
-    def from_behaviors(self) -> tuple[Finding, ...] | None:
+    def study_findings(self) -> tuple[Finding, ...] | None:
         return self.link.study_findings
 
     def catch_up(self) -> None:
@@ -203,11 +203,11 @@ class FolderRecorder(Recorder):
         self.link.close()
         self._remote_monitor.detach()
         if not is_reported:
-            last_resort = threading.Thread(target=self._write_last_word, name="grpo-guard-last-word", daemon=True)
+            last_resort = threading.Thread(target=self._write_last_report, name="grpo-guard-last-report", daemon=True)
             last_resort.start()
             last_resort.join(LAST_RESORT_SECONDS)
         # A writer that comes unstuck may yet store an older state, so it ends with the last.
-        self._background.close("writing run.json", self._beat if not is_writing else lambda: None)
+        self._background.close("writing run.json", None if is_writing else self._beat)
         self._claim.lock.close()
 
     def _submit(self, stream: Stream[object], record: object) -> None:
@@ -215,7 +215,7 @@ class FolderRecorder(Recorder):
         self._background.submit(f"writing {stream.file}", job, _size_of(record), {OTHER_RECORDS: 1}, is_rare=True)
 
     def _open(self) -> None:
-        """A report is there from the start. The analysis process then fills in what a resumed run has stored."""
+        """Write `run.json` and a first report. The analysis process then fills in what a resumed run has stored."""
         self._heartbeat.beat()
         self._catalog.hand_latest_to(self._claim.folder)
         LiveReport(self._writer, self._catalog, self._settings, self._faults).write(self._heartbeat.info())
@@ -223,7 +223,7 @@ class FolderRecorder(Recorder):
 
     def _read_labels(self) -> None:
         with self._faults.shield("reading the labels"):
-            self.from_labels = self._labels.finding(step=0)
+            self.label_finding = self._labels.finding(step=0)
 
     def _refresh(self) -> None:
         if not self._has_opened:
@@ -257,14 +257,14 @@ class FolderRecorder(Recorder):
         if self._catalog.latest_owner() is None:
             self._catalog.hand_latest_to(self._claim.folder)
 
-    def _write_last_word(self) -> None:
+    def _write_last_report(self) -> None:
         with self._faults.shield("writing the last report"):
             self._beat()
             rewrite_report(RunReader(self._claim.folder))
 
 
 def announce_text(folder: Path, settings: GuardSettings) -> None:
-    """One line for a user who has not chosen whether text is kept, as it may be private, and takes disk space."""
+    """Print where the text is kept, unless the user has chosen. It may be private, and takes disk space."""
     if settings.keep_text is None and sys.stderr is not None:
         line = (
             f"grpo-guard keeps this run's prompts and completions, up to {settings.text_budget_gb:g} GB, in "

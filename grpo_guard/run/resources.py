@@ -13,7 +13,7 @@ _PROCESS_MEMORY = Path("/proc/self/statm")
 
 
 class ResourceMeter:
-    """Reads counters that are kept anyway. It resets none of them, and never waits for the accelerator."""
+    """Measures a step from counters that are kept anyway. It resets none, and never waits for the accelerator."""
 
     def measured(self, row: StepMetrics) -> StepMetrics:
         """The row with its time and memory. Memory that a loop of the user's own has given is kept."""

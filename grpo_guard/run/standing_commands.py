@@ -34,12 +34,12 @@ class Carried:
 
     @property
     def values(self) -> dict[str, float]:
-        """Those of the standing commands."""
+        """The values that the standing commands have set, by name."""
         return {name: value for reply in self.standing for name, value in reply.values.items()}
 
 
 def configured_values(start: RunStart, target_kl: float | None, capabilities: Capabilities) -> Configured:
-    """Call it before any command has changed the trainer."""
+    """The values that the run's own settings give. Call it before any command has changed the trainer."""
     values = {"learning_rate": start.learning_rate, "beta": start.beta, "target_kl": target_kl}
     weighting = capabilities.commands.weighting
     if not isinstance(weighting, Missing):
@@ -65,7 +65,7 @@ def carry_standing(
                 reply = without(reply, [name])
         dropping = capabilities.commands.dropping
         if reply.prompts and isinstance(dropping, Missing):
-            carried.replies.append(_withdrawn(reply, step, [], dropping.reason("drop-prompts")))
+            carried.replies.append(_withdrawn(reply, step, [], dropping.refusal("drop-prompts")))
         elif reply.is_lasting:
             carried.standing.append(reply)
     return carried
@@ -98,10 +98,12 @@ def carry_later(
 
 
 def _why_replaced(reply: CommandReply, name: str, configured: Configured) -> str:
+    """Why the run's own settings now hold in place of a command's value. Empty if they do not."""
     now = configured.get(name)
     if now == reply.configured.get(name):
         return ""
-    return f"The run was resumed with {f'no {name}' if now is None else f'{name}={now:g}'} in its own settings."
+    setting = f"no {name}" if now is None else f"{name}={now:g}"
+    return f"The run was resumed with {setting} in its own settings."
 
 
 def _withdrawn(reply: CommandReply, step: int, names: Sequence[str], reason: str) -> CommandReply:

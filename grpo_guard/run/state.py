@@ -15,7 +15,7 @@ from grpo_guard.run.migration import state_from_format_1
 from grpo_guard.store.checkpoints import GUARD_STATE
 from grpo_guard.store.files import parse, read_json, require_known_format, write_json
 from grpo_guard.store.resume import Bookmark
-from grpo_guard.store.stamps import Stamp, is_overwritten, stamp_of
+from grpo_guard.store.stamps import Stamp, stamp_of
 
 STATE_FORMAT = 2
 LEFT_OVER = "The guard's state in the checkpoint was not used: it is of an earlier run, whose files were overwritten."
@@ -72,11 +72,6 @@ def read_state(checkpoint: Path, faults: FaultLog) -> GuardState | None:
     return None
 
 
-def is_left_over(state: GuardState, checkpoint: Path) -> bool:
-    """Whether a run without the guard has since saved over the checkpoint, which leaves other files in place."""
-    return is_overwritten(checkpoint, state.stamp)
-
-
 def stamp_state(checkpoint: Path) -> None:
     """Add to the state in a finished checkpoint which files it belongs to."""
     path = checkpoint / GUARD_STATE
@@ -88,5 +83,6 @@ def stamp_state(checkpoint: Path) -> None:
 
 
 def write_state(checkpoint: Path, state: GuardState) -> None:
+    """Put the guard's state into a checkpoint's folder, which the trainer may be yet to make."""
     checkpoint.mkdir(parents=True, exist_ok=True)
     write_json(checkpoint / GUARD_STATE, state, durable=True)

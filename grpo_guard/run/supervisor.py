@@ -57,7 +57,7 @@ class _StartMessage:
 
 @dataclass(frozen=True)
 class _StepMessage:
-    """What a rank tells the others after a step. The main rank gives its decisions, and the others the last two."""
+    """What a rank tells the others after a step. The main rank gives decisions, the others faults and commands."""
 
     orders: Orders = field(default_factory=Orders)
     changed_findings: Sequence[Finding] = ()
@@ -210,7 +210,7 @@ class Supervisor:
         return {}
 
     def behavior_shares(self, *, is_last: bool) -> dict[str, float]:
-        """The same for the user's behaviors. They come as they are ready, and only the run's last row waits."""
+        """The shares of the user's behaviors, for that log. They come when ready, and only the last row waits."""
         if self.main_rank:
             with self.faults.shield("adding its metrics to a log"):
                 return self.main_rank.recorder.behavior_shares(is_last=is_last)
@@ -236,7 +236,7 @@ class Supervisor:
             self.main_rank.save_state(step, checkpoint)
 
     def after_save(self, checkpoint: Path) -> None:
-        """Tie that state to the files that the trainer has now written."""
+        """Note in the guard's state which files the trainer has now written, so that a later overwrite shows."""
         if self.main_rank:
             with self.faults.shield("saving its state in a checkpoint"):
                 stamp_state(checkpoint)
@@ -304,7 +304,10 @@ class Supervisor:
         return decided
 
     def _obey_commands(self, count: int, step: int) -> None:
-        """One at a time, so that each meets the run as the one before has left it. All ranks must know `count`."""
+        """Carry out the waiting commands. All ranks must know `count`.
+
+        They go one at a time, so that each meets the run as the one before has left it.
+        """
         for _ in range(count):
             orders = None
             if self.main_rank:
@@ -319,7 +322,7 @@ class Supervisor:
                     self.main_rank.commands.conclude(orders, failure)
 
     def _carry_out(self, orders: Orders, step: int, *, on_command: bool = False) -> str | None:
-        """Returns why the orders were not carried out, if a rollback or a person's change has failed.
+        """Apply orders to this rank's trainer. Returns why not, if a rollback or a person's change has failed.
 
         The guard's own orders follow from the settings, which were checked against the capabilities before training.
         """
@@ -346,7 +349,7 @@ class Supervisor:
         return self._set_values(orders.values) if orders.values else None
 
     def _set_values(self, values: Mapping[str, float]) -> str | None:
-        """On all the ranks or on none, or their weights would drift apart. Returns why not, if not."""
+        """Set values on all the ranks or on none, or their weights would drift apart. Returns why, if on none."""
         earlier: Mapping[str, float] = {}
         failure = None
         try:
@@ -381,8 +384,11 @@ class Supervisor:
         return failure
 
     def _restore_everywhere(self, target: int, checkpoint: str | None) -> _Restoration:
-        """A rank that fares otherwise than the main one, as on a node with no shared disk, gets that one's state."""
-        loading = self._capabilities.commands.loading
+        """Restore on every rank, and return what came of it.
+
+        A rank that fares otherwise than the main one, as on a node with no shared disk, is sent that one's state.
+        """
+        loading = self._capabilities.checkpoint_rollback
         snapshots = self._capabilities.snapshot_rollback
         own: _Restoration = "restored"
         error = None

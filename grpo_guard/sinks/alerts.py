@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from grpo_guard._core.text import one_line
+from grpo_guard.detect.registry import has_entry
 from grpo_guard.records import Event
 from grpo_guard.sinks.sink import SinkError, hushed
 
 # A finding may quote a completion, which must neither call a whole channel nor become markup or a link.
 _DEFUSED = str.maketrans({"@": "@\u200b", "<": "\u2039", ">": "\u203a", "[": "(", "]": ")", "`": "'", "*": "\u2217"})
+# With its title, a message then fits Discord's limit of 2,000.
+MAX_CHARACTERS = 1500
 _BAD_ENDS = ("stopped", "failed", "interrupted")
 
 
@@ -65,9 +68,11 @@ def alert_for(event: Event) -> Alert | None:
         return None
     if event["finding"] == "crashed" and event.get("subject"):  # the status that follows tells of it
         return None
-    body = f"{event['evidence']} {event['advice']}".strip()
+    body = defused(f"{event['evidence']} {event['advice']}".strip())
+    if has_entry(event["finding"], event.get("subject", "")):  # an alert leaves the machine, so it gets no path
+        body += f" More: findings.md#{event['finding']}, in the run's folder."
     level = "failure" if event["severity"] == "critical" else "warning"
-    return Alert(defused(finding_title(event)), defused(body), level)
+    return Alert(defused(finding_title(event)), body, level)
 
 
 def finding_title(event: Event) -> str:
@@ -91,4 +96,4 @@ def alert_sinks(urls: Sequence[str] | str) -> list[AlertSink]:
 
 def defused(text: str) -> str:
     """One line that can call no one in a chat, and holds no markup or link."""
-    return one_line(text, 1500).translate(_DEFUSED).replace("://", ":\u200b//")
+    return one_line(text, MAX_CHARACTERS).translate(_DEFUSED).replace("://", ":\u200b//")

@@ -47,7 +47,7 @@ class MetricFiles:
             self._rewrite_csv()
 
     def _rewrite_csv(self) -> None:
-        """From the JSON Lines, when a column is new. It is also the first thing done after a resume or a deletion."""
+        """Make the CSV again from the JSON Lines: when a column is new, and after a resume or a deletion."""
         reader = RunReader(self._writer.folder)
         columns: dict[str, None] = {}
         for row in reader.read(streams.TRAINER_LOG):

@@ -62,7 +62,7 @@ class Outputs:
                 self._told.add((finding.key, finding.severity))
 
     def dropped(self) -> dict[str, tuple[int, str]]:
-        """How many events, and the first reason, by sink."""
+        """By sink, how many events it has missed, and why it missed the first."""
         dropped: dict[str, tuple[int, str]] = {}
         for thread in self._threads:
             count = thread.dropped
@@ -73,13 +73,15 @@ class Outputs:
 
     def log(self, step: int, row: Mapping[str, object], **more: object) -> Event:
         """Tell of a row that the trainer logged. Returns the event, with what the hooks added to it."""
-        kind = "eval" if any(name.startswith("eval_") for name in row) else "step"
+        is_eval = any(name.startswith("eval_") for name in row)
+        kind = "eval" if is_eval else "step"
         return self._publish(kind, step, {"metrics": row, **more})
 
     def finding(self, step: int, finding: Finding) -> None:
-        """When it opens, changes its severity or its cause, or clears. Tell of a cause before its symptoms.
+        """Tell of a finding that has opened, changed its severity or its cause, or cleared.
 
-        It is `new` the first time that it has this severity, unless its cause has said as much already.
+        Call it for a cause before its symptoms. The event is `new` the first time that the finding has this severity,
+        unless its cause has said as much already.
         """
         known = self._latest.get(finding.key)
         if known is not None and _state(known) == _state(finding):
@@ -105,7 +107,10 @@ class Outputs:
                 thread.finish()
 
     def _is_only_a_symptom(self, finding: Finding) -> bool:
-        """A critical symptom of a mere warning is more: it has made the verdict a bad one, which nothing else tells."""
+        """Whether a finding adds nothing to what its cause has said.
+
+        A critical symptom of a mere warning does add: it has made the verdict a bad one, which nothing else tells.
+        """
         if finding.explained_by is None:
             return False
         if finding.severity != "critical":

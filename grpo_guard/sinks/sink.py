@@ -141,7 +141,7 @@ class SinkThread:
 
 
 def _safe_reason(error: Exception) -> str:
-    """An error's own message may hold the URL that failed."""
+    """Why a sink failed, without the message of an error, which may hold the URL that failed."""
     if isinstance(error, SinkError):
         return str(error)
     if isinstance(error, OSError) and isinstance(error.strerror, str) and error.strerror:

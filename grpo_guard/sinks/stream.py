@@ -1,8 +1,9 @@
 """Posts each event to a URL."""
 
 import json
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
+from grpo_guard._core.addresses import is_web_address
 from grpo_guard._core.validation import require_number
 from grpo_guard.records import Event
 from grpo_guard.sinks.sink import SinkError
@@ -24,7 +25,7 @@ class StreamSink:
         import requests
 
         require_number("timeout_s", timeout_s, above=0)
-        if not _is_web_address(url):
+        if not is_web_address(url):
             raise ValueError("The stream's URL must start with http:// or https://, and name a host and a valid port.")
         self._url = url
         self._timeout = timeout_s
@@ -42,13 +43,3 @@ class StreamSink:
         ) as answer:
             if answer.status_code >= 300:
                 raise SinkError(f"it answered {answer.status_code}")
-
-
-def _is_web_address(url: object) -> bool:
-    if not isinstance(url, str):
-        return False
-    try:
-        parts = urlsplit(url)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False

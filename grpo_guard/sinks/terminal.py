@@ -29,7 +29,7 @@ class TerminalSink:
 
 
 def _values(event: Event) -> dict[str, object]:
-    """Empty for an event that gets no line."""
+    """The values on an event's line. Empty for an event that gets none."""
     if event["kind"] == "step":
         return _step_values(event)
     if event["kind"] == "eval":
@@ -57,7 +57,7 @@ def _step_values(event: Event) -> dict[str, object]:
 
 
 def _word(value: object) -> str:
-    """Bare if that is safe, and otherwise a JSON string."""
+    """A value as one word: bare if that is safe, and otherwise a JSON string."""
     text = f"{value:.4g}" if isinstance(value, float) else str(value)
     if _BARE.fullmatch(text):
         return text

@@ -14,12 +14,11 @@ from typing import Any, Protocol
 
 from grpo_guard._core.text import block, one_line, prose
 from grpo_guard.records import Event
-from grpo_guard.sinks.alerts import Alert, alert_for, defused, finding_title
+from grpo_guard.sinks.alerts import MAX_CHARACTERS, Alert, alert_for, defused, finding_title
 
 # The key of the settings in a tracker's config.
 CONFIG_KEY = "grpo_guard"
 _ENDING = "guard/ending"
-_MAX_CHARACTERS = 1500
 _MAX_WANDB_TITLE = 63
 _TENSORBOARD_COLUMNS = 100  # it does not wrap a fenced block, which alone keeps a quoted completion from being markup
 _LEVELS = {"warning": "WARN", "failure": "ERROR"}
@@ -27,7 +26,7 @@ _LEVELS = {"warning": "WARN", "failure": "ERROR"}
 
 @dataclass(frozen=True)
 class Text:
-    """The latest word on one finding or on the run. A later one with the same name replaces it."""
+    """The latest text about one finding or about the run. A later one with the same name replaces it."""
 
     name: str
     step: int
@@ -35,7 +34,7 @@ class Text:
     body: str
 
     def plain(self) -> str:
-        return f"{one_line(self.heading)} {one_line(self.body, _MAX_CHARACTERS)}".strip()
+        return f"{one_line(self.heading)} {one_line(self.body, MAX_CHARACTERS)}".strip()
 
 
 class Tracker(Protocol):
@@ -78,7 +77,7 @@ class TrackerSink:
 
 
 class Wandb:
-    """Texts go into the run's summary, since a logged one would move W&B's step counter.
+    """Shows texts in a W&B run's summary, since a logged one would move its step counter.
 
     Args:
         run: A `wandb.Run`.
@@ -99,7 +98,7 @@ class Wandb:
 
 
 class TensorBoard:
-    """Texts are Markdown in the Text tab.
+    """Shows texts as Markdown in TensorBoard's Text tab.
 
     Args:
         writer: The trainer's `SummaryWriter`. A second one would hide this one's file from a live TensorBoard.
@@ -120,7 +119,7 @@ class TensorBoard:
     def show(self, text: Text, alert: Alert | None) -> None:
         markdown = f"**{prose(text.heading)}**"
         if text.body:
-            markdown += f"\n\n{block(textwrap.fill(text.body, _TENSORBOARD_COLUMNS), _MAX_CHARACTERS)}"
+            markdown += f"\n\n{block(textwrap.fill(text.body, _TENSORBOARD_COLUMNS), MAX_CHARACTERS)}"
         try:
             self._write(text.name, markdown, text.step)
         finally:
@@ -142,7 +141,7 @@ class TensorBoard:
 
 
 class Trackio:
-    """Texts are alerts. Each is also printed and sent to a webhook, so the lesser findings wait for the last one.
+    """Shows texts as trackio's alerts. Each is printed and sent to a webhook, so lesser findings wait for the last.
 
     Args:
         run: A `trackio.Run`.

@@ -109,7 +109,7 @@ class TrlHarness(Harness):
         self._model = request.getfixturevalue("tiny_model")
         self.missing = {
             "steering": ({"beta": 0.0}, "beta=0.\nSet beta above 0"),
-            "checkpoint_rollback": ({}, "rollback needs checkpoints"),
+            "regular_saves": ({}, "rollback needs checkpoints"),
             **self._missing_for_its_class(),
         }
 
@@ -117,6 +117,7 @@ class TrlHarness(Harness):
         return {
             "rollouts": ({"trainer_class": generated_copy("_calculate_rewards")}, "has no _calculate_rewards"),
             "step_metrics": ({"trainer_class": generated_copy("_metrics"), "logging_steps": 9}, "Set logging_steps=1"),
+            "checkpoint_rollback": ({"save_only_model": True}, "save_only_model=True leaves out"),
             "snapshot_rollback": ({"sync_ref_model": True}, "sync_ref_model"),
         }
 
@@ -257,7 +258,7 @@ class LoopHarness(Harness):
     def __init__(self, request):
         self.missing = {
             "steering": ({"beta": 0.0}, "beta must be above 0"),
-            "checkpoint_rollback": ({}, "Pass rollback=True and a save_every"),
+            "regular_saves": ({}, "Pass rollback=True and a save_every"),
             "snapshot_rollback": ({}, "rolls back from checkpoints"),
             "dataset": ({}, "work with guard() only"),
         }

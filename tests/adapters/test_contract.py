@@ -30,6 +30,7 @@ NEEDED_BY = {
     "steering": {"target_kl": 0.1},
     "learning_rate": {"target_kl": 0.1},
     "checkpoint_rollback": {"rollback": True},
+    "regular_saves": {"rollback": True},
     "snapshot_rollback": {"rollback": "memory"},
     "dataset": {"checks": [lambda **_: []]},
 }

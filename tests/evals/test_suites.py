@@ -13,6 +13,7 @@ from grpo_guard.evals import suites
 from grpo_guard.evals.answers import answer
 from grpo_guard.evals.suites.item import asking
 from grpo_guard.generation.request import Completion
+from grpo_guard.generation.source import require_source
 from tests.callbacks.support import FakeLink, logged, plain_trainer, write_lines
 
 SUM = {"question": "A hall has 25 rows of 50 seats. How many seats?", "answer": "25*50=<<25*50=1250>>1250\n#### 1,250"}
@@ -167,7 +168,7 @@ def test_the_wording_of_a_question_stays_since_scores_depend_on_it(tmp_path):
 
 
 def test_a_reply_does_not_depend_on_its_batch(make_trainer):
-    source = TextGenerator(make_trainer())
+    source = require_source(TextGenerator(make_trainer()))
     prompts = [asking("name four trees"), asking("please please list four metals")]
     with torch.no_grad():
         together = answer(source, prompts, 8)

@@ -19,6 +19,7 @@ from grpo_guard.adapters.text_generator import TextGenerator
 from grpo_guard.demo.tasks import LISTS
 from grpo_guard.generation import server as client
 from grpo_guard.generation.request import Sampling
+from grpo_guard.generation.source import require_source
 from grpo_guard.oversight import record_comparison
 from grpo_guard.proof.build import build_pack
 from grpo_guard.proof.verification import verify_pack
@@ -133,7 +134,7 @@ def test_an_error_masks_every_secret_and_an_answer_only_the_key():
 def test_a_trainers_completion_has_the_token_ids_of_its_text_and_its_end(make_trainer):
     trainer = make_trainer()
     tokenizer = trainer.processing_class
-    (completion,) = TextGenerator(trainer).generate(PROMPTS[3:4], Sampling(20), [0])
+    (completion,) = require_source(TextGenerator(trainer)).generate(PROMPTS[3:4], Sampling(20), [0])
     assert completion.token_ids == [
         *tokenizer.encode(completion.text, add_special_tokens=False),
         tokenizer.eos_token_id,

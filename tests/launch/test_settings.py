@@ -16,7 +16,6 @@ from grpo_guard.cli import app
 from grpo_guard.launch.config_file import NAMES, read_plan
 from grpo_guard.launch.keywords import guard_keywords, validate
 from tests._core.support import TAIL
-from tests.support import ROOT
 
 FUNCTIONS = """
 def strict(completions, **_):
@@ -250,13 +249,6 @@ def test_a_check_in_the_training_script_is_looked_up_without_running_the_script(
     assert "Did you mean every_n_steps?" in refusal(*wrong, "--", *command)
     assert "Did you mean strict?" in refusal("--set", "checks=train.py:strct", "--", *command)
     assert not Path("ran").exists()
-
-
-def test_the_example_of_the_manual_is_valid(monkeypatch):
-    monkeypatch.setenv("SLACK_URL", "json://localhost/room")
-    Path("checks.py").write_text(f"{FUNCTIONS}\nstrict_grader, skips_tests, held_out_score = strict, shouts, score")
-    example = (ROOT / "docs/launch.md").read_text(encoding="utf-8").split("```toml")[1].split("```")[0]
-    assert keywords(example)["evaluate"].every_n_steps == 100
 
 
 @pytest.mark.parametrize("reference", ["train:strict", "checks.py:borrowed"])

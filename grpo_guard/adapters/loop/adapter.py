@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from grpo_guard.run.adapter import BetaSteering, Capabilities, CheckpointRollback, CommandCapabilities, Missing, Offered
+from grpo_guard.run.adapter import BetaSteering, Capabilities, CommandCapabilities, Missing, Offered
 from grpo_guard.store.checkpoints import CheckpointStore
 
 T = TypeVar("T")
@@ -12,7 +12,7 @@ T = TypeVar("T")
 KEPT_CHECKPOINTS = 2
 
 _NO_BETA = Missing("{setting} needs a loss with a KL term, so the trainer's beta must be above 0.")
-_NO_ROLLBACK = Missing("A loop of your own rolls back from checkpoints. Pass rollback=True and a save_every.")
+_NO_ROLLBACK = Missing("A loop of your own rolls back from checkpoints.", "Pass rollback=True and a save_every.")
 _NO_DATASET = Missing("checks and group_by need a dataset's rows, so they work with guard() only.")
 _NO_SAVING = Missing("{setting} needs the trainer's save(folder) and load(folder), and this loop lacks them.")
 _NO_WEIGHTS = Missing("A loop of your own computes its own advantages, so the guard cannot change {setting}.")
@@ -43,14 +43,19 @@ def require_protocol(trainer: object, *, saves: bool) -> None:
     """Raise TypeError unless this is a LoopTrainer. One that never saves or resumes needs no `save` and `load`."""
     lacking = []
     for name in ("step", "learning_rate", "beta"):
-        if not isinstance(getattr(trainer, name, None), int | float):
+        if not hasattr(trainer, name):
             lacking.append(name)
+        elif not isinstance(getattr(trainer, name), int | float):
+            kind = type(getattr(trainer, name)).__name__
+            raise TypeError(f"guard_loop needs the trainer's {name} as a Python int or float, not as {kind}.")
     methods = ("save", "load", "stop") if saves else ("stop",)
     for name in methods:
         if not callable(getattr(trainer, name, None)):
             lacking.append(f"{name}()")
     if lacking:
-        raise TypeError(f"guard_loop needs the methods of docs/how-to/own-loop.md. This lacks: {', '.join(lacking)}.")
+        raise TypeError(
+            f"guard_loop needs the attributes and methods of docs/how-to/own-loop.md. This lacks: {', '.join(lacking)}."
+        )
 
 
 class LoopAdapter:
@@ -63,9 +68,8 @@ class LoopAdapter:
         self.veto = LoopVeto()
         self.checkpoints = LoopCheckpoints(trainer, output_dir, save_every)
         steering: BetaSteering | Missing = _NO_BETA if trainer.beta <= 0 else self
-        rollback: CheckpointRollback | Missing = self.checkpoints if 0 < save_every < max_steps else _NO_ROLLBACK
         can_save = all(callable(getattr(trainer, name, None)) for name in ("save", "load"))
-        on_command = self.checkpoints if can_save else _NO_SAVING
+        saving = self.checkpoints if can_save else _NO_SAVING
         self.capabilities = Capabilities(
             veto=self.veto,
             rollouts=Offered(),
@@ -73,10 +77,11 @@ class LoopAdapter:
             checkpoints=self.checkpoints,
             steering=steering,
             learning_rate=self,
-            checkpoint_rollback=rollback,
+            checkpoint_rollback=saving,
+            regular_saves=_declare_regular_saves(save_every, max_steps),
             snapshot_rollback=_NO_ROLLBACK,
             dataset=_NO_DATASET,
-            commands=CommandCapabilities(on_command, on_command, weighting=_NO_WEIGHTS, dropping=_NO_DROPPING),
+            commands=CommandCapabilities(saving, weighting=_NO_WEIGHTS, dropping=_NO_DROPPING),
         )
 
     def gather(self, value: T) -> list[T]:
@@ -102,6 +107,17 @@ class LoopAdapter:
 
     def set_learning_rate(self, rate: float) -> None:
         self._trainer.learning_rate = rate
+
+
+def _declare_regular_saves(save_every: int, max_steps: int) -> Offered | Missing:
+    if not save_every:
+        return _NO_ROLLBACK
+    if save_every >= max_steps:
+        return Missing(
+            f"rollback needs checkpoints, but with save_every={save_every} none is saved before step {max_steps}.",
+            "Pass a save_every under max_steps.",
+        )
+    return Offered()
 
 
 class LoopVeto:
@@ -138,7 +154,7 @@ class LoopCheckpoints:
         return self._is_asked_for or (self.saves_regularly and self._trainer.step % self._save_every == 0)
 
     def save(self, before_save: Callable[[int, Path], None], after_save: Callable[[Path], None]) -> Path:
-        """A checkpoint gets its name only when it is whole. Only those of this run are ever deleted."""
+        """Write a checkpoint, which gets its name only when it is whole. Only those of this run are rotated away."""
         step = self._trainer.step
         self._is_asked_for = False
 

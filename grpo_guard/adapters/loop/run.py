@@ -2,29 +2,27 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain, islice
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, SupportsFloat
 
 from grpo_guard._core.json_values import to_plain
-from grpo_guard._core.validation import as_list, require_count
+from grpo_guard._core.validation import require_count
 from grpo_guard.adapters.loop.adapter import LoopAdapter, LoopTrainer, require_protocol
+from grpo_guard.adapters.loop.groups import Scores, as_groups
+from grpo_guard.config import CALLBACK_SETTINGS, SETTING_NAMES
 from grpo_guard.ingest.aliases import parse_row
-from grpo_guard.records import LARGEST_REWARD, Group, Round, StepMetrics, rollouts_of
-from grpo_guard.run.adapter import require_possible
+from grpo_guard.records import LARGEST_REWARD, Round, StepMetrics
+from grpo_guard.run.adapter import require_possible, without_uncomputed_kl
 from grpo_guard.run.handle import GuardHandle
 from grpo_guard.run.settings import prepare_settings
 from grpo_guard.run.state import RunStart
 from grpo_guard.run.supervisor import Supervisor
 from grpo_guard.run.termination import reporting_abrupt_end
 from grpo_guard.store.files import prepare_folder
-
-Scores = Sequence[Sequence[float | None]]  # by group, then by rollout
-
-_NUMBER_TYPES = frozenset((bool, int, float, type(None)))
 
 
 class LoopRun(GuardHandle):
@@ -66,25 +64,8 @@ class LoopRun(GuardHandle):
             truncated: Whether each completion was cut off at the limit, as a list for each group.
         """
         with self._supervisor.faults.shield("capturing rollouts"):
-            by_function = rewards if isinstance(rewards, Mapping) else {"reward": rewards}
-            by_group = [as_list("completions", group) for group in as_list("completions", completions)]
-            sizes = list(map(len, by_group))
-            scores = {
-                str(to_plain(name)): _floats(_flat("rewards", table, sizes)) for name, table in by_function.items()
-            }
-            rollouts = iter(
-                rollouts_of(
-                    completion=chain.from_iterable(by_group),
-                    # A float may be the sum of a mask.
-                    length=[round(n) if isinstance(n, float) else n for n in _flat("lengths", lengths, sizes)],
-                    truncated=_flat("truncated", truncated, sizes),
-                    **_rewards(scores, sum(sizes)),
-                )
-            )
-            groups = []
-            for prompt, size in zip(as_list("prompts", prompts), sizes, strict=True):
-                groups.append(Group(tuple(islice(rollouts, size)), prompt))
-            self._supervisor.on_round(Round(0, self._trainer.step + 1, "train", tuple(groups)))
+            groups = as_groups(prompts, completions, rewards, lengths, truncated)
+            self._supervisor.on_round(Round(0, self._trainer.step + 1, "train", groups))
 
     def may_update(self, grad_norm: SupportsFloat) -> bool:
         """Ask before the optimizer's step whether to take it.
@@ -100,6 +81,7 @@ class LoopRun(GuardHandle):
         veto.refused = False
         with self._supervisor.faults.shield("checking the gradients"):
             self._grad_norm = float(grad_norm)
+            # As with a reward, the square of a larger one overflows float32.
             veto.usable = abs(self._grad_norm) < LARGEST_REWARD
         self._supervisor.before_update(self._trainer.step + 1)
         return not veto.refused
@@ -121,8 +103,7 @@ class LoopRun(GuardHandle):
         with supervisor.faults.shield("reading a step's metrics"):
             logged |= to_plain({**(metrics or {}), **more})
             row = parse_row(trainer.step, logged, beta=trainer.beta, seconds={"whole": now - self._step_began})
-            if row.kl == 0 and trainer.beta == 0:  # a loop without a KL term may pass 0 for "not computed"
-                row = replace(row, kl=None)
+            row = without_uncomputed_kl(row)
         self._grad_norm = None
         self._step_began = now
 
@@ -166,6 +147,7 @@ def guard_loop(
     Yields:
         The handle. In each step call its `rollouts`, `may_update` and `end_step`.
     """
+    _require_loop_settings(settings)
     guard_settings = prepare_settings(**settings)
     require_count("max_steps", max_steps, at_least=1)
     require_count("save_every", save_every)
@@ -182,7 +164,7 @@ def guard_loop(
     learning_rate = trainer.learning_rate
     checkpoint = None
     if resume_from:
-        checkpoint = Path(resume_from).absolute()
+        checkpoint = Path(resume_from).expanduser().absolute()
         trainer.load(checkpoint)
     sections: dict[str, dict[str, object]] = {
         "run": {"trainer": type(trainer).__name__},
@@ -195,34 +177,22 @@ def guard_loop(
     supervisor.begin(replace(start, restored_learning_rate=trainer.learning_rate))
     with reporting_abrupt_end(supervisor.end):
         yield LoopRun(trainer, adapter, supervisor, max_steps)
-    supervisor.end("finished", "The loop ended before max_steps." if trainer.step < max_steps else None)
+    reason = "The loop ended before max_steps." if trainer.step < max_steps else None
+    supervisor.end("finished", reason)
 
 
-def _flat(name: str, table: object, sizes: Sequence[int]) -> list[Any]:
-    """A value for each rollout, from a list for each group. All are None if the table is."""
-    if table is None:
-        return [None] * sum(sizes)
-    rows = [row if type(row) is list else as_list(name, row) for row in as_list(name, table)]
-    if list(map(len, rows)) != sizes:
-        raise ValueError(f"{name} must have a list for each group, with a value for each of its completions.")
-    values = list(chain.from_iterable(rows))
-    if _NUMBER_TYPES.issuperset(map(type, values)):
-        return values
-    return list(map(to_plain, values))
-
-
-def _floats(scores: Sequence[Any]) -> list[float | None]:
-    return [None if score is None else float(score) for score in scores]
-
-
-def _rewards(scores: Mapping[str, Sequence[float | None]], count: int) -> dict[str, Sequence[object]]:
-    """Each rollout's total, and its score from each function."""
-    rows = list(zip(*scores.values(), strict=True)) or [()] * count
-    totals = []
-    for row in rows:
-        given = row if None not in row else [score for score in row if score is not None]
-        totals.append(sum(given) if given else None)
-    return {"reward": totals, "rewards": [dict(zip(scores, row)) for row in rows]}  # noqa: B905
+def _require_loop_settings(names: Iterable[str]) -> None:
+    """Raise TypeError for a keyword that `guard_loop` does not take."""
+    for name in names:
+        if name in CALLBACK_SETTINGS:
+            raise TypeError(
+                f"{name} is a callback of a transformers Trainer, so it works with guard() only. "
+                "A loop passes its held-out score to end_step, as held_out."
+            )
+        if name not in SETTING_NAMES:
+            close = get_close_matches(name, SETTING_NAMES, 1)
+            advice = f"Did you mean {close[0]}?" if close else "It takes the settings of guard()."
+            raise TypeError(f"guard_loop has no setting {name!r}. {advice}")
 
 
 def _rollout_means(row: StepMetrics) -> dict[str, float]:

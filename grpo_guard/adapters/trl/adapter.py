@@ -24,7 +24,6 @@ from grpo_guard.store.checkpoints import CheckpointStore
 T = TypeVar("T")
 
 _NO_WEIGHTS = Missing("{setting} needs the trainer's reward_weights, one for each reward function, and it has none.")
-_NO_OPTIMIZER_STATE = Missing("{setting} needs the optimizer's state, which save_only_model=True leaves out.")
 
 
 class TrlAdapter:
@@ -49,9 +48,6 @@ class TrlAdapter:
         self._commanded_weights: torch.Tensor | None = None
         rollback = TrainerRollback(trainer)
         missing_checkpoints = capabilities.missing_checkpoints(trainer)
-        missing_loading = capabilities.missing_snapshot_rollback(trainer) or missing_checkpoints
-        if trainer.args.save_only_model:
-            missing_loading = missing_loading or _NO_OPTIMIZER_STATE
         self.capabilities = Capabilities(
             veto=capabilities.missing_veto(trainer) or GradientVeto(trainer, self.reader),
             rollouts=rollouts,
@@ -60,11 +56,11 @@ class TrlAdapter:
             steering=capabilities.missing_steering(trainer) or self,
             learning_rate=self.schedule,
             checkpoint_rollback=capabilities.missing_checkpoint_rollback(trainer) or rollback,
+            regular_saves=capabilities.declare_regular_saves(trainer),
             snapshot_rollback=capabilities.missing_snapshot_rollback(trainer) or rollback,
             dataset=self.dataset,
             commands=CommandCapabilities(
                 saving=missing_checkpoints or self,
-                loading=missing_loading or rollback,
                 weighting=self if reward_weights(trainer) else _NO_WEIGHTS,
                 dropping=missing_dropping(trainer) or self.dropper,
             ),
@@ -114,10 +110,11 @@ class TrlAdapter:
         for position, name in enumerate(self.reward_weights()):
             if name in weights:
                 changed[position] = weights[name]
-        self._trainer.reward_weights = self._commanded_weights = changed
+        self._trainer.reward_weights = changed
+        self._commanded_weights = changed
 
     def forget_commands(self) -> None:
-        """Commands were for one run, and another begins. What the user has changed since is left as it is."""
+        """Undo the last run's commands, as another begins. What the user has changed since is left as it is."""
         self.dropper.set_dropped(())
         if self._weights_before_commands is not None and self._trainer.reward_weights is self._commanded_weights:
             self._trainer.reward_weights = self._weights_before_commands

@@ -54,9 +54,9 @@ class GuardLink(Protocol):
 
 @runtime_checkable
 class SinkOwner(Protocol):
-    """A callback whose sinks the guard feeds in its place."""
+    """A callback whose sinks the guard feeds in its place. The method is private, as no user calls it."""
 
-    def open_sinks(self, step: int | None) -> list[Sink]:
+    def _open_sinks(self, step: int | None) -> list[Sink]:
         """Its sinks, for a run that begins at `step`. That is None for a run that failed before it began."""
 
 
@@ -77,7 +77,7 @@ def open_callback_sinks(trainer: Trainer, step: int | None, settings: GuardSetti
     shown = Masker(any_field_value=True).mask(settings.stored())
     for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, SinkOwner):
-            sinks += callback.open_sinks(step)
+            sinks += callback._open_sinks(step)
         tracker = _open_tracker(callback)
         if tracker is not None:
             sinks.append(TrackerSink(tracker, shown))

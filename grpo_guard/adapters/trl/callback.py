@@ -25,7 +25,7 @@ from grpo_guard.adapters.trl.rounds import Method, RoundCapture, Wrapper
 from grpo_guard.config import GuardSettings
 from grpo_guard.records import Sink, Status, StepMetrics
 from grpo_guard.run.adapter import Missing
-from grpo_guard.run.handle import Link
+from grpo_guard.run.callback_link import CallbackLink
 from grpo_guard.run.supervisor import Supervisor
 from grpo_guard.run.termination import reporting_abrupt_end
 from grpo_guard.store.checkpoints import checkpoint_path
@@ -39,6 +39,7 @@ class GuardCallback(TrainerCallback):
 
     Attributes:
         supervisor: That of the latest call of `train()`.
+        checks: The user's independent checks.
     """
 
     def __init__(self, trainer: GRPOTrainer, adapter: TrlAdapter, settings: GuardSettings) -> None:
@@ -51,8 +52,9 @@ class GuardCallback(TrainerCallback):
         self._unjudged: StepMetrics | None = None  # a step that waits for the trainer's log
         self._active: Supervisor | None = None  # while training runs
         self.supervisor: Supervisor | None = None
+        self.checks = settings.checks
 
-        wrappers: dict[str, Wrapper] = {
+        wrappers: dict[str, Wrapper[Supervisor]] = {
             "training_step": self._training_step,
             "log": self._log,
             "_mixed_mesh_grad_norm": self._clip_grad_norm,  # which goes round accelerate
@@ -60,7 +62,7 @@ class GuardCallback(TrainerCallback):
         self._rounds: RoundCapture | None = None
         if adapter.sees_rollouts:
             self._rounds = RoundCapture(trainer, settings, self._reader)
-            wrappers |= self._rounds.wrappers()
+            wrappers.update(self._rounds.wrappers())
         if not isinstance(adapter.capabilities.checkpoints, Missing):
             wrappers["_save_checkpoint"] = self._save_checkpoint
         for name, wrapper in wrappers.items():
@@ -149,7 +151,7 @@ class GuardCallback(TrainerCallback):
     def _train(self, train: Method, /, *args: object, **kwargs: object) -> object:
         trainer = self._trainer
         self._resume_from = self._checkpoint_meant(_argument(args, kwargs, 0, "resume_from_checkpoint"))
-        bind_callbacks(trainer, Link(lambda: self._active))
+        bind_callbacks(trainer, CallbackLink(lambda: self._active))
         trainer.add_callback(self)  # last, so that it sees the gradients as the optimizer will
         try:
             with reporting_abrupt_end(self._end):
@@ -198,7 +200,9 @@ class GuardCallback(TrainerCallback):
             return ()
         return open_callback_sinks(self._trainer, step, self._settings)
 
-    def _while_training(self, wrapper: Wrapper, method: Method, /, *args: object, **kwargs: object) -> object:
+    def _while_training(
+        self, wrapper: Wrapper[Supervisor], method: Method, /, *args: object, **kwargs: object
+    ) -> object:
         if self._active is None:
             return method(*args, **kwargs)
         return wrapper(self._active, method, *args, **kwargs)

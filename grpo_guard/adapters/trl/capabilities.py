@@ -13,7 +13,8 @@ import trl
 from grpo_guard.adapters.trl.beta import BETA_NAMES, read_beta
 from grpo_guard.adapters.trl.code_search import reaches
 from grpo_guard.adapters.trl.dialects import has_kl_in_reward, round_methods
-from grpo_guard.adapters.trl.protocols import GRPOTrainer
+from grpo_guard.adapters.trl.optimizers import optimizer_name
+from grpo_guard.adapters.trl.protocols import GRPOTrainer, is_sharded
 from grpo_guard.run.adapter import Missing, Offered
 
 _SAVING = ("_save_checkpoint", "_get_output_dir")
@@ -29,7 +30,7 @@ _CLOSED_TRAINERS = {
 def is_grpo_trainer(trainer: object) -> TypeGuard[GRPOTrainer]:
     """Whether `guard()` takes this trainer: it samples a group for each prompt, and scores it with reward functions.
 
-    That goes by its looks, since RLOO's, SDPO's and Unsloth's generated copies are no subclasses of TRL's GRPOTrainer.
+    Its attributes tell, since RLOO's, SDPO's and Unsloth's generated copies are no subclasses of TRL's GRPOTrainer.
     """
     if not isinstance(trainer, transformers.Trainer) or _closed_because(trainer):
         return False
@@ -72,7 +73,7 @@ def has_own_reward_step(trainer: GRPOTrainer) -> bool:
 
 
 def has_rewards(trainer: GRPOTrainer) -> bool:
-    """False for a trainer that only distils. A reward that comes from an environment has a name, and no function."""
+    """Whether the trainer has a reward, and does not only distil. An environment's has a name, and no function."""
     return bool(trainer.reward_funcs or getattr(trainer, "reward_func_names", None))
 
 
@@ -86,7 +87,8 @@ def declare_rollouts(trainer: GRPOTrainer) -> Offered | Missing:
     """Whether the guard sees single rollouts."""
     if not has_rewards(trainer):
         return Missing(
-            "{setting} needs scored rollouts, but this trainer has no reward function.\nDrop {setting}.",
+            "{setting} needs scored rollouts, but this trainer has no reward function.",
+            "Drop {setting}.",
             blind_spot="Rewards and rollouts: this trainer has no reward function.",
         )
     methods = round_methods(trainer)
@@ -95,7 +97,7 @@ def declare_rollouts(trainer: GRPOTrainer) -> Offered | Missing:
         obstacle = f"{type(trainer).__name__} scores its rollouts without {methods.rewards}"
     if obstacle:
         return Missing(
-            f"{{setting}} needs single rollouts, but {obstacle}.\n"
+            f"{{setting}} needs single rollouts, but {obstacle}.",
             "Drop {setting}, or use a version of TRL that docs/reference/stacks.md lists.",
             blind_spot=f"Single rollouts are not seen: {obstacle}. "
             "Rewards are the trainer's own means, and there are no samples, audits or checks of the text.",
@@ -114,7 +116,7 @@ def declare_step_metrics(trainer: GRPOTrainer) -> Offered | Missing:
     if trainer.args.logging_strategy == "steps" and trainer.args.logging_steps == 1:
         return Offered(blind_spot)
     return Missing(
-        f"{{setting}} needs the metrics of every step, but {obstacle}.\n"
+        f"{{setting}} needs the metrics of every step, but {obstacle}.",
         f"Set logging_steps=1 in {_config_name(trainer)}, or drop {{setting}}.",
         blind_spot,
     )
@@ -125,7 +127,7 @@ def missing_veto(trainer: GRPOTrainer) -> Missing | None:
     stepper = _steps_in_backward(trainer)
     if stepper is None:
         return None
-    obstacle = f"{stepper} updates the weights inside backward, before the guard can look at the gradients"
+    obstacle = f"{stepper} updates the weights inside backward, before the guard can check the gradients"
     return Missing(blind_spot=f"Non-finite updates are not refused: {obstacle}.")
 
 
@@ -144,7 +146,7 @@ def missing_steering(trainer: object, otherwise: str = "drop {setting}") -> Miss
     if obstacle is None:
         return None
     need, cure = obstacle
-    return Missing(f"{{setting}} needs {need}.\n{cure}, or {otherwise}.")
+    return Missing(f"{{setting}} needs {need}.", f"{cure}, or {otherwise}.")
 
 
 def require_steerable(trainer: object, feature: str, *, otherwise: str) -> None:
@@ -165,20 +167,25 @@ def missing_checkpoint_rollback(trainer: GRPOTrainer) -> Missing | None:
     missing = _missing_rollback(trainer, lack)
     if missing:
         return missing
-    args = trainer.args
-    saves_only_at_the_end = args.save_strategy == "steps" and 0 < args.max_steps <= args.save_steps
-    if args.save_strategy not in ("steps", "epoch") or saves_only_at_the_end:
+    if trainer.args.save_only_model:
         return Missing(
-            "rollback needs checkpoints, but this trainer saves none while it trains.\n"
-            f'Set save_strategy="steps" and a save_steps under max_steps in {_config_name(trainer)}, '
-            'or pass rollback="memory".'
-        )
-    if args.save_only_model:
-        return Missing(
-            "rollback needs the optimizer's state, which save_only_model=True leaves out of checkpoints.\n"
-            f'Turn that off in {_config_name(trainer)}, or pass rollback="memory".'
+            "rollback needs the optimizer's state, which save_only_model=True leaves out of checkpoints.",
+            f'Turn that off in {_config_name(trainer)}, or pass rollback="memory".',
         )
     return None
+
+
+def declare_regular_saves(trainer: GRPOTrainer) -> Offered | Missing:
+    """Whether the trainer writes checkpoints by itself before its last step."""
+    args = trainer.args
+    saves_only_at_the_end = args.save_strategy == "steps" and 0 < args.max_steps <= args.save_steps
+    if args.save_strategy in ("steps", "epoch") and not saves_only_at_the_end:
+        return Offered()
+    return Missing(
+        "rollback needs checkpoints, but this trainer saves none while it trains.",
+        f'Set save_strategy="steps" and a save_steps under max_steps in {_config_name(trainer)}, '
+        'or pass rollback="memory".',
+    )
 
 
 def _closed_because(trainer: object) -> str | None:
@@ -193,14 +200,14 @@ def _missing_rollback(trainer: GRPOTrainer, lack: str | None) -> Missing | None:
     """What rules out either kind of rollback. `lack` names what this kind needs of the trainer and does not find."""
     stepper = _steps_in_backward(trainer)
     obstacle = lack
-    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+    if is_sharded(trainer):
         obstacle = "DeepSpeed or FSDP has sharded the weights"
     elif stepper:
         obstacle = f"{stepper} keeps its state out of the guard's reach"
     if obstacle:
-        return Missing(f"rollback cannot restore this trainer: {obstacle}. Drop rollback.")
+        return Missing(f"rollback cannot restore this trainer: {obstacle}.", "Drop rollback.")
     if getattr(trainer.args, "sync_ref_model", False):
-        return Missing("rollback cannot restore a reference model that sync_ref_model changes. Drop one of the two.")
+        return Missing("rollback cannot restore a reference model that sync_ref_model changes.", "Drop one of the two.")
     return None
 
 
@@ -233,7 +240,7 @@ def _steps_in_backward(trainer: GRPOTrainer) -> str | None:
     """Who updates the weights inside the backward pass, if anyone does."""
     if trainer.is_deepspeed_enabled:
         return "DeepSpeed"
-    name = str(getattr(trainer.args.optim, "value", trainer.args.optim))
+    name = optimizer_name(trainer)
     if name.endswith(("lomo", "layerwise")):
         return f"the optimizer {name}"
     return None

@@ -190,7 +190,7 @@ def _nan_or_none(returned: object, index: int) -> float | None:
 
 
 def _counted_as_zero(trainer: GRPOTrainer, sums: torch.Tensor, unscored: torch.Tensor, split: Split) -> bool:
-    """Older TRL trains on a rollout that no function scored as if it got 0. The mean that it logs tells."""
+    """Whether the trainer takes an unscored rollout for a 0, as older TRL does. The mean that it logs tells."""
     if not has_step_metrics(trainer):
         return False
     logged = trainer._metrics[split].get("reward") or trainer._metrics[split].get("self_distillation/reward_mean")
@@ -225,10 +225,10 @@ def _endings(trainer: GRPOTrainer, batch: RewardBatch) -> tuple[Sequence[bool], 
         return batch.truncated, [None] * len(batch.truncated)
     endings = _ending_ids(trainer)
     truncated = [len(ids) > 0 and int(ids[-1]) not in endings for ids in batch.completion_ids]
-    last_tokens = [
-        _unknown_ending(trainer, ids, endings) if is_cut_off else None
-        for ids, is_cut_off in zip(batch.completion_ids, truncated, strict=True)
-    ]
+    last_tokens: list[str | None] = [None] * len(truncated)
+    for index, ids in enumerate(batch.completion_ids):
+        if truncated[index]:
+            last_tokens[index] = _unknown_ending(trainer, ids, endings)
     return truncated, last_tokens
 
 
@@ -245,7 +245,9 @@ def _unknown_ending(trainer: GRPOTrainer, ids: Sequence[int], endings: set[int |
     Either the sampler stopped there, or the checkpoint names it as an end and the sampler ran on past it.
     """
     declared = getattr(getattr(trainer.model, "generation_config", None), "eos_token_id", None) or ()
-    for ending in [declared] if isinstance(declared, int) else declared:
+    if isinstance(declared, int):
+        declared = [declared]
+    for ending in declared:
         if ending not in endings and ending in ids:
             return tokenizer_of(trainer).decode([ending], skip_special_tokens=False)
     overrides = trainer.args.generation_kwargs or {}

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 import torch
 
+from grpo_guard.adapters.trl.optimizers import bare_optimizer
 from grpo_guard.adapters.trl.protocols import Trainer
 
 # The methods of ZeRO's optimizers that give one group's norm, without and with offloading.
@@ -30,7 +31,7 @@ class GroupNorms:
         self._norms.clear()
         if not self._trainer.is_deepspeed_enabled:
             return
-        optimizer = getattr(self._trainer.optimizer, "optimizer", None)  # inside accelerate's wrapper
+        optimizer = bare_optimizer(self._trainer)
         if optimizer is self._optimizer:
             return
         self._optimizer = optimizer

@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from grpo_guard.adapters.trl import vllm
 from grpo_guard.adapters.trl.eval_context import evaluating
-from grpo_guard.adapters.trl.protocols import Trainer, tokenizer_of
+from grpo_guard.adapters.trl.protocols import Trainer, is_sharded, tokenizer_of
 from grpo_guard.generation import tokens
 from grpo_guard.generation.request import UNFILTERED, Completion, Prompt, Sampling
 from grpo_guard.generation.source import SourceKind
@@ -34,7 +34,7 @@ class OwnModel:
     def require_possible(self, who: str) -> None:
         """Raise ValueError if this trainer cannot generate. The message begins with `who`."""
         trainer = self.trainer
-        if (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled) and not vllm.is_usable(trainer):
+        if is_sharded(trainer) and not vllm.is_usable(trainer):
             raise ValueError(f"{who} needs use_vllm=True here, since model.generate cannot use sharded weights.")
         if not _can_generate(trainer.model):
             raise ValueError(f"{who} needs a model that generates text, and {type(trainer.model).__name__} does not.")

@@ -43,6 +43,8 @@ class TrainingArguments(Protocol):
     run_name: str | None
     process_index: int
     max_steps: int
+    num_train_epochs: float
+    gradient_accumulation_steps: int
     learning_rate: float
     optim: str
     per_device_train_batch_size: int
@@ -55,6 +57,7 @@ class TrainingArguments(Protocol):
     save_total_limit: int | None
     save_only_model: bool
     load_best_model_at_end: bool
+    remove_unused_columns: bool
 
     def to_dict(self) -> dict[str, object]: ...
 
@@ -62,6 +65,8 @@ class TrainingArguments(Protocol):
 class GRPOConfig(TrainingArguments, Protocol):
     """A `trl.GRPOConfig`."""
 
+    generation_batch_size: int
+    steps_per_generation: int
     temperature: float
     max_completion_length: int
     generation_kwargs: Mapping[str, object] | None
@@ -137,16 +142,28 @@ class GRPOTrainer(Trainer, Protocol):
 
     beta: float
     num_generations: int
+    num_iterations: int
+    current_gradient_accumulation_steps: int
     reward_funcs: list[ScoreFunction]  # a reward model is among them as a torch module
     reward_func_names: Sequence[str]
     reward_weights: torch.Tensor
     _metrics: Mapping[str, Mapping[str, list[float]]]  # by split, then by name: the values since the last log
-    _buffered_inputs: object  # the rollouts that the coming steps train on
+    _step: int  # counts batches, and so says when the next round is generated
+    _buffered_inputs: Sequence[Mapping[str, object]] | None  # the batches of rollouts that the coming steps train on
     _last_loaded_step: int  # of the weights that vLLM holds
     _grpo_guard: GuardHandle  # only once `guard()` has put it there
 
     @property
     def args(self) -> GRPOConfig: ...
+
+    def compute_loss(self, model: PreTrainedModel, inputs: Mapping[str, object]) -> torch.Tensor: ...
+
+    def _prepare_inputs(self, rows: Sequence[Mapping[str, object]]) -> object: ...
+
+
+def is_sharded(trainer: Trainer) -> bool:
+    """Whether DeepSpeed or FSDP holds the trainer's weights."""
+    return trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
 
 
 def tokenizer_of(trainer: Trainer) -> Tokenizer:

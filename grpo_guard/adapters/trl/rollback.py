@@ -11,14 +11,13 @@ import copy
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate.utils import broadcast, broadcast_object_list
 
+from grpo_guard.adapters.trl.optimizers import bare_optimizer, trained_parameters
 from grpo_guard.adapters.trl.protocols import GRPOTrainer
 from grpo_guard.adapters.trl.schedule import CYCLE_RATES
-from grpo_guard.adapters.trl.veto import trained_parameters
 from grpo_guard.run.adapter import NothingRestored
 from grpo_guard.store.files import read_json
 
@@ -73,7 +72,7 @@ class TrainerRollback:
         self._snapshots.clear()
 
     def copy_main_rank(self) -> None:
-        """One tensor at a time, so that it takes little memory on the accelerator."""
+        """Give every rank the main rank's state, one tensor at a time, so that it takes little accelerator memory."""
         trainer = self._trainer
         device = trainer.accelerator.device
         is_main = trainer.accelerator.is_main_process
@@ -107,7 +106,7 @@ class TrainerRollback:
         rates = []
         for group in trainer.optimizer.param_groups:
             rates.append({name: group[name] for name in ("lr", *CYCLE_RATES) if name in group})
-        _load_optimizer(trainer.optimizer, optimizer_state)
+        _load_optimizer(trainer, optimizer_state)
         for group, of_group in zip(trainer.optimizer.param_groups, rates, strict=True):
             group.update(of_group)
         for name, value in entropy_state.items():
@@ -119,11 +118,14 @@ class TrainerRollback:
         self._trainer._last_loaded_step = -1  # vLLM's copy of the weights is stale too
 
 
-def _load_optimizer(optimizer: Any, state: object) -> None:
-    """bitsandbytes would load paged state into the GPU's own memory, so that goes back into the tensors it was in."""
-    bare = getattr(optimizer, "optimizer", optimizer)  # inside accelerate's wrapper
+def _load_optimizer(trainer: GRPOTrainer, state: object) -> None:
+    """Load a state into the trainer's optimizer.
+
+    bitsandbytes would load paged state into the GPU's own memory, so that goes back into the tensors that it was in.
+    """
+    bare = bare_optimizer(trainer)
     if not getattr(bare, "is_paged", False):
-        optimizer.load_state_dict(state)
+        trainer.optimizer.load_state_dict(state)
         return
     earlier = dict(bare.state)
     bare.load_state_dict(state, move_to_device=False)
@@ -132,7 +134,10 @@ def _load_optimizer(optimizer: Any, state: object) -> None:
             if not isinstance(value, torch.Tensor):
                 continue
             place = earlier.get(parameter, {}).get(name)
-            loaded[name] = place.copy_(value) if getattr(place, "is_paged", False) else value.to(parameter.device)
+            if getattr(place, "is_paged", False):
+                loaded[name] = place.copy_(value)
+            else:
+                loaded[name] = value.to(parameter.device)
 
 
 def _cpu_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from grpo_guard._core.faults import Fault
+from grpo_guard._core.faults import Fault, FaultLog
 from grpo_guard.adapters.trl import capture, swift
 from grpo_guard.adapters.trl.capture import RewardBatch
 from grpo_guard.adapters.trl.checking import with_checks
@@ -16,18 +16,26 @@ from grpo_guard.adapters.trl.step_reader import StepReader
 from grpo_guard.config import GuardSettings
 from grpo_guard.records import Round, Split, StepMetrics
 from grpo_guard.rewards.histories import collecting_histories
-from grpo_guard.run.supervisor import Supervisor
 
 Method = Callable[..., object]
+Run_contra = TypeVar("Run_contra", contravariant=True)
 
 _CAPTURING = "capturing rollouts"
 _UNSEEN = "The trainer scored rollouts in a way that the guard does not know, so it has only the trainer's means."
 
 
-class Wrapper(Protocol):
+class Wrapper(Protocol[Run_contra]):
     """Runs in place of a trainer's method during a guarded run. It calls that method, and returns what it gives."""
 
-    def __call__(self, run: Supervisor, method: Method, /, *args: object, **kwargs: object) -> object: ...
+    def __call__(self, run: Run_contra, method: Method, /, *args: object, **kwargs: object) -> object: ...
+
+
+class RoundReceiver(Protocol):
+    """What takes the captured rounds: a run's supervisor, or preflight."""
+
+    faults: FaultLog
+
+    def on_round_shares(self, shares: Sequence[Round] | None, group_size: int) -> None: ...
 
 
 class RoundCapture:
@@ -43,20 +51,20 @@ class RoundCapture:
         self._samples: Sequence[swift.Sample] = ()  # what ms-swift last scored in it
         self._saw_training_round = False
 
-    def wrappers(self) -> dict[str, Wrapper]:
-        """By the name of the trainer's method."""
+    def wrappers(self) -> dict[str, Wrapper[RoundReceiver]]:
+        """Each wrapper, by the name of the trainer's method that it stands in for."""
         return {
             self._methods.whole: self._generate_and_score,
             self._methods.generation: self._generate,
             self._methods.rewards: self._calculate_rewards,
         }
 
-    def step_ends(self, run: Supervisor, row: StepMetrics) -> None:
+    def step_ends(self, run: RoundReceiver, row: StepMetrics) -> None:
         """Notice a trainer that has rewards though no round came by the wrappers."""
         if row.reward is not None and not self._saw_training_round:
             run.faults.add(Fault(_CAPTURING, _UNSEEN))
 
-    def _generate_and_score(self, run: Supervisor, method: Method, /, *args: object, **kwargs: object) -> object:
+    def _generate_and_score(self, run: RoundReceiver, method: Method, /, *args: object, **kwargs: object) -> object:
         if self._batches is not None:  # a subclass that calls itself for more rollouts
             return method(*args, **kwargs)
         split: Split = "eval"
@@ -82,7 +90,7 @@ class RoundCapture:
         run.on_round_shares(shares, group_size)
         return output
 
-    def _shares(self, run: Supervisor, batches: Sequence[RewardBatch], output: object, split: Split) -> list[Round]:
+    def _shares(self, run: RoundReceiver, batches: Sequence[RewardBatch], output: object, split: Split) -> list[Round]:
         """A round for each call of the reward step. A subclass that resamples makes several, and picks among them."""
         if not batches:
             raise RuntimeError(_UNSEEN)
@@ -100,12 +108,12 @@ class RoundCapture:
             shares.append(capture.round_share(self._trainer, batch, rollouts, split))
         return shares
 
-    def _generate(self, run: Supervisor, method: Method, /, *args: object, **kwargs: object) -> object:
+    def _generate(self, run: RoundReceiver, method: Method, /, *args: object, **kwargs: object) -> object:
         with self._reader.timing("generation"):
             self._generated = method(*args, **kwargs)
         return self._generated
 
-    def _calculate_rewards(self, run: Supervisor, method: Method, /, *args: object, **kwargs: object) -> object:
+    def _calculate_rewards(self, run: RoundReceiver, method: Method, /, *args: object, **kwargs: object) -> object:
         if self._batches is None:
             return method(*args, **kwargs)
         with (

@@ -8,7 +8,7 @@ from typing import Any
 from grpo_guard.adapters.trl import vllm
 from grpo_guard.adapters.trl.capture import RewardBatch
 from grpo_guard.adapters.trl.own_model import OwnModel
-from grpo_guard.adapters.trl.protocols import GRPOTrainer, tokenizer_of
+from grpo_guard.adapters.trl.protocols import GRPOTrainer, is_sharded, tokenizer_of
 from grpo_guard.generation.request import UNFILTERED, Completion, Prompt, Sampling, seeds_for
 from grpo_guard.generation.source import Source, is_unverified
 
@@ -17,7 +17,7 @@ DatasetRow = Mapping[str, Any]  # a "prompt", and whatever columns the reward fu
 
 def require_plain_generation(trainer: GRPOTrainer, rows: Sequence[DatasetRow], source: Source) -> None:
     """Raise ValueError unless a rollout of this trainer is one completion of a text, which `source` can give."""
-    if (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled) and not is_unverified(source):
+    if is_sharded(trainer) and not is_unverified(source):
         obstacle = "weights that DeepSpeed or FSDP has sharded. Serve them, and pass generators"
     elif any(getattr(trainer, name, None) for name in ("tools", "environment_factories", "rollout_func")):
         obstacle = "tools, an environment or a rollout_func"
@@ -83,7 +83,7 @@ def _training_settings(trainer: GRPOTrainer, source: Source) -> Sampling:
 def _reward_batch(
     trainer: GRPOTrainer, source: Source, rows: Sequence[DatasetRow], completions: Sequence[Completion]
 ) -> RewardBatch:
-    """In the form that TRL gives to reward functions."""
+    """The completions of these rows, in the form that TRL gives to reward functions."""
     tokenizer = tokenizer_of(trainer)
     contents = []
     completion_ids = []
@@ -98,7 +98,9 @@ def _reward_batch(
             text = tokenizer.decode(token_ids, skip_special_tokens=True)  # TRL decodes the last token too
         contents.append(_as_in_trl(trainer, row["prompt"], text, token_ids))
         completion_ids.append(token_ids)
-    return RewardBatch([dict(row) for row in rows], [row["prompt"] for row in rows], contents, completion_ids)
+    inputs = [dict(row) for row in rows]
+    prompts = [row["prompt"] for row in rows]
+    return RewardBatch(inputs, prompts, contents, completion_ids)
 
 
 def _end_token(trainer: GRPOTrainer) -> list[int]:

@@ -6,6 +6,7 @@ import warnings
 from types import SimpleNamespace
 from typing import Any
 
+from grpo_guard.adapters.trl.optimizers import bare_scheduler
 from grpo_guard.adapters.trl.protocols import Trainer
 
 # Where the schedulers of torch, transformers and DeepSpeed keep a rate, or one for each group of parameters.
@@ -43,12 +44,12 @@ class Schedule:
         if is_layerwise or not math.isclose(self._highest(rate / highest), rate, rel_tol=1e-3):
             name = type(self._scheduler).__name__
             raise ValueError(f"{name} keeps its learning rate where the guard cannot change it.")
-        self.scale_learning_rate(1.0 if math.isclose(rate, highest) else rate / highest)
+        factor = 1.0 if math.isclose(rate, highest) else rate / highest
+        self.scale_learning_rate(factor)
 
     @property
-    def _scheduler(self) -> Any:
-        """The one inside accelerate's wrapper."""
-        return getattr(self._trainer.lr_scheduler, "scheduler", self._trainer.lr_scheduler)
+    def _scheduler(self) -> object:
+        return bare_scheduler(self._trainer)
 
     def _highest(self, factor: float) -> float:
         """The highest rate of the steps to come, if all were scaled by `factor`. A copy of the schedule plays them."""
@@ -70,7 +71,10 @@ class Schedule:
 
 def _scale(scheduler: Any, groups: list[dict[str, Any]], factor: float) -> None:
     for group in groups:
-        for name in ("lr", *CYCLE_RATES) if "max_lr" in group else ("lr",):
+        names = ["lr"]
+        if "max_lr" in group:
+            names += CYCLE_RATES
+        for name in names:
             group[name] = group[name] * factor
     _scale_own_rates(scheduler, factor)
     # After a resume the optimizer has the checkpoint's rate, and such a scheduler those of the settings.
@@ -78,7 +82,7 @@ def _scale(scheduler: Any, groups: list[dict[str, Any]], factor: float) -> None:
         scheduler.step(scheduler.last_batch_iteration)
 
 
-def _scale_own_rates(scheduler: Any, factor: float) -> None:
+def _scale_own_rates(scheduler: object, factor: float) -> None:
     for name in _SCHEDULERS_RATES:
         rates = getattr(scheduler, name, None)
         if isinstance(rates, list):
@@ -90,7 +94,7 @@ def _scale_own_rates(scheduler: Any, factor: float) -> None:
 
 
 def _copied(scheduler: Any, optimizer: object) -> Any:
-    """A deep copy could take the model along, by way of a user's function."""
+    """A copy of a scheduler that drives `optimizer`. A deep one could take the model along, in a user's function."""
     if scheduler is None:
         return None
     twin = copy.copy(scheduler)

@@ -8,10 +8,10 @@ import torch
 from grpo_guard._core.faults import FaultLog
 from grpo_guard.adapters.trl.adapter import output_dir
 from grpo_guard.adapters.trl.dialects import has_kl_in_reward, is_swift
+from grpo_guard.adapters.trl.optimizers import bare_scheduler, sees_weights, trained_parameters
 from grpo_guard.adapters.trl.protocols import GRPOTrainer
 from grpo_guard.adapters.trl.sampler_gap import compute_precision, gap_notes
-from grpo_guard.adapters.trl.veto import trained_parameters
-from grpo_guard.adapters.trl.weight_sample import rounding_facts, sees_weights
+from grpo_guard.adapters.trl.weight_sample import rounding_facts
 from grpo_guard.detect.setup.reference import dropout_finding
 from grpo_guard.records import Finding, Setup
 from grpo_guard.run.state import RunStart
@@ -54,12 +54,11 @@ def dropout_warning(trainer: GRPOTrainer) -> Finding | None:
 def _restored_learning_rate(trainer: GRPOTrainer) -> float | None:
     """The peak rate that a checkpoint's schedule has brought. None where that does not stand for `learning_rate`."""
     optimizer = trainer.optimizer
-    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
     wanted = trainer.args.learning_rate
     # Loading a checkpoint leaves `defaults` alone. In an optimizer of the user's own, they are the user's choice.
     if getattr(optimizer, "defaults", {}).get("lr", wanted) != wanted:
         return None
-    rates = getattr(scheduler, "base_lrs", None)
+    rates = getattr(bare_scheduler(trainer), "base_lrs", None)
     if not rates or wanted in rates:
         return None
     return float(rates[0])
@@ -83,7 +82,7 @@ def _settings(trainer: GRPOTrainer, beta: float, facts: dict[str, object]) -> di
 
 
 def _trainable_facts(trainer: GRPOTrainer) -> dict[str, object]:
-    """It counts tensors, since a sharded model holds only some of the weights of each, or none."""
+    """How many tensors are trainable. Weights are not counted, as a rank may hold only a shard of each tensor."""
     marks = _adapter_marks(trainer.model)
     tensors = trainable = in_adapter = 0
     for name, parameter in trainer.model.named_parameters():

@@ -23,6 +23,7 @@ from grpo_guard.adapters.trl.protocols import GRPOTrainer
 from grpo_guard.adapters.trl.weight_sample import WeightSample
 from grpo_guard.ingest.aliases import parse_row
 from grpo_guard.records import StepMetrics
+from grpo_guard.run.adapter import without_uncomputed_kl
 
 # TRL takes these over the tokens in a batch's loss, and logs 0 for a batch that has none.
 _MEANS_OVER_TOKENS = ("kl", "entropy", "clip_ratio", "sampling")
@@ -51,7 +52,8 @@ class StepReader:
         # TRL appends to one list a metric, and drops the lists when it logs. Here is each with how much was read.
         self._read = {name: (values, len(values)) for name, values in self._lists().items()}
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._step_began = self._last_step_ended = time.perf_counter()
+        self._step_began = time.perf_counter()
+        self._last_step_ended = self._step_began
         self._beta: float | None = None
         self._learning_rate: float | None = None
         self._weights: Mapping[str, float] = {}
@@ -96,7 +98,7 @@ class StepReader:
     def read(self) -> StepMetrics:
         """The metrics of the step that has just ended."""
         norm = self.grad_norm
-        # DeepSpeed's word for a norm that is not finite is -1.
+        # DeepSpeed gives -1 for a norm that is not finite.
         if (isinstance(norm, float) and norm < 0) or self._group_norms.saw_non_finite():
             norm = math.nan
         loss = sum(self._losses) if self._losses else None
@@ -117,9 +119,7 @@ class StepReader:
         return replace(self._parsed({**logs, **known}), changed_share=row.changed_share, seconds=row.seconds)
 
     def _parsed(self, row: Mapping[str, object]) -> StepMetrics:
-        metrics = parse_row(self._trainer.state.global_step, row, beta=self._beta)
-        if metrics.kl == 0 and self._beta == 0:  # some trainers log 0 for the KL that they did not compute
-            metrics = replace(metrics, kl=None)
+        metrics = without_uncomputed_kl(parse_row(self._trainer.state.global_step, row, beta=self._beta))
         if metrics.kl and metrics.length and is_swift(self._trainer) and has_kl_in_reward(self._trainer):
             metrics = replace(metrics, kl=metrics.kl / metrics.length)  # it logs the sum over a completion's tokens
         if not has_rewards(self._trainer):  # ms-swift then logs a reward of 0

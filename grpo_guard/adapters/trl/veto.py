@@ -6,9 +6,9 @@ on. A NaN in a logged metric alone is no reason to refuse.
 
 import torch
 
+from grpo_guard.adapters.trl.optimizers import bare_optimizer, local_shard, trained_parameters
 from grpo_guard.adapters.trl.protocols import Trainer
 from grpo_guard.adapters.trl.step_reader import StepReader
-from grpo_guard.adapters.trl.weight_sample import local_shard
 
 # A loss scaler halves its scale at each overflow. Once that is under 1, scaling is not what overflows.
 MIN_LOSS_SCALE = 1.0
@@ -34,7 +34,7 @@ class GradientVeto:
     def drop_gradients(self) -> None:
         scaler = self._scaler()
         if scaler is not None and not self._overflows_seen(scaler):
-            scaler.unscale_(self._bare_optimizer())  # the scaler refuses a step for which it has checked nothing
+            scaler.unscale_(bare_optimizer(self._trainer))  # the scaler refuses a step for which it has checked nothing
         # Zeroed gradients would still move the weights and Adam's moments.
         for parameter in trained_parameters(self._trainer):
             parameter.grad = None
@@ -65,19 +65,7 @@ class GradientVeto:
 
     def _overflows_seen(self, scaler: "torch.amp.GradScaler") -> list[torch.Tensor]:
         """A flag for each device, or nothing if the scaler has yet to look at these gradients."""
-        return list(scaler._found_inf_per_device(self._bare_optimizer()).values())
-
-    def _bare_optimizer(self) -> torch.optim.Optimizer:
-        """The one inside accelerate's wrapper, by which the scaler knows it."""
-        return getattr(self._trainer.optimizer, "optimizer", self._trainer.optimizer)
-
-
-def trained_parameters(trainer: Trainer) -> list[torch.nn.Parameter]:
-    """The parameters that the trainer's optimizer updates, in its order."""
-    parameters = []
-    for group in trainer.optimizer.param_groups:
-        parameters.extend(group["params"])
-    return parameters
+        return list(scaler._found_inf_per_device(bare_optimizer(self._trainer)).values())
 
 
 def _local(gradient: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from grpo_guard.adapters.trl.optimizers import bare_optimizer, local_shard, sees_weights
 from grpo_guard.adapters.trl.protocols import Trainer
 
 # A share of this many weights is exact to a few hundredths of a percent where it is near 0.
@@ -63,8 +64,7 @@ def rounding_facts(trainer: Trainer) -> dict[str, object]:
     """
     if not sees_weights(trainer):
         return {}
-    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-    if not type(optimizer).__module__.startswith(_PLAIN_OPTIMIZERS):
+    if not type(bare_optimizer(trainer)).__module__.startswith(_PLAIN_OPTIMIZERS):
         return {}
     movable = []
     has_16_bits = False
@@ -79,18 +79,6 @@ def rounding_facts(trainer: Trainer) -> dict[str, object]:
     return {"movable_share": float(_joined(movable).mean())}
 
 
-def local_shard(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a tensor that may be sharded."""
-    if hasattr(tensor, "to_local"):
-        return tensor.to_local()
-    return tensor
-
-
-def sees_weights(trainer: Trainer) -> bool:
-    """Whether there is an optimizer whose tensors can be read. DeepSpeed updates copies of its own, in 32 bits."""
-    return trainer.optimizer is not None and not trainer.is_deepspeed_enabled
-
-
 def _sampled(trainer: Trainer) -> Iterator[tuple[dict[str, float], torch.nn.Parameter, slice]]:
     """Every n-th trained weight: each tensor that has some, after its optimizer group and before their places in it."""
     trained = []
@@ -99,7 +87,8 @@ def _sampled(trainer: Trainer) -> Iterator[tuple[dict[str, float], torch.nn.Para
             if parameter.requires_grad and parameter.is_floating_point():
                 trained.append((group, parameter, local_shard(parameter.detach()).numel()))
     # An odd stride does not stay in one column of a matrix.
-    stride = sum(size for _, _, size in trained) // SAMPLE_SIZE | 1
+    total = sum(size for _, _, size in trained)
+    stride = (total // SAMPLE_SIZE) | 1
     first = 0
     for group, parameter, size in trained:
         if first < size:

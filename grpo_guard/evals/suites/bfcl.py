@@ -14,9 +14,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from grpo_guard.evals.suites.calls import Call, calls_in
-from grpo_guard.evals.suites.item import Item
-from grpo_guard.evals.suites.rows import Row, read_rows, text_of
+from grpo_guard.evals.suites.item import Item, text_of
 from grpo_guard.generation.request import Completion, Messages
+from grpo_guard.ingest.dataset_file import Row, read_rows
 
 HUB_REPOSITORY = "gorilla-llm/Berkeley-Function-Calling-Leaderboard"
 HUB_FILES = ("BFCL_v3_simple.json", "possible_answer/BFCL_v3_simple.json")

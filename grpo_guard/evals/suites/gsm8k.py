@@ -7,9 +7,9 @@ import re
 from decimal import Decimal
 from pathlib import Path
 
-from grpo_guard.evals.suites.item import Item, asking
-from grpo_guard.evals.suites.rows import Row, read_rows, text_of
+from grpo_guard.evals.suites.item import Item, asking, text_of
 from grpo_guard.generation.request import Completion
+from grpo_guard.ingest.dataset_file import Row, read_rows
 
 HUB_REPOSITORY = "openai/gsm8k"
 HUB_FILES = ("main/test-00000-of-00001.parquet",)

@@ -8,9 +8,9 @@ with it.
 import re
 from pathlib import Path
 
-from grpo_guard.evals.suites.item import Item, asking
-from grpo_guard.evals.suites.rows import Row, read_rows, text_of
+from grpo_guard.evals.suites.item import Item, asking, text_of
 from grpo_guard.generation.request import Completion
+from grpo_guard.ingest.dataset_file import Row, read_rows
 
 HUB_REPOSITORY = "cais/mmlu"
 HUB_FILES = ("all/test-00000-of-00001.parquet",)

@@ -17,7 +17,6 @@ from grpo_guard._core.functions import ScoreFunction
 from grpo_guard._core.masking import mask_users_text
 from grpo_guard.records import Finding
 from grpo_guard.rewards.errands import carry_out
-from grpo_guard.run.analysis.launch import Ending, ProcessWorker, ThreadWorker, Worker, greeted
 from grpo_guard.run.analysis.messages import (
     JobRequest,
     JobResult,
@@ -30,14 +29,16 @@ from grpo_guard.run.analysis.messages import (
     Task,
     received,
 )
+from grpo_guard.run.analysis.workers import Ending, ProcessWorker, ThreadWorker, Worker, greeted
 from grpo_guard.run.backlog import MEBIBYTE, Backlog, Entry
 from grpo_guard.run.behavior_shares import BehaviorShares
 from grpo_guard.run.parcel import Parcel
 
-# Past the first, rounds lose their completions, though two may always wait whole. Past the second too, they are
-# dropped. The third is for what is rare and matters most, such as a finding.
+# Past this, rounds lose their completions, though two may always wait whole.
 MAX_TEXT_BYTES = 128 * MEBIBYTE
+# Past this much more, they are dropped.
 MAX_NUMBER_BYTES = 32 * MEBIBYTE
+# What is rare and matters most, such as a finding, has this to itself.
 RESERVE_BYTES = 8 * MEBIBYTE
 # A process that has done nothing for so long is taken to be deadlocked.
 DEADLOCK_SECONDS = 300.0
@@ -59,7 +60,7 @@ class AnalysisLink:
 
     Args:
         opening: What each process is told first.
-        scorers: The user's code that errands call, by name.
+        scorers: The user's functions that the process may ask to have called, by name.
         shares: Gets the marks of the user's behaviors.
         faults: Gets the process's own faults and losses too.
 
@@ -104,14 +105,18 @@ class AnalysisLink:
                 self._backlog.drop({TEXTS: parcel.rollouts})
                 rest = parcel.without_text()
                 self._put(rest, rest.size, _rest_of(rest), MAX_NUMBER_BYTES)
-                request = request and replace(request, parcel=parcel)
+                if request is not None:
+                    request = replace(request, parcel=parcel)
             if request is not None:
                 self._urgent.append(request)
         self._to_send.set()
 
-    def add(self, task: Task, size: int = 0) -> None:
-        """Hand over a record that is not a round. `size` is needed only for one that may be large."""
-        self._put(task, size, {OTHER_RECORDS: 1}, MAX_NUMBER_BYTES + RESERVE_BYTES * (not isinstance(task, StepTaken)))
+    def add(self, task: Task) -> None:
+        """Hand over a small record, which is not a round."""
+        room = MAX_NUMBER_BYTES
+        if not isinstance(task, StepTaken):
+            room += RESERVE_BYTES
+        self._put(task, 0, {OTHER_RECORDS: 1}, room)
 
     def send_gathered(self) -> None:
         """Send what `add` has taken, unless that was done a moment ago. A round or a call takes it along anyway."""
@@ -129,8 +134,7 @@ class AnalysisLink:
         """Hand a task over and wait for it. It is no fault if it is not done in this time."""
         entry = self._put(task, 0, {}, None)
         self._to_send.set()
-        with self._backlog.changed:
-            self._backlog.changed.wait_for(lambda: entry.is_over, seconds)
+        self._backlog.wait_at_most(entry, seconds)
 
     def is_ready(self, seconds: float = 0.0) -> bool:
         """Whether a process is listening, or is within this time."""
@@ -152,10 +156,8 @@ class AnalysisLink:
     def end_deadlock(self) -> None:
         """Have a new process take over from one that has stopped working."""
         worker = self._worker
-        if (
-            worker is not None
-            and min(self._backlog.seconds_stuck, time.monotonic() - self._killed_at) > DEADLOCK_SECONDS
-        ):
+        seconds_stuck = min(self._backlog.seconds_stuck, time.monotonic() - self._killed_at)
+        if worker is not None and seconds_stuck > DEADLOCK_SECONDS:
             self._killed_at = time.monotonic()
             self._was_deadlocked = True
             worker.kill()
@@ -177,11 +179,10 @@ class AnalysisLink:
             self._thread.join(1.0)
 
     def _put(self, task: Task, size: int, at_stake: Losses, room: int | None) -> Entry[Task]:
-        """`room` is in bytes, beside what the text may take. With None there is always room."""
+        """Queue a task. `room` is in bytes, beside what the text may take. With None there is always room."""
         with self._backlog.changed:
-            entry = self._backlog.put(
-                task, size + _TASK_BYTES, at_stake, None if room is None else self._text_limit() + room
-            )
+            limit = None if room is None else self._text_limit() + room
+            entry = self._backlog.put(task, size + _TASK_BYTES, at_stake, limit)
             if not entry.is_over:
                 self._unsent.append(task)
             return entry
@@ -190,12 +191,14 @@ class AnalysisLink:
         return max(MAX_TEXT_BYTES, sum(entry.size for entry in self._whole_rounds if not entry.is_over))
 
     def _supervise(self) -> None:
+        """Start one worker after another, until the link is closed or none can be started."""
         failures = 0  # of processes in a row that found by themselves that they cannot start
         idle_deaths = 0  # in a row, with no task done between them
         deaths_on_task = 0
         while not self._is_closed and failures <= _FAILED_STARTS:
             tasks_done = self._tasks_done
-            self._has_opened = self._was_deadlocked = False
+            self._has_opened = False
+            self._was_deadlocked = False
             try:
                 ending = self._run(ProcessWorker() if failures < _FAILED_STARTS else ThreadWorker())
             except Exception as error:  # noqa: BLE001
@@ -208,13 +211,14 @@ class AnalysisLink:
             # A process that the system kills, as for its memory, must not be moved into the trainer.
             if self._has_opened or ending.was_killed:
                 failures = 0
-                fault = Fault("running its analysis process", f"{ending.words} It was started again.")
+                fault = Fault("running its analysis process", f"{ending.description} It was started again.")
             else:
                 failures += 1
-                cure = "If that goes on, a thread does its work, at a cost."
-                fault = Fault("starting its analysis process", f"{ending.words} {cure}")
+                cure = "If that goes on, a thread does its work, which slows training."
+                fault = Fault("starting its analysis process", f"{ending.description} {cure}")
             self._faults.tell(replace(fault, error=mask_users_text(fault.error)))
-            deaths_on_task += self._has_opened and not self._was_deadlocked
+            if self._has_opened and not self._was_deadlocked:
+                deaths_on_task += 1
             if deaths_on_task >= _DEATHS_ON_A_TASK:
                 deaths_on_task = 0
                 self._lighten_oldest_task()
@@ -299,7 +303,7 @@ class AnalysisLink:
         self._to_send.set()
 
     def _lighten_oldest_task(self) -> None:
-        """It may be what kills each process, as a round that is too large for the memory would."""
+        """Drop the oldest task's text, or else the task. It may be what kills each process, as by its size."""
         with self._backlog.changed:
             if not self._backlog.entries:
                 return

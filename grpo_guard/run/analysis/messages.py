@@ -172,7 +172,7 @@ class Outbox:
         self._lock = threading.Lock()
 
     def send(self, *messages: object) -> bool:
-        """False if the other end has gone."""
+        """Send these in order. Returns False if the other end has gone."""
         try:
             with self._lock:
                 for message in messages:

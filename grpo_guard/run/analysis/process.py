@@ -16,7 +16,7 @@ from typing import IO
 
 from grpo_guard._core.faults import FaultLog
 from grpo_guard.detect.rollout_judge import RolloutJudge
-from grpo_guard.run.analysis.errands import Dispatcher
+from grpo_guard.run.analysis.dispatcher import Dispatcher
 from grpo_guard.run.analysis.messages import (
     GREETING,
     Finish,
@@ -44,7 +44,7 @@ _WATCH_SECONDS = 1.0
 
 
 def main() -> None:
-    """The analysis process."""
+    """The entry point of the analysis process. It serves its stdin and stdout, and never returns."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # nothing that a library prints may get among the replies
     for ignored in (signal.SIGINT, signal.SIGTERM):  # a scheduler sends them to all, and the trainer then needs us
@@ -60,7 +60,7 @@ def main() -> None:
 
 
 class _NoPandas:
-    """Arrow loads pandas wherever that is installed. It takes a third of a second and 40 MB, and is never used here."""
+    """Keeps Arrow from loading pandas, which takes a third of a second and 40 MB, and is never used here."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name == "pandas":
@@ -68,7 +68,7 @@ class _NoPandas:
 
 
 def _die(error: BaseException | None) -> None:
-    """Without either thread the process is of no use. The trainer quotes the last line, and starts another."""
+    """End the process, which is of no use without either thread. The trainer quotes the last line printed."""
     traceback.print_exception(error)
     sys.stderr.flush()
     os._exit(1)

@@ -51,7 +51,7 @@ class RemoteRolloutJudge(RolloutJudge):
             self._was_asked = request is not None
 
     def on_round(self, round_: Round) -> None:
-        """The judge's own round is not masked, and its text is never read."""
+        """Does nothing, since this round is not masked. Its parcel has come through `add`."""
 
     def reading(self, step: int) -> RolloutReading:
         self._catch_up()

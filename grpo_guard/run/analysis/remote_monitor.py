@@ -25,7 +25,7 @@ class RemoteMonitor(BatchMonitor):
         return super().__getstate__() | {"_link": None}
 
     def detach(self) -> None:
-        """The run has ended."""
+        """Stop passing calls on, as the run has ended."""
         self._link = None
 
     def newest_batch(self) -> int:

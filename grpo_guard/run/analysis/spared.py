@@ -26,7 +26,7 @@ class SparedGroups:
 
     @property
     def reasons(self) -> tuple[Reason, ...]:
-        """The weakest first. An audited group has its text in the audit too."""
+        """The tests of whether a group is spared, the weakest first. An audited group has its text in the audit too."""
         return self._may_be_audited, self._is_audited, self._is_near_a_finding
 
     def add_round(self, round_: Round) -> None:

@@ -16,7 +16,7 @@ from grpo_guard.behaviors.running import RunningStudy
 from grpo_guard.behaviors.tracking import BehaviorTracker, calls_made
 from grpo_guard.behaviors.types import Explanation
 from grpo_guard.config import GuardSettings
-from grpo_guard.detect.hacking.paid_behavior import behavior_finding
+from grpo_guard.detect.hacking.paid_behavior import behavior_findings
 from grpo_guard.monitor.batch_monitor import BatchMonitor
 from grpo_guard.pipeline.analysis import RolloutAnalysis
 from grpo_guard.records import AuditPack, Finding, PostMortem, Round
@@ -60,9 +60,10 @@ _OWN_LINES = (
 
 
 class TextRecorder:
-    """Goes on from what the folder holds, which after a resume or a restart is not nothing. No method raises.
+    """Does the analysis process's tasks for one run folder. No method raises.
 
-    The first task after a restart may have been half done. So each part of a round is skipped if it is stored.
+    It goes on from what the folder holds after a resume or a restart. The first task after a restart may have been half
+    done, so each part of a round is skipped if it is stored.
     """
 
     def __init__(self, opening: Opening, dispatch: Dispatch | None, faults: FaultLog) -> None:
@@ -85,11 +86,11 @@ class TextRecorder:
                 calls = calls_made(self._reader)
                 tracker = BehaviorTracker(self._settings.behaviors, opening.info.max_steps, calls, dispatch, faults)
         self._new_marks: list[RoundMarks] = []
-        behaviors = RunningStudy(opening.setup.reward_weights)
+        self._behaviors = RunningStudy(opening.setup.reward_weights)
         with faults.shield("reading the earlier behaviors"):
-            behaviors.restore(RunReader(self._folder))
+            self._behaviors.restore(RunReader(self._folder))
         self._analysis = RolloutAnalysis(
-            self._settings, opening.info.run_id, self._monitor, faults, dispatch, tracker, behaviors
+            self._settings, opening.info.run_id, self._monitor, faults, dispatch, tracker, self._behaviors
         )
         self._study_findings: tuple[Finding, ...] | None = None
         self._report = LiveReport(self._writer, RunCatalog(self._folder.parent), self._settings, faults)
@@ -110,7 +111,7 @@ class TextRecorder:
 
     @property
     def has_folder(self) -> bool:
-        """False once someone has deleted it. A new recorder then makes it again."""
+        """Whether the run folder is still there. If someone has deleted it, a new recorder makes it again."""
         return not self._is_locked or (self._folder / ANALYSIS_LOCK).exists()
 
     @property
@@ -194,6 +195,7 @@ class TextRecorder:
             self._report.write(info)
 
     def release(self) -> None:
+        """Give up the lock on the folder."""
         self._lock.close()
 
     def _open(self) -> None:
@@ -208,7 +210,7 @@ class TextRecorder:
         self._writer.write(streams.VERSIONS, dict(self._opening.versions))
 
     def _info(self) -> RunInfo:
-        """As the trainer last stored it."""
+        """The run's state, as the trainer last stored it."""
         with suppress(InputError):  # the disk is full, or the folder has just been deleted
             stored = self._reader.info()
             if stored.started_at >= self._opening.info.started_at:
@@ -216,6 +218,7 @@ class TextRecorder:
         return self._opening.info
 
     def _budget(self) -> int | None:
+        """The bytes that the stored text may take. None if the user has chosen to keep all of it, or none."""
         if self._settings.keep_text is not None:
             return None
         own = sum(path.stat().st_size for path in Path(self._folder, streams.ROLLOUT_FOLDER).glob("*.parquet"))
@@ -259,7 +262,7 @@ class TextRecorder:
         numbers = without_text(round_)
         keeps_text = with_text and self._settings.keep_text is not False
         # The text goes first, so that whoever reads a line of the JSON Lines finds its text too.
-        texts_lost = rollouts * keeps_text
+        texts_lost = rollouts if keeps_text else 0
         with self._faults.shield("storing the text"):
             if self._store:
                 self._store.add(round_ if keeps_text else numbers)
@@ -332,8 +335,11 @@ class TextRecorder:
 
     def _publish_explanation(self, explanation: Explanation) -> None:
         with self._faults.shield(f"writing {streams.EXPLANATION.file}"):
-            finding = behavior_finding(explanation)
-            self._study_findings = (finding,) if finding else ()
+            self._study_findings = behavior_findings(explanation)
             shown = for_the_report(explanation, with_examples=self._settings.keep_text is not False)
-            self._writer.write(streams.EXPLANATION, asdict(shown))
+            study = self._behaviors.latest
+            marks = None  # from these a proof pack recomputes the figures
+            if study is not None:
+                marks = study.marks(behavior.name for behavior in shown.behaviors)
+            self._writer.write(streams.EXPLANATION, asdict(shown) | {"marks": marks})
             self._report.add(shown)

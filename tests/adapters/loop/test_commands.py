@@ -31,7 +31,7 @@ def _quickly_in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("grpo_guard.run.analysis.link._FAILED_STARTS", 0)
     monkeypatch.setattr("grpo_guard.report.plot.trends_png", lambda summary: b"")
-    monkeypatch.setattr("grpo_guard.run.inbox_watch.LOOK_SECONDS", 60)  # however busy the machine is
+    monkeypatch.setattr("grpo_guard.run.inbox_watch.LISTING_SECONDS", 60)  # however busy the machine is
 
 
 class Training:
@@ -140,8 +140,8 @@ def test_bad_input_is_refused_before_anything_is_sent(monkeypatch):
         "set learning_rate=-1": "above 0",
         "set weight.=1": "cannot be set",
         "set beta=1 beta=2": "twice",
-        "save now": "is no command",
-        "rollback soon": "is no command",
+        "save now": "is not a command",
+        "rollback soon": "is not a command",
         "drop-prompts absent.txt": "Cannot read absent.txt",
     }
     with training() as run:
@@ -203,7 +203,7 @@ def test_a_folder_that_does_not_answer_holds_up_one_step_at_most(monkeypatch):
     answers = threading.Event()
     listing = inbox.Inbox._waiting
     monkeypatch.setattr(inbox.Inbox, "_waiting", lambda self: answers.wait() and listing(self))
-    monkeypatch.setattr("grpo_guard.run.inbox_watch.LOOK_SECONDS", 0.01)
+    monkeypatch.setattr("grpo_guard.run.inbox_watch.LISTING_SECONDS", 0.01)
     with training() as run:
         send("stop")
         run.until(5)

@@ -2,10 +2,14 @@ import math
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
 from grpo_guard import diagnose, guard_loop
+from grpo_guard.adapters.loop.groups import as_groups
 from grpo_guard.proof.build import build_pack
 from grpo_guard.proof.verification import verify_pack
 from tests.sinks.support import Loop
@@ -55,11 +59,37 @@ def test_rollouts_are_summed_by_function_and_malformed_ones_end_nothing():
 
 
 @pytest.mark.parametrize(
+    ("prompts", "completions", "rewards", "message"),
+    [
+        (["p", "p"], [["a", "b"]], [[1, 0]], "prompts has 2 entries, but completions has 1"),
+        (["p", "p"], ["a", "b"], [1, 0], "Each group of completions must be a list, not str"),
+        (["p"], [["a", "b"]], [1, 0], "Each group of rewards must be a list, not int"),
+    ],
+)
+def test_a_flat_list_in_place_of_groups_is_named(prompts, completions, rewards, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        as_groups(prompts, completions, rewards, None, None)
+
+
+def test_a_checkpoint_to_resume_from_may_be_named_from_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    loop = Loop()
+    loop.load = Mock(side_effect=FileNotFoundError)
+    loop.save = Mock()
+    with pytest.raises(FileNotFoundError), guard_loop(loop, max_steps=5, resume_from="~/checkpoint-2"):
+        pass
+    loop.load.assert_called_once_with(tmp_path / "checkpoint-2")
+
+
+@pytest.mark.parametrize(
     ("trainer", "settings", "message"),
     [
         (object(), {}, "lacks: step, learning_rate, beta, stop"),
         (Loop(), {"group_by": "level"}, r"guard\(\) only"),
-        (Loop(), {"keep_best": {}}, "keep_best"),
+        (Loop(), {"keep_best": {}}, r"keep_best is a callback .* guard\(\) only"),
+        (Mock(step=0, learning_rate=0.1, beta=0), {"rollback": True, "save_every": 5}, "save_every under max_steps"),
+        (Loop(), {"targetkl": 0.1}, r"no setting 'targetkl'\. Did you mean target_kl\?"),
+        (SimpleNamespace(step=0, learning_rate=np.float32(0.1)), {}, "learning_rate as a Python .* not as float32"),
     ],
 )
 def test_what_a_loop_cannot_give_is_refused_at_once(trainer, settings, message):

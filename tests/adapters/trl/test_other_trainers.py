@@ -63,7 +63,7 @@ def test_only_a_trainer_with_rewards_is_one_that_cannot_be_seen_into():
 def test_the_refusal_of_a_liger_loss_names_the_switch_of_this_trl(switch):
     args = SimpleNamespace(**{switch: True})
     trainer = SimpleNamespace(beta=0.1, reward_funcs=[], liger_grpo_loss=object(), args=args)
-    assert f"Set {switch}=False" in missing_steering(trainer).refusal
+    assert f"Set {switch}=False" in missing_steering(trainer).cure
 
 
 def test_sdpos_rewards_and_rollouts_are_recorded(tiny_model, tmp_path):
@@ -93,7 +93,7 @@ def test_with_all_its_names_changed_a_blow_up_is_still_stopped_from_the_log(make
     with pytest.raises(ValueError, match="Set logging_steps=1"):
         guard(make_trainer(trainer_class=changed, logging_steps=10), target_kl=0.2)
     trainer = make_trainer(trainer_class=changed, max_steps=40, callbacks=[LearningRateBurst(range(12, 14), 100)])
-    with pytest.raises(ValueError, match=r"has no _buffered_inputs\. Drop rollback"):
+    with pytest.raises(ValueError, match=r"has no _buffered_inputs\.\nDrop rollback"):
         guard(trainer, rollback="memory")
     handle = guard(trainer, target_kl=0.1)
     trainer.train()

@@ -14,7 +14,7 @@ def sharded_runs(kind, number, model, folder):
     firsts, seconds = zip(*(json.loads((folder / f"rank-{rank}.json").read_text()) for rank in (0, 1)), strict=True)
     run = firsts[0]["shared"]
     assert (run, run["type"], faults(Path(run["run_dir"]))) == (firsts[1]["shared"], kind.upper(), [])
-    assert "sharded the weights. Drop rollback" in run["refused"]
+    assert "sharded the weights.\nDrop rollback" in run["refused"]
     for row, log in zip(run["records"]["steps"][:8], firsts[0]["logs"][:8], strict=True):
         for name in ("reward", "kl", "entropy", "grad_norm", "learning_rate"):
             assert row[name] == pytest.approx(log[name], abs=1e-6), name

@@ -1,7 +1,7 @@
-"""Starts an analysis process.
+"""Starts the worker that does the analysis: a process, or a thread where no process can be started.
 
-It is a new interpreter. A fork would carry torch and the trainer's threads along, and `multiprocessing` would run the
-user's script again, and refuses to start from a pool's worker.
+The process is a new interpreter. A fork would carry torch and the trainer's threads along, and `multiprocessing` would
+run the user's script again, and refuses to start from a pool's worker.
 """
 
 import io
@@ -23,8 +23,8 @@ _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from grpo_guard.run.analysis
 _ONE_THREAD_AND_NO_GPU = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 # Linux's limit for ordinary users. With the default of 64 KiB, a round would take hundreds of turns.
 _PIPE_BYTES = 2**20
-_LAST_WORDS_BYTES = 2_000
-_LAST_WORDS_SECONDS = 2.0
+_STDERR_TAIL_BYTES = 2_000
+_EXIT_SECONDS = 2.0
 
 _open_pipes: weakref.WeakSet[io.RawIOBase] = weakref.WeakSet()
 
@@ -33,7 +33,7 @@ _open_pipes: weakref.WeakSet[io.RawIOBase] = weakref.WeakSet()
 class Ending:
     """How a worker came to its end."""
 
-    words: str
+    description: str  # as a sentence
     was_killed: bool
 
 
@@ -79,11 +79,11 @@ class ProcessWorker:
 
     def wait(self) -> Ending:
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_LAST_WORDS_SECONDS)
+            self._process.wait(_EXIT_SECONDS)
         self.kill()
         code = self._process.wait()
         with self._errors:
-            self._errors.seek(max(self._errors.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES, 0))
+            self._errors.seek(max(self._errors.seek(0, os.SEEK_END) - _STDERR_TAIL_BYTES, 0))
             last_line = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
         if code < 0:
             return Ending(f"It was ended by signal {-code}.", was_killed=True)
@@ -137,7 +137,7 @@ def _prepare(pipe: IO[bytes]) -> None:
 
 
 def _close_pipes() -> None:
-    """In a forked child. Holding them open, it would hide the trainer's death, and flushing them, garble a message."""
+    """Close them in a forked child. Open, they would hide the trainer's death, and flushed, garble a message."""
     for pipe in list(_open_pipes):
         pipe.close()
 
