@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from grpo_guard._core.text import enumeration
 from grpo_guard.detect.causes import is_evidence_against
 from grpo_guard.detect.hacking.detector import SUSPECTED
+from grpo_guard.detect.held_out import HeldOutRegression
 from grpo_guard.detect.kinds import HACKING
 from grpo_guard.detect.labels import is_from_labels
 from grpo_guard.records import Finding, Setup
@@ -176,6 +177,8 @@ def _flaws(findings: Sequence[Finding]) -> str:
     for finding in findings:
         if finding.kind == HACKING and finding.subject == SUSPECTED:
             flaws.append("a suspected hack")
+        elif finding.kind == HeldOutRegression.kind:
+            flaws.append("a worse held-out score")
         elif is_from_labels(finding):
             flaws.append("samples labelled as hacks")
         elif finding.kind == HACKING and finding.severity == "critical":

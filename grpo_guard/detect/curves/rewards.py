@@ -170,7 +170,7 @@ class Overfitting(Detector):
     """
 
     kind = "overfitting"
-    needs = (Input.metric("reward"), Input(("held_out",), "a held-out score"))
+    needs = (Input.metric("reward"), Input(("held_out",), "held-out scores from during training"))
 
     lost_share: float = 0.05  # of the range of the held-out scores
 
