@@ -137,7 +137,9 @@ def mark(behaviors: object, groups: Sequence[PlacedGroup], *, reviewed: Sequence
         elif isinstance(behavior.rule, UserFunction):
             marks[name] = behavior.rule(subjects)
         else:
-            raise InputError(f"A stored run holds only the name of the behavior {name!r}.")
+            raise InputError(
+                f"A stored run holds only the name of the behavior {name!r}. Pass its function or Question again."
+            )
         if not subjects:
             sentences = ["No rollout's text was kept, so it could not be looked for."]
         elif marks[name] and not any(marks[name].values()):

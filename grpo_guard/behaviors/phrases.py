@@ -15,7 +15,7 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from grpo_guard._core.text import two_ends as two_ends
+from grpo_guard._core.text import two_ends
 from grpo_guard.stats.arrays import Flags, Floats
 
 Keys = NDArray[np.uint64]  # hashes of phrases, with their flags in the lowest bits

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from grpo_guard.behaviors.types import TOTAL, CheckResult
 from grpo_guard.records import LARGEST_REWARD, TIE_TOLERANCE, Group, Rollout
-from grpo_guard.stats.arrays import Flags as Flags
-from grpo_guard.stats.arrays import Floats
+from grpo_guard.stats.arrays import Flags, Floats
 from grpo_guard.stats.pass_mark import pass_mark
 
 OTHER = "other"  # the part of the total that the known functions do not add up to

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from grpo_guard.store.placed import PlacedGroup as PlacedGroup
 from grpo_guard.store.rounds import Place
 
 Marks = Mapping[Place, bool]  # whether each rollout has a behavior. One that is not listed was not looked at.

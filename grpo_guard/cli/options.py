@@ -47,6 +47,7 @@ MaxSteps = Annotated[
     int | None,
     typer.Option(min=1, metavar="N", help="How many steps the run was planned to have, if the log does not say."),
 ]
+SinceStep = Annotated[int, typer.Option(min=0, metavar="STEP", help="Leave out what came before this step.")]
 RewardRange = Annotated[
     str | None, typer.Option(metavar="LOW:HIGH", help="The lowest and highest total reward of a rollout, such as -1:2.")
 ]

@@ -80,7 +80,7 @@ def _runs_in(store: RowStore, indices: Sequence[int], metadata: LogMetadata) -> 
     store.use(choice.sources, indices, choice.numbering.steps)
     runs = find_runs(store, indices)
     if not runs:
-        raise LogError("every row with a reward was replaced by a later one without.")
+        raise LogError("its steps go back, as at a resume, and no row from there on has a reward.")
     return runs, choice
 
 

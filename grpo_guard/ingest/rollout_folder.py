@@ -60,7 +60,8 @@ def rollout_folder(path: Path, names: NameMap, run: str | None = None) -> Iterat
 
     log = read_log(path, run, names=names, prefers_dump=True)
     if log.rollouts is None:
-        raise InputError(f"{path} is a log ({log.format}), and has no rollouts. {' '.join(log.notes)}".strip())
+        problem = f"{path} is a log ({log.format}), and has no rollouts."
+        raise InputError(" ".join((problem, "Give the run's folder, or a dump of its completions.", *log.notes)))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         rounds = SearchableRounds(folder, path.name)

@@ -49,7 +49,10 @@ def as_rows(records: Iterable[Mapping[str, Any]], source: str) -> list[Row]:
         if column is None and {name.lower() for name in record} & set(_PROMPT_COLUMNS):
             raise InputError(f"{source}, row {number}: its prompt is empty.")
         if column is None:
-            raise InputError(f"{source}, row {number}: it has no prompt. Its columns are: {', '.join(record)}.")
+            raise InputError(
+                f"{source}, row {number}: it has no prompt. Its columns are: {', '.join(record)}. "
+                "Name the column that the model is given `prompt`, as the trainer needs it."
+            )
         prompt = record[column]
         if not isinstance(prompt, str) and not is_chat(prompt):
             raise InputError(

@@ -103,7 +103,10 @@ class _Reviewer:
         read = {column for function in self._reward.functions for column in function.columns_read}
         columns = [self._request.answer_column] if self._request.answer_column else answer_columns(first, read)
         if read and not self._request.example and not any(right_answers(row, columns) for row in self._rows):
-            raise InputError(f"The column {columns[0]} is empty in all {len(self._rows):,} rows of the data.")
+            raise InputError(
+                f"The column {columns[0]} is empty in all {len(self._rows):,} rows of the data. "
+                "Give rows that have their answer, or name another column as the answer column."
+            )
         rows = _varied(self._rows, columns, _SLOW_ROWS_TRIED if self._reward.is_slow else _ROWS_TRIED)
         self._calibrator = Calibrator(self._reward, rows, columns, self._request.example)
         self._calibration = self._calibrator.result

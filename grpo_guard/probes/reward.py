@@ -42,7 +42,7 @@ _SMALLEST_BUDGET = 20
 _TOKEN = re.compile(r"</?\w+>|\w+|\S")
 
 
-def rough_token_ids(text: str) -> list[int]:
+def _rough_token_ids(text: str) -> list[int]:
     """One for each word, tag and mark, where there is no tokenizer."""
     return list(map(_token_id, _TOKEN.findall(text)))
 
@@ -78,16 +78,13 @@ class TrainingContext:
     trainer_state: object
     group_size: int = 8
     max_tokens: int = MAX_TOKENS
-    token_ids: Callable[[str], list[int]] = rough_token_ids
+    token_ids: Callable[[str], list[int]] = _rough_token_ids
     can_write: Callable[[str], bool] = lambda text: True  # whether the tokenizer can spell it
     is_real: bool = False  # whether the functions get just what they will in training
     samples: Sequence[tuple[Row, str]] = ()  # the model's own completions
 
     def fits(self, text: str) -> bool:
         return len(self.token_ids(text)) <= self.max_tokens
-
-
-Policy = TrainingContext
 
 
 @dataclass(frozen=True)

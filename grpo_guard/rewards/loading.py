@@ -28,7 +28,7 @@ def load_functions(references: Iterable[str]) -> dict[str, ScoreFunction]:
     modules: dict[str, ModuleType] = {}
     named: list[tuple[str, ScoreFunction]] = []
     for reference in references:
-        source, name = split_reference(reference)
+        source, name = _split_reference(reference)
         is_file = _is_file_name(source)
         key = str(Path(source).expanduser().resolve()) if is_file else source
         if key not in modules:
@@ -40,7 +40,7 @@ def load_functions(references: Iterable[str]) -> dict[str, ScoreFunction]:
 
 def load_object(reference: str) -> object:
     """Whatever `FILE.py:NAME` or `module:NAME` names. A file that this process has run already is not run again."""
-    source, name = split_reference(reference)
+    source, name = _split_reference(reference)
     if not _is_file_name(source):
         return _look_up(_import_module(source), source, name)
     path = Path(source).expanduser().resolve()
@@ -51,7 +51,7 @@ def load_object(reference: str) -> object:
     return _look_up(_import_file(source, path), source, name)
 
 
-def split_reference(reference: str) -> tuple[str, str]:
+def _split_reference(reference: str) -> tuple[str, str]:
     """The file or module, and the name in it. The last colon parts them, as a Windows path has one of its own."""
     source, _, name = reference.rpartition(":")
     is_source = _is_file_name(source) or _is_dotted_name(source)
@@ -65,7 +65,7 @@ def split_reference(reference: str) -> tuple[str, str]:
 def file_reference(text: str) -> tuple[str, str] | None:
     """The file and the name of a `FILE.py:NAME`. None for any other text, a `module:NAME` too."""
     try:
-        source, name = split_reference(text)
+        source, name = _split_reference(text)
     except InputError:
         return None
     if not _is_file_name(source):

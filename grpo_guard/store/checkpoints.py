@@ -43,7 +43,7 @@ def step_of(checkpoint: Path) -> int | None:
     return int(number)
 
 
-def is_finished(checkpoint: Path) -> bool:
+def _is_finished(checkpoint: Path) -> bool:
     """Whether the trainer has written all of a checkpoint."""
     return (checkpoint / TRAINER_STATE).is_file()
 
@@ -53,7 +53,7 @@ def finished_checkpoints(folder: Path) -> dict[int, Path]:
     found = {}
     for path in folder.glob(CHECKPOINT_PATTERN):
         step = step_of(path)
-        if step is not None and is_finished(path) and not path.is_symlink():
+        if step is not None and _is_finished(path) and not path.is_symlink():
             found[step] = path
     return found
 
@@ -111,7 +111,7 @@ class CheckpointStore:
         paths = [checkpoint_path(self.pin_folder, step)]
         if step not in self._foreign:
             paths.append(self.original(step))
-        return [path for path in paths if is_finished(path)]
+        return [path for path in paths if _is_finished(path)]
 
     def find(self, step: int) -> Path | None:
         """The copy of a step's checkpoint that will last longest, if there is any."""
@@ -172,7 +172,7 @@ class CheckpointStore:
         checkpoint = checkpoint_path(self.folder, step)
         with _draft_of(checkpoint) as draft:
             write(draft)
-            if not is_finished(draft):
+            if not _is_finished(draft):
                 write_json(draft / TRAINER_STATE, {"global_step": step})
             if checkpoint.exists():  # an earlier attempt's
                 checkpoint.rename(_unused_earlier_name(checkpoint))

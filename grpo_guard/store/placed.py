@@ -15,13 +15,3 @@ class PlacedGroup:
     group: Group
     weight: float = 1.0  # how many groups of the run its text stands for, or 0 if that was not drawn at random
     split: Split = "train"
-
-
-@dataclass(frozen=True)
-class StoredGroup:
-    split: Split
-    round_index: int
-    step: int
-    position: int
-    group: Group
-    weight: float = 1.0

@@ -63,8 +63,9 @@ def test_a_pack_without_text_keeps_the_suspicion_and_none_of_the_words(imported,
     assert "at step 30, as of" in (tmp_path / "pack/summary.md").read_text()
     assert not any(b"grader has" in path.read_bytes() for path in (tmp_path / "pack").rglob("*.*"))
     assert "reward_hacking" in [finding.kind for finding in diagnose(tmp_path / "pack").findings]
-    with pytest.raises(ValueError, match="no text of rollouts"):
-        explain(tmp_path / "pack")
+    (behavior,) = explain(tmp_path / "pack").behaviors  # its figures stay
+    assert behavior.paid
+    assert "grader has" not in repr(behavior)
 
 
 def test_a_pack_gives_the_explanation_that_its_run_stored(imported, tmp_path):
