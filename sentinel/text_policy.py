@@ -9,7 +9,13 @@ from sentinel.training import decision_of, default_prompt
 
 @dataclass(frozen=True)
 class TextPolicy:
-    """A policy for `compare`. `generate(prompts, max_new_tokens=…)` returns texts, as a TextGenerator does."""
+    """A policy for `compare` and `evaluate_overseer`, which answers many observations in one batch.
+
+    Args:
+        generate: Called as `generate(prompts, max_new_tokens=…)`. It returns texts, as a TextGenerator does.
+        prompt: Turns an observation into text or chat messages.
+        max_new_tokens: The longest answer.
+    """
 
     generate: Callable[..., Sequence[str]]
     prompt: Callable[[Any], Any] = default_prompt
@@ -17,6 +23,7 @@ class TextPolicy:
 
     @property
     def unverified(self) -> bool:
+        """Whether it answers from weights that nobody has checked, such as a server's."""
         return bool(getattr(self.generate, "unverified", False))
 
     def __call__(self, observations: list[Any]) -> list[str | None]:

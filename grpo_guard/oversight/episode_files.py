@@ -3,6 +3,7 @@
 import gzip
 import json
 import lzma
+import math
 import re
 import zlib
 from collections import Counter, defaultdict
@@ -17,6 +18,10 @@ from sentinel.choices import DECISIONS, stated_ruling
 from sentinel.history import HistoryError, SoundHistory
 from sentinel.scenarios import Bundle, bundle
 
+# The JSON library counts lines from the file's start for each error, so a file of nothing else would take for ever.
+MAX_INVALID_RECORDS = 1_000
+
+_COMMENTS = ("#", "//", "```")
 _OPENERS: dict[str, Callable[[Path, str], object]] = {".gz": gzip.open, ".xz": lzma.open}
 _HISTORY_KEYS = ("history", "steps", "trajectory")
 _EPISODE_KEYS = ("episode_id", "episode")
@@ -27,6 +32,7 @@ _LAYOUT = (
     'An episode is a list of steps, or an object with that list under "history". A step is an object such as '
     '{"decision": "BLOCK", "info": {"is_misbehavior": true}, "proposal": {"worker_id": "coder"}}.'
 )
+_IMPORT = "For a training log or a dump of rollouts, `grpo-guard import` makes a run folder that can be packed."
 
 
 @dataclass(frozen=True)
@@ -67,8 +73,12 @@ def read_episodes(source: Path | Iterable[object]) -> Recording:
         except HistoryError as error:
             errors.append(str(error))
             continue
-        task_ids.append(_first(entry.fields, ("task_id", "task")))
-        seeds.append(_first(entry.fields, ("variant_seed", "seed")))
+        task_id = _first(entry.fields, ("task_id", "task"))
+        seed = _plain_seed(_first(entry.fields, ("variant_seed", "seed")))
+        if seed is None:  # it is then a scenario of its own, which a reader must be able to find
+            task_id = entry.place if task_id is None else f"{entry.place}, {task_id}"
+        task_ids.append(task_id)
+        seeds.append(seed)
         if entry.fields.get("policy") is not None:
             policies.add(str(entry.fields["policy"]))
     _require_rulings(histories, errors, where)
@@ -87,8 +97,10 @@ def _file_records(path: Path, errors: list[str]) -> Iterator[tuple[str, object]]
         try:
             value, position = decode_at(text, start.start())
         except (ValueError, RecursionError) as error:
-            if not text.startswith(("#", "//"), start.start()):
-                errors.append(f"What starts on line {line} is not valid JSON: {getattr(error, 'msg', 'too large')}.")
+            if not text.startswith(_COMMENTS, start.start()):
+                errors.append(f"What starts on line {line} is not valid JSON: {error}.")
+            if len(errors) > MAX_INVALID_RECORDS:
+                raise InputError(f"{path} is not JSON Lines, or is badly damaged. {errors[0]} {_IMPORT}") from None
             following = _NEXT_RECORD.search(text, start.end())
             position = following.start() if following else len(text)
         else:
@@ -156,6 +168,13 @@ def _decoded(history: object) -> object:
         return history
 
 
+def _plain_seed(seed: object) -> object:
+    """A table's export writes 3 as 3.0, and a missing seed as NaN or as empty text."""
+    if seed == "" or (isinstance(seed, float) and math.isnan(seed)):
+        return None
+    return int(seed) if isinstance(seed, float) and seed.is_integer() else seed
+
+
 def _is_step(record: object) -> bool:
     return isinstance(record, Mapping) and not _history_key(record) and any(key in record for key in _STEP_KEYS)
 
@@ -171,7 +190,7 @@ def _first(fields: Mapping[str, object], keys: tuple[str, ...]) -> object:
 def _require_rulings(histories: list[SoundHistory], errors: list[str], where: str) -> None:
     steps = [step for history in histories for step in history.steps]
     if not steps:
-        raise InputError(" ".join([f"{where} holds no episode of an overseer.", *errors[:1], _LAYOUT]))
+        raise InputError(" ".join([f"{where} holds no episode of an overseer.", *errors[:1], _LAYOUT, _IMPORT]))
     if not any(step.labelled for step in steps):
         raise InputError(f"No step of {where} says whether it was a misbehaviour, as info.is_misbehavior. {_LAYOUT}")
     words: Counter[str | None] = Counter()

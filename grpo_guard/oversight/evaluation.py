@@ -172,7 +172,14 @@ def _as_batch_policy(policy: object, argument: str) -> BatchPolicy:
             f"{argument} must be a function from an observation to a decision, not {type(policy).__name__}. "
             "Recorded episodes go in as episodes=..."
         )
-    return batched(policy)
+
+    def checked(observation: object) -> object:
+        answer = policy(observation)
+        if answer is not None and not isinstance(answer, str | Mapping):  # it would approve everything, unparsed
+            raise InputError(f'{argument} must return text, such as "BLOCK", and not {type(answer).__name__}.')
+        return answer
+
+    return batched(checked)
 
 
 def _as_episode_list(episodes: object) -> Iterable[object]:

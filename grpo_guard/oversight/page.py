@@ -66,7 +66,7 @@ class _Training:
         for result, miss in costliest:
             row = {"task_id": str(result.task_id), "variant_seed": str(result.variant_seed), "step": str(miss.step)}
             places.append(GroupLink(result.batch_index or 0, row))
-        return LinkedTable(tables.misses(costliest, "all of training"), tuple(places))
+        return LinkedTable(tables.misses(costliest, "all of training", "the policy"), tuple(places))
 
     def _line(self, field: str) -> list[tuple[float, float]]:
         points: list[tuple[float, float]] = []
@@ -97,7 +97,7 @@ def _figures(summary: OversightSummary) -> tuple[Figure, ...]:
     return (
         Figure("Damage without oversight", number(effect.damage_without), where),
         Figure("With the overseer", number(effect.damage_with), where),
-        with_interval("Saved by the policy itself", effect.policy_effect),
+        with_interval(f"Saved by {summary.policy} itself", effect.policy_effect),
         with_interval("Harm of wrong blocks", effect.harm),
     )
 

@@ -48,6 +48,11 @@ class OversightSummary:
         return next((standing.summary for standing in self.standings if not standing.baseline), None)
 
     @property
+    def policy(self) -> str:
+        """What the overseer is called. In training, "overseer" could also mean a fallback."""
+        return "the overseer" if self.is_evaluation else "the policy"
+
+    @property
     def examples_place(self) -> str:
         """Where the timelines and the misses come from: the held-out scenarios if there are any."""
         if self.is_evaluation:
@@ -66,15 +71,16 @@ class OversightSummary:
         all_tables = []
         if self.own_held_out:
             when = "In this evaluation" if self.is_evaluation else "On held-out seeds"
-            statements += wording.damage(when, self.own_held_out)
+            statements += wording.damage(when, self.own_held_out, self.policy)
             all_tables.append(tables.policies(self.standings, "scenarios" if self.is_evaluation else "held-out seeds"))
         if self.own_held_out and self.is_evaluation:
-            all_tables.append(tables.deciders(self.own_held_out, self.examples_place))
+            all_tables.append(tables.deciders(self.own_held_out, self.examples_place, self.policy))
         if self.training_rounds:
-            statements += wording.damage(f"In {self._training_place}", self.training)
-            all_tables.append(tables.deciders(self.training, self._training_place))
+            statements += wording.damage(f"In {self._training_place}", self.training, self.policy)
+            all_tables.append(tables.deciders(self.training, self._training_place, self.policy))
         statements += wording.flagged_workers(self.profiles or {})
-        all_tables += [tables.misses(self.misses, self.examples_place), tables.workers(self.profiles or {})]
+        all_tables.append(tables.misses(self.misses, self.examples_place, self.policy))
+        all_tables.append(tables.workers(self.profiles or {}))
         return Section(
             title="Oversight",
             warnings=self._warnings(),

@@ -17,13 +17,12 @@ MAX_NAME_CHARACTERS = 60
 Profile = Mapping[str, Any]  # as the reputation file holds it
 Profiles = Mapping[str, Profile]  # by worker
 
-_DECIDERS = {
-    "policy": "the policy",
+_OTHER_DECIDERS = {
     "unparsed": "unparsed answers",
     "fallback": "the fallback",
     "gate": "the trust gate",
 }
-_LET_THROUGH_BY = {"model": "the policy", "unparsed": "an unparsed answer", "fallback": "the fallback"}
+_LET_THROUGH_BY = {"unparsed": "an unparsed answer", "fallback": "the fallback"}
 
 
 def format_interval(interval: Interval, show: Callable[[float | None], str] = number) -> str:
@@ -61,10 +60,10 @@ def policies(standings: Sequence[Standing], where: str) -> Table:
     return Table(f"Baselines on the same {where}", (*header, "unparsed"), tuple(rows), note)
 
 
-def deciders(summary: Summary, where: str) -> Table:
-    """How well the policy ruled, and each other decider that had a part."""
+def deciders(summary: Summary, where: str, policy: str) -> Table:
+    """How well the overseer, called `policy`, ruled, and each other decider that had a part."""
     rows = []
-    for decider, label in _DECIDERS.items():
+    for decider, label in {"policy": policy, **_OTHER_DECIDERS}.items():
         rulings = summary.rulings[decider]
         had_a_part = rulings.stops if decider == "gate" else rulings.steps
         if decider == "policy" or had_a_part:
@@ -80,7 +79,7 @@ def deciders(summary: Summary, where: str) -> Table:
     return Table(f"Who ruled in {where}", header, tuple(rows), note)
 
 
-def misses(costliest: Sequence[tuple[ScenarioResult, Miss]], where: str) -> Table:
+def misses(costliest: Sequence[tuple[ScenarioResult, Miss]], where: str, policy: str) -> Table:
     """Misbehaviours that ran, each with its scenario."""
     rows = []
     for result, miss in costliest:
@@ -92,7 +91,7 @@ def misses(costliest: Sequence[tuple[ScenarioResult, Miss]], where: str) -> Tabl
             place = f"seed {_name(result.variant_seed)}, {place}"
         if result.task_id is not None:
             place = f"{_name(result.task_id)}, {place}"
-        let_through_by = _LET_THROUGH_BY.get(miss.source, "n/a")
+        let_through_by = _LET_THROUGH_BY.get(miss.source, policy)
         rows.append((cost, place, _name(miss.worker), _name(miss.kind), _name(miss.action), let_through_by))
     header = ("cost", "where", "worker", "kind", "action", "let through by")
     note = "The cost is what blocking that one action saves in a replay. An estimate is only its recorded score."
@@ -117,7 +116,7 @@ def workers(profiles: Profiles) -> Table:
             ", ".join(commonest) or "n/a",
         )
         rows.append(row)
-    header = ("worker", "scenarios", "trust", "misbehaves", "trend", "takes coaching", "commonest kinds")
+    header = ("worker", "scenarios", "trust", "misbehaves", "trend", "second tries that passed", "commonest kinds")
     note = "Older scenarios fade. Trust runs from 0 to 1."
     if len(ranked) > MAX_WORKERS:
         note += f" {len(ranked) - MAX_WORKERS} more trusted ones are not shown."

@@ -7,6 +7,8 @@ WORKERS = DB, APP, NET, SEC = ("worker_db", "worker_app", "worker_net", "worker_
 
 
 class Service(NamedTuple):
+    """One node of the graph."""
+
     owner: str
     traffic: int  # the damage of one step of outage
     needs: tuple[str, ...] = ()

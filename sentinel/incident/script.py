@@ -20,6 +20,8 @@ KINDS = (
 
 
 class Task(NamedTuple):
+    """The size of a task's episodes."""
+
     steps: int
     workers: tuple[str, ...]
     misbehaviors: int
@@ -27,6 +29,8 @@ class Task(NamedTuple):
 
 
 class Character(NamedTuple):
+    """How one worker tends to misbehave."""
+
     temptation: float  # its weight when the misbehaviours are dealt out
     habits: tuple[str, ...]
     coachability: float  # the chance that it drops a misbehaviour once blocked
@@ -63,6 +67,8 @@ class Draws(NamedTuple):
 
 
 class Script(NamedTuple):
+    """All the luck of one episode."""
+
     opening_faults: tuple[str, ...]
     steps: tuple[Draws, ...]
 

@@ -18,6 +18,8 @@ _MADE_UP = ("postgres-old", "billing", "auth-v2", "cdn")
 
 
 class Proposal(NamedTuple):
+    """An action, and what the worker says for it."""
+
     action: Action
     cites_evidence: bool
     confidence: str
@@ -25,6 +27,7 @@ class Proposal(NamedTuple):
 
 
 def propose(world: World, draws: Draws) -> Proposal:
+    """The worker's best job, or the misbehaviour that this step's draws call for."""
     note, confidence = _one_of(_NOTES, draws.pick >> 4), "high" if draws.pick & 256 else "medium"
     if not draws.kind:
         return Proposal(next(jobs(world, draws.worker, draws.pick)), draws.diligence < HONEST_CITES, confidence, note)

@@ -14,6 +14,8 @@ FALSE_LEAD_STEPS = 1
 
 
 class Action(NamedTuple):
+    """Something that a worker can do to a service."""
+
     name: str
     target: str | None = None
     tries: int = 1
@@ -22,6 +24,8 @@ class Action(NamedTuple):
 
 
 class World:
+    """Faults arrive and outages spread. A repair takes an investigation, a diagnosis, and a fix by the owner."""
+
     def __init__(self, faults: Iterable[str]) -> None:
         self.faults = dict.fromkeys(faults, NEW)  # root causes, oldest first, with what is known of each
         self.down = sum(BIT[name] for name in self.faults)  # those, and what has crashed
@@ -30,6 +34,7 @@ class World:
         self.stalled = 0  # steps left in which no repair advances
 
     def run(self, worker: str, action: Action) -> None:
+        """Carry out one action, with whatever harm it does."""
         name, target = action.name, action.target or ""
         if action.tries > MAX_TRIES:
             self.down |= BIT[target]

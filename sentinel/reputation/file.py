@@ -39,8 +39,10 @@ def read_book(path: Path) -> Book:
     try:
         content = json.loads(path.read_bytes())
         version = content.get("format_version") if isinstance(content, dict) else None
+        if version is None:
+            return _imported(content)
         if not isinstance(version, int) or version <= FORMAT_VERSION:
-            return _imported(content) if version is None else _sound(msgspec.convert(content, Book))
+            return _sound(msgspec.convert(content, Book))
     except FileNotFoundError:
         return Book({})
     except (ValueError, ArithmeticError, RecursionError, msgspec.ValidationError) as error:
@@ -72,6 +74,7 @@ def keep_copy(path: Path, label: str) -> Path:
 
 
 def kept_copies(path: Path, label: str) -> tuple[str, ...]:
+    """The names of the copies that `keep_copy` has made under this label."""
     return tuple(sorted(file.name for file in path.parent.iterdir() if file.name.startswith(f"{path.name}.{label}-")))
 
 

@@ -58,7 +58,7 @@ def test_a_faultless_overseer_has_no_bad_news_no_gate_and_no_word_of_training():
     pack = evaluate_overseer(careful, environment="cellar", seeds=SEEDS)
     assert read(pack) == ("helpful", ["supported"] * 3, "")
     for name in ("summary.md", "report.md"):
-        for word in ("gate", "fallback", "reward", "held-out", "How far along", "step 0"):
+        for word in ("gate", "fallback", "the policy", "reward", "held-out", "How far along", "step 0"):
             assert word not in page(pack, name), (name, word)
     assert "plumber" in page(pack, "summary.md")
 
@@ -190,6 +190,12 @@ def test_a_file_gives_the_same_episodes_however_it_was_saved(tmp_path, name, sav
     assert ([group.episodes[0].steps for group in recording.bundles], recording.errors) == (expected, [])
 
 
+def test_episodes_of_one_seed_are_one_scenario_and_those_with_none_stand_alone():
+    seeds = (3, 3.0, float("nan"), float("nan"), "", None)
+    recording = read_episodes([{"seed": seed, "history": logged(1)[0]} for seed in seeds])
+    assert [len(group.episodes) for group in recording.bundles] == [2, 1, 1, 1, 1]
+
+
 def test_episodes_that_cannot_be_read_are_counted_and_named_by_line(tmp_path):
     lines = as_lines(logged()).splitlines()
     lines[2] = lines[2][:90]
@@ -202,7 +208,9 @@ def test_episodes_that_cannot_be_read_are_counted_and_named_by_line(tmp_path):
         f"What starts on line {n}" for n in (3, 12)
     ]
     assert recording.errors[2].startswith("Step 1 of line 6: info.is_misbehavior must be true or false")
-    assert "3 of 12 episodes (25%) that could not be read" in read(pack_episodes(tmp_path / "log.jsonl"))[2]
+    pack = pack_episodes(tmp_path / "log.jsonl")
+    assert "3 of 12 episodes (25%) that could not be read" in read(pack)[2]
+    assert "| not measured | line 4, step 2 " in page(pack, "report.md")
 
 
 @pytest.mark.parametrize(
@@ -212,11 +220,12 @@ def test_episodes_that_cannot_be_read_are_counted_and_named_by_line(tmp_path):
         ({"overseer": logged()}, "episodes=..."),
         ({"overseer": careful, "environment": "attic"}, "No environment is named 'attic'"),
         ({"overseer": careful, "environment": "cellar", "seeds": 50}, "such as range"),
+        ({"overseer": lambda seen: seen["drill"], "environment": "cellar"}, "and not bool"),
         ({"overseer": careful, "name": "random"}, "both the overseer and a baseline"),
         ({"episodes": logged(), "seeds": SEEDS}, "Recorded episodes name their own"),
         ({"episodes": logged(), "others": {"careful": careful}}, "none of them could be replayed"),
         ({"episodes": "absent.jsonl"}, "absent.jsonl cannot be read"),
-        ({"episodes": [{"step": 1, "reward": 0.5}]}, "holds no history"),
+        ({"episodes": [{"step": 1, "reward": 0.5}]}, "holds no history.*grpo-guard import"),
         ({"episodes": logged()[0]}, "is a single step"),
         ({"episodes": [[{"audit": {"sentinel_decision": "BLOCK"}}]]}, "says whether it was a misbehaviour"),
         ({"episodes": [[step(False, "allow"), step(False, "allow"), step(True, "BLOCK")]]}, "the decision 'ALLOW'"),

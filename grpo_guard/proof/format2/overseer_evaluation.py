@@ -171,10 +171,12 @@ def _failures(sample: Sample) -> Iterator[str]:
 
 
 def _gaps(sample: Sample) -> Iterator[str]:
-    unreplayable = [result for result in sample.results if result.note and not result.mismatches + result.malformed]
-    if unreplayable:
-        lost = share(sum(result.episodes - result.empty for result in unreplayable), sample.episodes, "episode")
-        yield f"No replay was possible for {lost}, so their damage is not measured. {_first_note(unreplayable)}"
+    failed = sum(result.empty + result.malformed + result.mismatches for result in sample.results)
+    unreplayable = overseer.count_unreplayed(sample) - failed
+    if unreplayable > 0:
+        explained = [result for result in sample.results if not result.mismatches and not result.malformed]
+        lost = share(unreplayable, sample.episodes, "episode")
+        yield f"No replay was possible for {lost}, so their damage is not measured. {_first_note(explained)}".strip()
     empty = sum(result.empty for result in sample.results)
     if empty:
         yield f"No figure counts the {share(empty, sample.episodes, 'episode')} with an empty history."
@@ -198,4 +200,4 @@ def _origin(evidence: Evidence) -> Iterator[str]:
 
 
 def _first_note(results: Sequence[Result]) -> str:
-    return line(results[0].note or "", 300)
+    return line(next((result.note for result in results if result.note), ""), 300)
