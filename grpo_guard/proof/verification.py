@@ -1,6 +1,7 @@
 """Checks a pack: its files against the manifest, its claims against its records, and its signature."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, zip_longest
@@ -30,6 +31,8 @@ from grpo_guard.store.pack_contents import MANIFEST, MAX_MEBIBYTES, MEBIBYTE, Co
 # Far above what two SciPy builds differ by, and far below the three digits that a summary shows.
 TOLERANCE = 1e-7
 _EXCERPT = 50
+# Another heading would be read first, and the rest would keep the opening from being shown.
+_NOT_BEFORE_THE_OPENING = re.compile(rb"<(?:h[1-6]|section|script|template|!--)", re.IGNORECASE)
 
 AnyAssessment = schema1.Assessment | Assessment
 _Assessed = TypeVar("_Assessed", schema1.Assessment, Assessment)
@@ -154,8 +157,10 @@ def _check_format2(assessment: Assessment, evidence: Evidence, terms: Terms) -> 
     yield from _compare(contents, REPORT, documents.markdown_opening(), only_its_start=True)
     if PAGE not in contents.files:
         yield Problem("missing", PAGE)
-    elif documents.page_opening() not in contents.read(PAGE):
-        yield Problem("wrong", PAGE, "it lacks the verdict, bad news and claims that the records give")
+        return
+    before, opening, _ = contents.read(PAGE).partition(documents.page_opening())
+    if not opening or _NOT_BEFORE_THE_OPENING.search(before):
+        yield Problem("wrong", PAGE, "it does not open with the verdict, bad news and claims that the records give")
 
 
 def _as_stated(contents: Contents, assessment: _Assessed) -> _Assessed:

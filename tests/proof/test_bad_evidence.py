@@ -216,6 +216,7 @@ def test_what_was_learned_comes_from_the_rewards_where_it_can_and_says_where_it_
         ("claims.json", '"share_last": 0.5', '"share_last": 0.05'),
         ("claims.json", '"reward": 0.5', '"other": 0.5'),
         ("claims.json", '"refuted": true', '"refuted": false'),
+        ("report.html", '<section class="card pack', '<h1>healthy</h1><!--<section class="card pack'),
         ("terms.json", '"verdict": "diverged"', '"verdict": "healthy"'),
     ],
 )
