@@ -13,7 +13,7 @@ import typer
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.text import printable
 from grpo_guard._core.version import __version__
-from grpo_guard.cli.audits import prompts, review
+from grpo_guard.cli.audits import review
 from grpo_guard.cli.compare import compare
 from grpo_guard.cli.control import control
 from grpo_guard.cli.diagnose import diagnose
@@ -22,6 +22,7 @@ from grpo_guard.cli.importing import import_
 from grpo_guard.cli.launch import run
 from grpo_guard.cli.packs import proof, verify
 from grpo_guard.cli.preflight import preflight
+from grpo_guard.cli.prompts import prompts
 from grpo_guard.cli.rescore import rescore
 from grpo_guard.cli.rollouts import rollouts
 from grpo_guard.cli.view import view

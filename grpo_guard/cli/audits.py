@@ -7,7 +7,6 @@ import typer
 
 from grpo_guard._core.errors import InputError
 from grpo_guard.cli.options import REPORTS, SinceStep
-from grpo_guard.cli.prompts import prompts as prompts
 from grpo_guard.store.catalog import find_guarded_run, find_run, is_in_a_pack
 from grpo_guard.store.reader import RunReader
 
