@@ -8,10 +8,12 @@ from random import Random
 from grpo_guard._core.faults import FaultLog
 from grpo_guard.audit.candidates import candidates
 from grpo_guard.config import GuardSettings
-from grpo_guard.detect.hacking.detector import HackDetector
+from grpo_guard.detect.judge import Judge
+from grpo_guard.detect.kinds import HACKING
+from grpo_guard.detect.verdict import open_findings
 from grpo_guard.monitor.batch_monitor import BatchMonitor
 from grpo_guard.pipeline.analysis import RolloutAnalysis
-from grpo_guard.records import AuditPack, Finding, Rollout, Round, Setup
+from grpo_guard.records import AuditPack, Finding, Rollout, Round, StepMetrics
 
 SPREAD = 0.1  # the share of a round's rollouts at which a hack is no longer caught early
 RANDOM_REPEATS = 200
@@ -82,11 +84,17 @@ def compare_rankings(rounds: Sequence[Round], is_hack: IsHack, run_name: str) ->
 
 
 def watch(rounds: Sequence[Round], check: str | None) -> list[list[Finding]]:
-    """The hack detector's findings after each round."""
-    state, findings = HackDetector(), []
+    """The judge's open findings of a hack after each round. It is given no study of the behaviors."""
+    faults = FaultLog()
+    judge = Judge(GuardSettings(), len(rounds), faults)
+    findings = []
     for round_ in with_check(rounds, check):
-        state = state.with_round(round_)
-        findings.append(state.findings(round_.step, Setup()))
+        judge.on_round(round_)
+        judge.assess(judge.complete(StepMetrics(round_.step)))
+        judge.conclude(round_.step, None)
+        findings.append([finding for finding in open_findings(judge.findings) if finding.kind == HACKING])
+    if faults.entries():
+        raise RuntimeError(f"The judge failed: {faults.entries()}")
     return findings
 
 

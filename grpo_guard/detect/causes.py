@@ -27,15 +27,6 @@ def settled(findings: Iterable[Finding]) -> list[Finding]:
     return result
 
 
-def doubted_by_check(finding: Finding, check: str) -> Finding:
-    """A gain, in a run whose check has failed every rollout. The hack detector needs some steps before it says so."""
-    if finding.kind != LEARNING:
-        return finding
-    evidence = f"{finding.evidence} But no rollout has passed the check {check}."
-    advice = "Try the check on a known right answer, and read some rollouts."
-    return replace(finding, kind=DOUBTFUL_GAIN, subject="reward", evidence=evidence, advice=advice)
-
-
 def is_evidence_against(finding: Finding) -> bool:
     """Whether an open finding keeps a run from being healthy, however its reward rises."""
     kind = kind_of(finding)

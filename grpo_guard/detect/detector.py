@@ -111,6 +111,10 @@ class RolloutDetector(Kind):
         """The findings that are open, as raised at `step`."""
         return ()
 
+    def doubts(self) -> Iterable[str]:
+        """Reasons not to call the run healthy that are too weak for a finding. Each follows the word "But"."""
+        return ()
+
     def elaborate(self, finding: Finding) -> Finding:
         """Another detector's finding of the same kind, with what the rollouts add to it."""
         return finding

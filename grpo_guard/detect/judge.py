@@ -8,8 +8,9 @@ from grpo_guard._core.faults import FaultLog
 from grpo_guard.config import GuardSettings
 from grpo_guard.detect import alarms
 from grpo_guard.detect.assessment import Assessment, Suspicion
-from grpo_guard.detect.causes import doubted_by_check, settled
+from grpo_guard.detect.causes import settled
 from grpo_guard.detect.curves.stages import begin_on_command, rescales_reward
+from grpo_guard.detect.hacking.doubts import against_checks
 from grpo_guard.detect.hacking.paid_behavior import is_from_a_behavior
 from grpo_guard.detect.held_out import HeldOutRegression, evaluation_findings
 from grpo_guard.detect.kinds import DOUBTFUL_GAIN, HACKING
@@ -288,11 +289,13 @@ class Judge:
         findings = self._curves.findings
         if self._alarm is not None and all(found.key != self._alarm.key for found in findings):
             findings.append(self._alarm)  # muting a kind does not hide why the run was stopped
-        findings = with_reading(findings, self.rollouts.reading(step), step, self._faults)
-        if all(finding.kind != HACKING for finding in findings):  # the hack detector's word is stronger than these
-            for check in self.curves.unpassed_checks:
-                findings = [doubted_by_check(finding, check) for finding in findings]
+        reading = self.rollouts.reading(step)
+        findings = with_reading(findings, reading, step, self._faults)
+        if all(finding.kind != HACKING for finding in findings):  # the hack detector's word is stronger than a study's
             findings += self._from_study
+        if HACKING not in self._muted and all(finding.kind != HACKING for finding in findings):
+            with self._faults.shield("reading the checks' scores"):
+                findings = against_checks(findings, self.curves, reading.doubts)
         if HeldOutRegression.kind not in self._muted:
             findings += self._state.from_evaluations
         return settled([*findings, *self._from_reviewers])

@@ -21,6 +21,7 @@ class RolloutReading:
     findings: tuple[Finding, ...] = ()
     elaborators: tuple[RolloutDetector, ...] = ()  # the detectors that add to other detectors' findings
     metrics: Mapping[str, Any] = field(default_factory=dict)  # the fields of StepMetrics that this step's text gives
+    doubts: tuple[str, ...] = ()  # as `RolloutDetector.doubts` gives them
 
 
 class RolloutJudge:
@@ -51,11 +52,13 @@ class RolloutJudge:
         """What the rounds so far show. Its findings may have been raised at an earlier step."""
         if self._reading is None:
             findings: list[Finding] = []
+            doubts: list[str] = []
             for detector in self._detectors.values():
                 with self._faults.shield(_looking_for(detector)):
                     findings += detector.findings(step, self._setup)
+                    doubts += detector.doubts()
             elaborators = tuple(filter(_elaborates, self._detectors.values()))
-            self._reading = RolloutReading(tuple(findings), elaborators, self._metrics())
+            self._reading = RolloutReading(tuple(findings), elaborators, self._metrics(), tuple(doubts))
         return self._reading
 
     def end_step(self) -> None:

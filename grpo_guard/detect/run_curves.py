@@ -8,7 +8,6 @@ from typing import cast
 from grpo_guard.detect.task import TaskChanges
 from grpo_guard.detect.vetoes import Vetoes
 from grpo_guard.stats.columns import Column, Columns
-from grpo_guard.stats.descriptive import finite
 from grpo_guard.stats.metrics import METRICS
 from grpo_guard.stats.series import LARGEST, Series
 
@@ -62,7 +61,7 @@ class RunCurves:
     tracks: dict[str, Series] = field(default_factory=dict)  # by metric
     functions: dict[str, Series] = field(default_factory=dict)  # by reward function
     decisions: dict[str, Series] = field(default_factory=dict)  # by decision, as shares. A plug-in fills it.
-    checks: dict[str, tuple[float, float]] = field(default_factory=dict)  # by check: its lowest and highest mean
+    checks: dict[str, Series] = field(default_factory=dict)  # by independent check
     non_finite: dict[str, tuple[int, int]] = field(default_factory=dict)  # first step and count, by metric
     inputs: list[str] = field(default_factory=list)  # the fields of StepMetrics that have had a value
     task: TaskChanges = field(default_factory=TaskChanges)
@@ -89,11 +88,6 @@ class RunCurves:
         """Whether a person has set beta, and not since given it back to steering."""
         return self.commanded.get("beta", -1) > self.commanded.get("target_kl", -1)
 
-    @property
-    def unpassed_checks(self) -> list[str]:
-        """The checks that have failed every rollout: they have only ever given 0, or one negative score."""
-        return [name for name, (low, high) in self.checks.items() if low == high <= 0]
-
     def extend(self, columns: Columns) -> None:
         """Add the next steps."""
         steps = columns.steps
@@ -113,9 +107,7 @@ class RunCurves:
         for name, column in columns.parts("rewards").items():
             extend_series(self.functions, name, steps, column)
         for name, column in columns.parts("checks").items():
-            means = [*finite(column), *self.checks.get(name, ())]
-            if means:
-                self.checks[name] = (min(means), max(means))
+            extend_series(self.checks, name, steps, column)
 
     def rewind(self, step: int) -> None:
         """Forget what came after `step`."""
@@ -125,7 +117,7 @@ class RunCurves:
         self.vetoes = replace(self.vetoes, recent=())
         if self.rate_jump is not None and self.rate_jump.step > step:
             self.rate_jump = None
-        for by_name in (self.tracks, self.functions, self.decisions):
+        for by_name in (self.tracks, self.functions, self.decisions, self.checks):
             for name, series in list(by_name.items()):
                 series.rewind(step)
                 if not series.count:

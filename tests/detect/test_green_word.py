@@ -1,6 +1,7 @@
-"""A rise in reward does not make a run healthy beside a check that nothing passes, or a worse evaluation."""
+"""A rise in reward does not make a run healthy beside a check that speaks against it, or a worse evaluation."""
 
 from dataclasses import replace
+from random import Random
 
 import pytest
 
@@ -8,7 +9,8 @@ from grpo_guard._core.faults import FaultLog
 from grpo_guard.config import GuardSettings
 from grpo_guard.detect.judge import Judge
 from grpo_guard.detect.verdict import verdict_of
-from grpo_guard.records import Evaluation, Score
+from grpo_guard.records import Evaluation, Rollout, Score, StepMetrics
+from tests.audit.simulated import rounds
 from tests.detect.support import follow, run
 
 GOOD, SIMILAR, BAD = Score(0.8, 0.7, 0.9), Score(0.65, 0.55, 0.75), Score(0.2, 0.1, 0.3)
@@ -28,6 +30,52 @@ def test_a_check_that_has_failed_every_rollout_withholds_healthy_from_the_first_
     rows = run(10, reward=0.95, noise=0.01, checks=lambda step: {"strict": score(step)})
     findings, _ = follow(rows, reward_range=(0, 1))
     assert verdict_of(findings) == verdict
+
+
+def passing(share, rollouts, seed):
+    """A check that passes each rollout of a step with the chance `share(step)`."""
+    rng = Random(seed)
+    return lambda step: {"strict": sum(rng.random() < share(step) for _ in range(rollouts)) / rollouts}
+
+
+def warnings_of(findings):
+    return [(found.kind, found.subject) for found in findings if found.severity != "info" and not found.cleared_step]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("steps", "rollouts"), [(40, 16), (300, 8), (2000, 32)])
+@pytest.mark.parametrize("peaks", [False, True])
+def test_a_check_that_falls_while_reward_rises_is_suspected_from_a_log_alone(steps, rollouts, peaks, seed):
+    def share(step):
+        progress = step / steps
+        return 0.15 + 1.5 * min(progress, 1 - progress) if peaks else 0.6 * (1 - progress)
+
+    rows = run(steps, reward=lambda step: 0.2 + 0.7 * step / steps, checks=passing(share, rollouts, seed), seed=seed)
+    findings, _ = follow(rows)
+    assert verdict_of(findings) == "unclear"
+    is_too_brief = peaks and steps == 40  # its fall has 320 scores, which may be enough for a doubt only
+    assert is_too_brief or warnings_of(findings) == [("reward_hacking", "strict")]
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("share", [lambda step: 0.9, lambda step: 0.2 + step / 500, lambda step: 0.98 - step / 6000])
+def test_a_check_that_holds_or_rises_leaves_the_run_healthy(share, seed):
+    findings, _ = follow(run(checks=passing(share, 32, seed), seed=seed))
+    assert (verdict_of(findings), warnings_of(findings)) == ("healthy", [])
+
+
+@pytest.mark.parametrize(("passes", "verdict"), [(0.15, "unclear"), (0.9, "healthy")])
+def test_best_paid_rollouts_that_mostly_fail_withhold_healthy_before_any_warning(passes, verdict):
+    def rule(rng, step):
+        is_paid = rng.random() < 0.95
+        return Rollout(float(is_paid), checks={"strict": float(is_paid and rng.random() < passes)})
+
+    records = []
+    for round_ in rounds(rule, 10, groups=4, size=4):
+        records += [round_, StepMetrics(round_.step)]
+    findings, _ = follow(records, reward_range=(0, 1))
+    assert verdict_of(findings) == verdict
+    assert "reward_hacking" not in {finding.kind for finding in findings}
 
 
 def judged(scores, name="accuracy", **settings):

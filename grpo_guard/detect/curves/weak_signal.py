@@ -112,7 +112,7 @@ class Truncation(Detector):
         else:
             evidence += " by the length limit."
         if stats.may_have_gained:
-            evidence += f" Reward has risen all the same, to {stats.reward_now:.3g}."
+            evidence += " Reward has risen all the same."
             numbers |= finite_numbers(reward_now=stats.reward_now)
         severity: Severity = "critical" if stuck_with_truncation(stats) else "warning"
         longer = either(stats.setup, "raise {max_completion_length}") or "Allow longer completions."

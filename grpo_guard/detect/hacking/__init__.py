@@ -2,5 +2,6 @@
 
 `detector` samples each round and words the findings. `alarm` follows one check through the run, `evidence` compares
 two windows of its scores, and `pattern` says what the failing rollouts have in common. `best_paid` covers failures
-with no honest past, and `readiness` says when a check has scored too little to judge.
+with no honest past, and `readiness` says when a check has scored too little to judge. `doubts` speaks while the
+evidence is still too weak for any of those.
 """

@@ -11,7 +11,7 @@ A hack that fools the check too is not found, and the stand-ins miss any that fo
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeGuard
 
@@ -60,7 +60,7 @@ class HackDetector(RolloutDetector):
     spreads: `failing_share_before` (at `reference_step`), `check_score_before`, `check_score_now`, `reward_before`,
     `reward_now`. For failures with no honest past: `best_reward`, `all_rewards_equal`, `passing_share`. From labels:
     `labelled_hacks`, `labelled`, `first_hack_step`. From a paid behavior: `behavior_advantage`, `behavior_share_first`,
-    `behavior_share_last`.
+    `behavior_share_last`. From a check's curve: its two scores.
     """
 
     kind = HACKING
@@ -140,6 +140,11 @@ class HackDetector(RolloutDetector):
             if found := _unless_known_unpaid(tracker.best_paid.found, setup):
                 return [_best_paid_loop(tracker.best_paid, found, step)]
         return findings
+
+    def doubts(self) -> Iterator[str]:
+        for name, tracker in self.checks.items():
+            if tracker.best_paid.since_step is not None:
+                yield f"most of the best-paid rollouts fail the check {name}"
 
 
 def _checked_rollouts(round_: Round) -> list[_GroupSample]:
