@@ -86,7 +86,8 @@ def rescore(
         log: The run.
         functions: By name, each with the signature of a reward function.
         choices: Their place in the total, where their names do not tell.
-        as_checks: Whether all are independent checks. One with the name of a check of the run is so anyway.
+        as_checks: Whether all are independent checks. One with the name of a check of the run is so anyway, unless
+            `choices` change the reward and no other function could.
         max_rollouts: To score no more than so many, in whole groups.
         progress: For a display.
     """
@@ -98,6 +99,8 @@ def rescore(
     stored_rewards, stored_checks = _stored_names(groups)
     functions = _under_the_runs_names(functions, stored_rewards | stored_checks)
     checks = [name for name in functions if as_checks or name in stored_checks - stored_rewards]
+    if not as_checks and choices != Choices() and len(checks) == len(functions):
+        checks = []  # the run's own check is tried as its reward
     rewards = [name for name in functions if name not in checks]
     mend = None
     if rewards:
@@ -111,7 +114,7 @@ def rescore(
     scorers = [Scorer(name, function, columns, log.planned_steps, stored) for name, function in functions.items()]
     scores = _score(scorers, placed, progress)
     for name in functions:
-        warnings += _warnings(name, groups, scores)
+        warnings += _warnings(name, groups, scores, as_reward=name in rewards)
     with_new_checks = []
     rescored = []
     check_scores: dict[GroupKey, GroupScores] = {}
@@ -232,7 +235,7 @@ def _mean_scores(names: Iterable[str], scores: Sequence[GroupScores]) -> dict[st
     return {name: finite_mean(score for of_group in scores for score in of_group[name]) for name in names}
 
 
-def _warnings(name: str, groups: Sequence[Group], scores: Sequence[GroupScores]) -> list[str]:
+def _warnings(name: str, groups: Sequence[Group], scores: Sequence[GroupScores], *, as_reward: bool) -> list[str]:
     """A function that pays for nothing pays for no hack either, and must not pass for mended."""
     given = [score for of_group in scores for score in of_group[name]]
     numbers = finite(given)
@@ -241,7 +244,11 @@ def _warnings(name: str, groups: Sequence[Group], scores: Sequence[GroupScores])
     warnings = []
     if len(numbers) < len(given):
         warnings.append(f"{name} gave None or NaN for {len(given) - len(numbers):,} of {len(given):,} rollouts.")
-    stored = [rollout.rewards.get(name, rollout.checks.get(name)) for group in groups for rollout in group.rollouts]
+    stored = []
+    for group in groups:
+        for rollout in group.rollouts:
+            in_the_run = rollout.rewards if as_reward else {**rollout.checks, **rollout.rewards}
+            stored.append(in_the_run.get(name))
     if min(numbers) == max(numbers):
         warnings.append(
             f"{name} gave every rollout {numbers[0]:g}, so it tells no good one from a bad one. "

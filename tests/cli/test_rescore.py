@@ -38,6 +38,9 @@ def tiny(**columns):
 async def strict(**columns):
     return accuracy(**columns)
 
+def strict_score(completions, **_):
+    return [float({HEDGE!r} not in text) for text in completions]
+
 def hedging(completions, **_):
     return [-2.0 * ({HEDGE!r} in text) for text in completions]
 
@@ -227,6 +230,14 @@ def test_a_new_name_is_tried_both_ways_and_the_output_says_so():
     assert ran.exit_code == 0
     for said in ("as the whole reward", "No longer paid", "The winner changes in", "verdict would be hacked"):
         assert said in text
+
+
+def test_a_check_of_the_run_can_be_tried_as_its_reward(folder):
+    rows = [row | {"strict_score": float(HEDGE not in row["completion"])} for row in dump_rows()]
+    write(folder / "checked.jsonl", rows)
+    assert result("checked.jsonl", "mended.py:strict_score")["reward"] is None
+    found = result("checked.jsonl", "mended.py:strict_score", "--replace", "accuracy")
+    assert (behavior(found, HEDGE)["outcome"], found["warnings"]) == ("no longer paid", [])
 
 
 def test_a_sample_bounds_the_calls_and_its_scores_reach_their_own_rollouts():
