@@ -32,12 +32,15 @@ class Forecast:
     high: float
 
 
-def forecast(points: Iterable[tuple[float, float | None]], last_step: int | None) -> Forecast | None:
+def forecast(
+    points: Iterable[tuple[float, float | None]], last_step: int | None, bounds: tuple[float, float] | None = None
+) -> Forecast | None:
     """Where a metric will end, or None where its points are too few, too early, broken or too noisy to say.
 
     Args:
         points: Its (step, value) pairs so far, in order. A value may be None.
         last_step: The step at which the run is planned to end, if that is known.
+        bounds: The lowest and highest value that it can have. They are ignored if its newer points lie outside.
     """
     usable: dict[float, float] = {}
     last_unusable_step = -math.inf
@@ -63,6 +66,9 @@ def forecast(points: Iterable[tuple[float, float | None]], last_step: int | None
     # A band as wide as nearly all that the run has shown says nothing.
     if result is None or result.high - result.low > np.ptp(np.quantile(values, (0.05, 0.95))):
         return None
+    if bounds and bounds[0] <= values[recent].min() and values[recent].max() <= bounds[1]:
+        value, low, high = np.clip((result.value, result.low, result.high), *bounds).tolist()
+        return Forecast(last_step, value, low, high)
     return result
 
 

@@ -31,6 +31,13 @@ def test_on_a_rising_curve_it_beats_staying_put_and_its_band_holds():
     assert np.mean(held) >= 0.85
 
 
+def test_it_stays_within_bounds_that_the_curve_has_kept():
+    points = [(step, min(value + 0.1, 1.0)) for step, value in curve(0, time_constant=60)[:200]]
+    assert forecast(points, 400).high > 1
+    assert forecast(points, 400, (0, 1)).high == 1
+    assert forecast(points, 400, (0, 0.5)) == forecast(points, 400)
+
+
 def test_a_falling_or_negative_metric_is_the_mirror_image():
     points = curve(0)[:200]
     up, down = forecast(points, 400), forecast([(step, -5 - value) for step, value in points], 400)
