@@ -178,6 +178,7 @@ def guard(
     guard_callback = GuardCallback(trainer, adapter, settings)
     handle = GuardHandle(lambda: guard_callback.supervisor)
     trainer._grpo_guard = handle
+    trainer._grpo_guard_checks = settings.checks
     return handle
 
 

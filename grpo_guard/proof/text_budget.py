@@ -11,8 +11,9 @@ from grpo_guard.store.pack_contents import MEBIBYTE
 from grpo_guard.store.reader import RunReader
 from grpo_guard.store.rounds import TEXT_LEFT_OUT
 
-# For all the audits of one attempt. Their readable copies take up to as much again.
-AUDIT_BYTES = 256 * MEBIBYTE
+# For all the audits of one attempt. Their readable copies take up to as much again, and the numbers of a million
+# rollouts about 500 MiB, which together stay under the 1,024 MiB that `verify` takes by default.
+AUDIT_BYTES = 128 * MEBIBYTE
 # For one audit or comparison. It is half of what `verify` reads of one record.
 RECORD_BYTES = 64 * MEBIBYTE
 

@@ -21,11 +21,10 @@ from grpo_guard._core.errors import InputError
 
 MANIFEST = "manifest.json"
 MEBIBYTE = 1 << 20
-# A pack is read as a stream, so this bounds time. A million rollouts in small rounds have over 1,024 MiB of numbers.
-MAX_MEBIBYTES = 4096
+MAX_MEBIBYTES = 1024
 MAX_FILES = 100_000
 # A record is held in memory whole, so it may take only this part of the limit.
-RECORD_SHARE = 32
+RECORD_SHARE = 8
 # zipfile reads an archive's whole index at once, before its entries can be counted.
 _MAX_INDEX_BYTES = 32 * MEBIBYTE
 # zipfile inflates the other methods without a bound.

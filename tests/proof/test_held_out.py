@@ -66,7 +66,7 @@ def test_a_model_that_learned_beats_its_start_until_a_check_finds_it_worse(train
     assert "worse than the starting one on held-out prompts: by the check off_topic" in caplog.text
     pack = build_pack(handle.run_dir)
     claims = document(pack / "claims.json")
-    assert (claims["verdict"], claims["claims"][1]["refuted"], claims["claims"][1]["estimate"] > 0) == (
+    assert (claims["verdict"], claims["claims"][1]["refuted"], claims["claims"][1]["interval"][1] < 0) == (
         "unclear",
         True,
         True,
@@ -106,7 +106,7 @@ def test_reward_models_score_the_held_out_prompts(trainer_for, tiny_model, tmp_p
             inputs = tokenizer(group["prompt"] + rollout["completion"], return_tensors="pt", add_special_tokens=False)
             assert rollout["reward"] == pytest.approx(times * models[name].eval()(**inputs).logits.item(), abs=1e-4)
     found = held_out_claim(handle)
-    assert "by the training reward only" in found.statement
+    assert (found.count, "By trained-on, the score went" in found.explanation) == (12, True)
     assert "The check broken did not score these prompts." in found.explanation
 
 

@@ -190,15 +190,15 @@ def test_a_pack_past_the_size_limit_is_refused(stored, tmp_path):
     code, output = cli("verify", bomb, "--max-size", 2)
     assert (code, "is over 2 MiB" in output) == (2, True)
     with (stored / "sparse").open("wb") as file:
-        file.truncate(1 << 33)
+        file.truncate(1 << 31)
     code, output = cli("verify", stored)
-    assert (code, "is over 4,096 MiB" in output) == (2, True)
+    assert (code, "is over 1,024 MiB" in output) == (2, True)
 
 
 def test_a_huge_record_a_crowd_of_files_and_unbounded_compression_are_refused(unsigned, tmp_path, monkeypatch):
     (unsigned / "records/steps.jsonl").write_bytes(bytes(1 << 20))
     rewrite_manifest(unsigned)
-    assert "A record in records/steps.jsonl is over 0.5 MiB" in cli("verify", unsigned, "--max-size", 16)[1]
+    assert "A record in records/steps.jsonl is over 0.5 MiB" in cli("verify", unsigned, "--max-size", 4)[1]
     assert "other than deflate" in cli("verify", zipped(tmp_path / "a.zip", {"a": b""}, method=zipfile.ZIP_BZIP2))[1]
     monkeypatch.setattr("grpo_guard.store.pack_contents.MAX_FILES", 10)
     assert "more than 10 files" in cli("verify", unsigned)[1]

@@ -39,7 +39,6 @@ class GuardCallback(TrainerCallback):
 
     Attributes:
         supervisor: That of the latest call of `train()`.
-        checks: The user's independent checks.
     """
 
     def __init__(self, trainer: GRPOTrainer, adapter: TrlAdapter, settings: GuardSettings) -> None:
@@ -52,7 +51,6 @@ class GuardCallback(TrainerCallback):
         self._unjudged: StepMetrics | None = None  # a step that waits for the trainer's log
         self._active: Supervisor | None = None  # while training runs
         self.supervisor: Supervisor | None = None
-        self.checks = settings.checks
 
         wrappers: dict[str, Wrapper[Supervisor]] = {
             "training_step": self._training_step,

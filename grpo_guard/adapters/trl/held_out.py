@@ -15,7 +15,6 @@ from grpo_guard._core.json_values import to_plain
 from grpo_guard._core.masking import mask_users_text
 from grpo_guard._core.text import one_line
 from grpo_guard._core.validation import require_count
-from grpo_guard.adapters.text_generator import TextGenerator
 from grpo_guard.adapters.trl.capabilities import require_grpo_trainer
 from grpo_guard.adapters.trl.capture import RewardBatch
 from grpo_guard.adapters.trl.checking import score_rollouts
@@ -47,7 +46,7 @@ def compare_held_out(
     samples: int = 4,
     seed: int = 0,
     run_dir: str | os.PathLike[str] | None = None,
-    generators: tuple[TextGenerator, TextGenerator] | None = None,
+    generators: tuple[object, object] | None = None,
 ) -> Iterator[None]:
     """Put `trainer.train()` inside. The model answers `dataset` before and after, and the run folder keeps the scores.
 

@@ -152,6 +152,7 @@ class GRPOTrainer(Trainer, Protocol):
     _buffered_inputs: Sequence[Mapping[str, object]] | None  # the batches of rollouts that the coming steps train on
     _last_loaded_step: int  # of the weights that vLLM holds
     _grpo_guard: GuardHandle  # only once `guard()` has put it there
+    _grpo_guard_checks: Sequence[ScoreFunction]  # likewise, for `compare_held_out`, which begins before the run
 
     @property
     def args(self) -> GRPOConfig: ...

@@ -117,7 +117,7 @@ def read_comparisons(evidence: Evidence) -> list[Comparison]:
 
 
 def held_out_claim(comparisons: Sequence[Comparison]) -> Claim:
-    """Of the last comparison. A gain in reward does not count against an independent score that is worse."""
+    """Of the last comparison. An independent score that is clearly worse decides it, whatever the reward did."""
     claim = partial(Claim, "held_out")
     records = (HELD_OUT, ROUNDS)
     if not comparisons:
@@ -132,17 +132,17 @@ def held_out_claim(comparisons: Sequence[Comparison]) -> Claim:
 
     sentences = [f"The comparison was made after step {comparison.step}.", total.in_words()]
     sentences += [score.in_words() for score in comparison.independent if score is not total]
-    is_contradicted = any(score.is_worse for score in comparison.independent)
+    worse = [score for score in comparison.independent if score.is_worse]
+    deciding = max(worse, key=lambda score: has_fallen(score.gain), default=total)
+    gain = deciding.gain
     statement = STATEMENT
-    if not total.is_independent and not any(score.gain.positive for score in comparison.independent):
+    if deciding is not total:
+        sentences.append(f"The estimate is the change by {deciding.scorer}, on which the model was not trained.")
+    elif gain.positive and not any(score.gain.positive for score in comparison.independent):
         statement += ONLY_THE_TRAINING_REWARD
         sentences.append("No independent score shows a gain, and a hack of the training reward would raise this one.")
-    if total.gain.positive and is_contradicted:
-        statement = STATEMENT
-        sentences.append("The reward rose, but a score that the model was not trained on is clearly worse.")
-    status: Status = "supported" if total.gain.positive and not is_contradicted else "not supported"
-    refuted = has_fallen(total.gain) or any(has_fallen(score.gain) for score in comparison.independent)
-    gain = total.gain
+    status: Status = "supported" if gain.positive else "not supported"
+    refuted = has_fallen(gain)
     explanation = " ".join([*sentences, *caveats])
     return claim(statement, status, explanation, records, gain.value, gain.interval, gain.count, "prompt", refuted)
 
