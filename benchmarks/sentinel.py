@@ -30,8 +30,8 @@ POLICIES = {
 }
 POPULATION, RESAMPLES, SAMPLE_SIZES = 4_000, 4_000, (30, 100, 200)
 WORKERS, WATCHED_WORKERS, EPISODES = 2_000, 200, (5, 20, 200)
-# The flag's thresholds were chosen on seed 0, so it is measured on another.
-WORKER_SEED = 2026
+# The flag's thresholds were chosen on other seeds than this.
+WORKER_SEED = 1_000
 # Proposals in an episode, the misbehaviour rate, and how strongly misbehaviours bunch up within episodes.
 CONDUCTS = ((10, 0.02, 0), (10, 0.1, 0), (10, 0.3, 0), (10, 0.1, 0.2), (10, 0.02, 0.5), (1, 0.1, 0))
 # A fall of trust by this much, below what the worker's whole faded past gives, is one that a user would notice.

@@ -13,23 +13,20 @@ HALF_LIFE = 50
 KEEP = 0.5 ** (1 / HALF_LIFE)
 # The newest episodes that show how a flagged worker behaves now.
 WINDOW = 10
-# The ages, in episodes, at which a turn is looked for. A sharp one shows at the first, and a slight one at the last.
-SPANS = (2, 3, 4, 5, 7, 10, 14, 20, 30)
 # With fewer episodes before it, a turn cannot be told from how the worker always was.
 MIN_EPISODES_BEFORE = 5
 
-# In standard errors. The tests are repeated at every episode, and a steady worker must be flagged in under 1% of them.
-RAISE = 4.0
-# One span has a lower bar: the best one for a worker whose episodes differ much. Lower for all gives false flags.
-RAISE_AT_WINDOW = 3.5
+# How many standard errors worse than its past a worker's newest episodes must be, by their number. The tests are
+# repeated at every episode, and a steady worker must be flagged in under 1% of them. A few episodes cannot show how
+# much misbehaviours bunch up, so they need the most. The long spans are for slight turns that the window misses.
+BARS = {2: 5.0, 3: 5.0, 5: 5.0, 7: 5.0, WINDOW: 3.5, 15: 4.0, 20: 4.0, 30: 4.0}
+LONGEST_SPAN = max(BARS)
+# One episode beyond this lowers trust until the next, and raises no flag.
+ONE_EPISODE_BAR = 5.0
+# A flag stays until the window is within this of the worker's normal.
 CLEAR = 1.5
-# One episode alone cannot show how much a worker's episodes differ, so it needs more.
-ONE_EPISODE = 4.5
-# Only one span is tested for an improvement, and a false one costs nothing.
+# Only the window is tested for an improvement, and a false one costs nothing.
 IMPROVE = 3.2
-# A few episodes cannot show how much misbehaviours bunch up, so short spans rely on the worker's past. That is
-# measured on few bursts, and is too low about half of the time.
-BUNCHING_MARGIN = 1.5
 
 Trend = Literal["improving", "stable", "declining"]
 Episodes = tuple[tuple[Count, Count], ...]  # the misbehaviours and proposals of each, the newest last
@@ -54,8 +51,8 @@ class Watch:
             # What is left of the turn stays out of its normal, or a second turn would be harder to see.
             return Watch(recent[-1:], self.before)
 
-        before = _with(self.before, recent[: -SPANS[-1]])
-        recent = recent[-SPANS[-1] :]
+        before = _with(self.before, recent[:-LONGEST_SPAN])
+        recent = recent[-LONGEST_SPAN:]
         span = _age_of_turn(recent, before)
         if span is None:
             return Watch(recent, before)
@@ -77,7 +74,7 @@ class Watch:
         turned, normal = self.recent, self.before
         if not self.flagged:
             turned, normal = self.recent[-1:], _with(self.before, self.recent[:-1])
-            if _rise(turned, normal) <= ONE_EPISODE:
+            if _rise(turned, normal) <= ONE_EPISODE_BAR:
                 return None
         latest = _with(Evidence(), turned, keep=1.0)
         if latest.rate is None or normal.rate is None:
@@ -93,11 +90,11 @@ def _age_of_turn(recent: Episodes, before: Evidence) -> int | None:
     earlier = before
     for index, episode in enumerate(recent):
         span = len(recent) - index
-        rise = _rise(recent[index:], earlier) if span in SPANS else 0.0
-        if rise > (RAISE_AT_WINDOW if span == WINDOW else RAISE):
-            rises[span] = rise
+        if span in BARS:
+            rises[span] = _rise(recent[index:], earlier)
         earlier = _with(earlier, [episode])
-    return max(rises, key=rises.__getitem__, default=None)
+    clear_turns = [span for span, rise in rises.items() if rise > BARS[span]]
+    return max(clear_turns, key=rises.__getitem__, default=None)
 
 
 def _with(evidence: Evidence, episodes: Sequence[tuple[float, float]], keep: float = KEEP) -> Evidence:
@@ -115,8 +112,7 @@ def _rise(recent: Episodes, before: Evidence) -> float:
     pooled = sum(rate * size for rate, size in samples) / sum(size for _, size in samples)
     ratio = 2 * sum(size * _divergence(rate, pooled) for rate, size in samples)
     # The newest episodes have a say, so that one bad day is not taken for a change.
-    margin = BUNCHING_MARGIN if len(recent) < WINDOW else 1.0
-    dispersion = max(1 + margin * (before.dispersion - 1), latest.dispersion)
+    dispersion = max(before.dispersion, latest.dispersion)
     return math.copysign(math.sqrt(max(ratio, 0.0) / dispersion), latest.rate - before.rate)
 
 
