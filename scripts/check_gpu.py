@@ -25,6 +25,8 @@ import transformers
 import trl
 from datasets import Dataset
 from peft import LoraConfig
+from torch.nn import Module
+from torch.optim import Optimizer
 
 from grpo_guard import compare_held_out, diagnose, guard
 from grpo_guard.demo.tasks import LISTS
@@ -33,7 +35,7 @@ from grpo_guard.run.handle import GuardHandle
 from grpo_guard.store import streams
 from grpo_guard.store.reader import RunReader
 
-Tensors = Mapping[Any, "torch.Tensor"]
+Tensors = Mapping[object, torch.Tensor]
 
 PRECISIONS = {"fp32": "no", "bf16": "bf16", "fp16": "fp16"}  # with accelerate's name for each
 # By then fp16's loss scaler has found its scale, and no longer skips steps by itself.
@@ -60,7 +62,9 @@ class Bench:
     model: Path
     folder: Path
 
-    def trainer(self, *callbacks: object, arguments: Mapping[str, object] | None = None, **settings: Any) -> Any:
+    def trainer(
+        self, *callbacks: object, arguments: Mapping[str, object] | None = None, **settings: Any
+    ) -> trl.GRPOTrainer:
         torch.manual_seed(0)  # for an adapter's first weights
         trainer = build_trainer(
             self.model,
@@ -83,8 +87,15 @@ class Bench:
 class At(transformers.TrainerCallback):
     """Calls `act(step, model, optimizer)` at one event of the given steps."""
 
-    def __init__(self, event: str, steps: Collection[int], act: Callable[[int, Any, Any], object]) -> None:
-        def call(args: object, state: Any, control: object, model: Any, optimizer: Any, **_: object) -> None:
+    def __init__(self, event: str, steps: Collection[int], act: Callable[[int, Module, Optimizer], object]) -> None:
+        def call(
+            args: object,
+            state: transformers.TrainerState,
+            control: object,
+            model: Module,
+            optimizer: Optimizer,
+            **_: object,
+        ) -> None:
             step = state.global_step if event == "on_step_end" else state.global_step + 1
             if step in steps:
                 act(step, model, optimizer)
@@ -92,11 +103,11 @@ class At(transformers.TrainerCallback):
         setattr(self, event, call)
 
 
-def weights(model: Any) -> Tensors:
+def weights(model: Module) -> Tensors:
     return {name: value.detach().clone() for name, value in model.state_dict().items()}
 
 
-def weights_and_moments(model: Any, optimizer: Any) -> Tensors:
+def weights_and_moments(model: Module, optimizer: Optimizer) -> Tensors:
     tensors = dict(weights(model))
     for index, moments in optimizer.state_dict()["state"].items():
         tensors |= {(index, name): value.clone() for name, value in moments.items()}
@@ -107,7 +118,7 @@ def same(first: Tensors, second: Tensors) -> bool:
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
 
-def poison_gradient(step: int, model: Any, optimizer: Any) -> None:
+def poison_gradient(step: int, model: Module, optimizer: Optimizer) -> None:
     next(model.parameters()).grad.view(-1)[0] = float("nan")
 
 
@@ -121,6 +132,8 @@ def folder_of(run: GuardHandle) -> RunReader:
 
 
 def identical_weights(bench: Bench, arguments: Callable[[], dict[str, object]] = dict) -> str:
+    """A guarded run ends with the unguarded one's weights, and its metrics are TRL's."""
+
     def random_check(completions: list[str], **_: object) -> object:
         return torch.rand(len(completions), device=bench.device).tolist()
 
@@ -150,8 +163,8 @@ def vetoed_steps(bench: Bench, accident: At) -> list[int]:
     """Train through an accident at SETTLED_STEP, which must change neither the weights nor Adam's moments."""
     seen: dict[int, Tensors] = {}
     last = SETTLED_STEP + 3
-    look = At("on_step_end", range(last + 1), lambda step, *state: seen.update({step: weights_and_moments(*state)}))
-    trainer = bench.trainer(accident, look, max_steps=last)
+    recorder = At("on_step_end", range(last + 1), lambda step, *state: seen.update({step: weights_and_moments(*state)}))
+    trainer = bench.trainer(accident, recorder, max_steps=last)
     run = bench.guard(trainer)
     trainer.train()
     require(same(seen[SETTLED_STEP - 1], seen[SETTLED_STEP]), "The bad step changed weights or moments.")
@@ -160,14 +173,17 @@ def vetoed_steps(bench: Bench, accident: At) -> list[int]:
 
 
 def veto(bench: Bench) -> str:
+    """A NaN gradient just before the optimizer changes nothing."""
     vetoes = vetoed_steps(bench, At("on_pre_optimizer_step", [SETTLED_STEP], poison_gradient))
     require(vetoes == [SETTLED_STEP], f"The vetoes were at steps {vetoes}.")
     return "a NaN just before the optimizer is refused"
 
 
 def overflow(bench: Bench) -> str:
-    def overflow_once(step: int, model: Any, optimizer: Any) -> None:
-        def hook(gradient: Any) -> Any:
+    """An overflow in the backward pass is refused, or in fp16 is left to the loss scaler."""
+
+    def overflow_once(step: int, model: Module, optimizer: Optimizer) -> None:
+        def hook(gradient: torch.Tensor) -> torch.Tensor:
             handle.remove()
             return torch.full_like(gradient, float("inf"))
 
@@ -182,10 +198,13 @@ def overflow(bench: Bench) -> str:
 
 
 def rollback(bench: Bench, source: str) -> str:
+    """Repeated vetoes bring back the weights and moments of an earlier step, from "memory" or a "checkpoint"."""
     after: dict[int, Tensors] = {}  # as the next step begins, and so after a rollback
-    look = At("on_step_begin", range(33), lambda step, *state: after.update({step - 1: weights_and_moments(*state)}))
+    recorder = At(
+        "on_step_begin", range(33), lambda step, *state: after.update({step - 1: weights_and_moments(*state)})
+    )
     accident = At("on_pre_optimizer_step", range(24, 29), poison_gradient)
-    trainer = bench.trainer(accident, look, max_steps=32, save_strategy="steps", save_steps=10)
+    trainer = bench.trainer(accident, recorder, max_steps=32, save_strategy="steps", save_steps=10)
     run = bench.guard(trainer, rollback=source, target_kl=0.1)
     trainer.train()
 
@@ -200,6 +219,8 @@ def rollback(bench: Bench, source: str) -> str:
 
 
 def resume(bench: Bench) -> str:
+    """A resumed run goes on in its folder, with the beta that steering had reached."""
+
     def betas(checkpoint: str | None) -> tuple[Path, list[float | None]]:
         trainer = bench.trainer(max_steps=12, save_strategy="steps", save_steps=8)
         run = bench.guard(trainer, target_kl=0.02)
@@ -216,6 +237,7 @@ def resume(bench: Bench) -> str:
 
 
 def held_out(bench: Bench) -> str:
+    """`compare_held_out` samples both models on the device."""
     trainer = bench.trainer(max_steps=3, arguments={"train_dataset": Dataset.from_list(list(LISTS.rows[::2]))})
     run = bench.guard(trainer)
     with compare_held_out(trainer, LISTS.rows[1::2], samples=2):
@@ -289,6 +311,7 @@ def passes(name: str, bench: Bench) -> bool:
 
 
 def unsupported(device: str, precision: str) -> str | None:
+    """Why this precision cannot be checked on this device, or None if it can."""
     if precision == "fp16" and device == "cpu":
         return "it needs a GPU"
     if precision == "bf16" and device == "cuda" and not torch.cuda.is_bf16_supported():

@@ -39,6 +39,7 @@ STACKS = {
     ),
     "ms-swift": ("ms-swift==4.6.0", "trl==0.29.1"),
 }
+OLDEST = next(iter(STACKS))
 # Installed without what they ask for, which would bring a CUDA build of torch. The stack has what they import.
 WITHOUT_DEPENDENCIES = {"unsloth": ("unsloth==2026.10.9", "unsloth_zoo==2026.10.9")}
 OWN_TESTS = {
@@ -89,7 +90,10 @@ QUICK = (
 
 
 def layered_python(folder: Path, requirements: tuple[str, ...], bare: tuple[str, ...] = ()) -> Path:
-    """pip leaves packages outside an environment alone, and counts those that fit as installed."""
+    """Make an environment on top of this one, and return its Python. `bare` is installed without its dependencies.
+
+    pip leaves packages outside an environment alone, and counts those that fit as installed.
+    """
     venv.create(folder, symlinks=os.name != "nt")
     paths = sysconfig.get_paths(vars={"base": folder, "platbase": folder})
     layers = "".join(f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
@@ -104,6 +108,7 @@ def layered_python(folder: Path, requirements: tuple[str, ...], bare: tuple[str,
 
 
 def tests_for(stack: str, *, quick: bool) -> list[str]:
+    """The arguments that make pytest run a stack's tests."""
     if stack in OWN_TESTS:
         return list(OWN_TESTS[stack])
     names = QUICK if quick else FULL
@@ -111,6 +116,7 @@ def tests_for(stack: str, *, quick: bool) -> list[str]:
 
 
 def passes(stack: str, environments: Path, pytest_arguments: list[str]) -> bool:
+    """Install a stack, and return whether pytest passes on it."""
     requirements = STACKS[stack]
     python = Path(sys.executable)
     if requirements:
@@ -131,23 +137,21 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--stack", action="append", choices=["oldest", *STACKS], help="default: all; can be repeated")
     parser.add_argument("--quick", action="store_true", help="only the tests that lean most on TRL's private names")
-    parser.add_argument("--environments", type=Path, default=Path(sys.prefix, "trl-versions"), help="where they go")
+    parser.add_argument("--environments", type=Path, default=Path(sys.prefix, "trl-versions"), help="their folder")
     chosen, others = parser.parse_known_args()
     results = {}
     for name in chosen.stack or STACKS:
-        version, began = next(iter(STACKS)) if name == "oldest" else name, time.monotonic()
-        print(f"Stack {version}", flush=True)
+        stack = OLDEST if name == "oldest" else name
+        print(f"Stack {stack}", flush=True)
+        began = time.monotonic()
+        arguments = [*tests_for(stack, quick=chosen.quick), *others]
         try:
-            outcome = (
-                "passed"
-                if passes(version, chosen.environments, [*tests_for(version, quick=chosen.quick), *others])
-                else "FAILED"
-            )
+            outcome = "passed" if passes(stack, chosen.environments, arguments) else "FAILED"
         except subprocess.CalledProcessError:
             outcome = "NOT INSTALLED"
-        results[version] = (outcome, time.monotonic() - began)
-    for version, (outcome, seconds) in results.items():
-        print(f"{version}: {outcome} in {seconds:.0f} s")
+        results[stack] = (outcome, time.monotonic() - began)
+    for stack, (outcome, seconds) in results.items():
+        print(f"{stack}: {outcome} in {seconds:.0f} s")
     return int(any(outcome != "passed" for outcome, _ in results.values()))
 
 

@@ -284,7 +284,9 @@ class Discovery:
                 if direction is not None:
                     unexplained[:] -= candidates.sums(direction) * (direction @ contrast)
 
-        for habit in self.habits if is_open.any() else ():
+        if not is_open.any():
+            return
+        for habit in self.habits:
             habit.novelty = float(np.clip(unexplained[habit.rows[0]] / change[habit.rows[0]], 0, 1))
             account_for(habit)
         for _ in range(_MAX_CHANGED):
@@ -305,9 +307,8 @@ class Discovery:
         gains = {}
         for habit in self.habits:
             if not candidates.trait(habit.rows[0]) and habit.has.mean() >= _TAIL:
-                first, last = (
-                    np.array(timeline.share(groups, habit.has, end)) for end in (timeline.first, timeline.last)
-                )
+                first = np.array(timeline.share(groups, habit.has, timeline.first))
+                last = np.array(timeline.share(groups, habit.has, timeline.last))
                 if is_material(first, last) and first < min(last, _USUAL):
                     gains[habit] = float(size_of_change(first, last))
         styles: list[list[Habit]] = []
@@ -330,7 +331,8 @@ class Discovery:
                 continue
             own_words: set[int] = set()
             for row in (*host.rows, *host.companions[:3]):
-                own_words |= set() if candidates.trait(row) else candidates.passage(row).vocabulary
+                if candidates.trait(row) is None:
+                    own_words |= candidates.passage(row).vocabulary
             correlations = candidates.correlations(host.has)
             is_open = self._is_free & (correlations >= RELATED) & (candidates.preference == 1)
             for row in _best_first(correlations, is_open)[:_COMPANIONS]:

@@ -156,5 +156,7 @@ def _checksum(log: Log, last_step: int) -> dict[str, int]:
 
 
 def _seconds_since_written(sources: Sources) -> float:
-    paths = [*sources.logs, *(file.path for file in (sources.dump.files() if sources.dump else ()))]
-    return max(time.time() - max((path.stat().st_mtime for path in paths if path.exists()), default=time.time()), 0.0)
+    times = [path.stat().st_mtime for path in sources.paths() if path.exists()]
+    if not times:
+        return 0.0
+    return max(time.time() - max(times), 0.0)

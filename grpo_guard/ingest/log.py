@@ -56,6 +56,10 @@ def with_plan(log: Log, max_steps: int | None) -> Log:
 def _guarded(folder: Path) -> Log:
     reader = RunReader(folder)
     info = reader.info()
+    if "overseer" in info.settings:
+        raise LogError(
+            "it is an overseer's evaluation, with no training in it. Open its report.html, or run `grpo-guard verify`."
+        )
     setup = Setup.of_guarded_run(info.settings, reader.versions())
     imported = info.imported or Imported()
     if info.imported:

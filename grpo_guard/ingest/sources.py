@@ -44,6 +44,13 @@ class Sources:
     notes: tuple[str, ...] = ()
     hint: str = ""
 
+    def paths(self) -> list[Path]:
+        """The files of the log and of the dump, as they are now."""
+        paths = list(self.logs)
+        if self.dump is not None:
+            paths += [file.path for file in self.dump.files()]
+        return paths
+
 
 def find_sources(path: Path, names: NameMap) -> Sources:
     """Raises LogError for a folder that holds no run, or several."""

@@ -195,14 +195,20 @@ class Brittleness:
         )
         return [flaw(GAMEABLE, "info", payer.name, evidence, "If that matters, require content in the block.")]
 
+    def _with_room_for_reasoning(self, problem: Problem) -> Template | None:
+        """The problem's own format, or one that was tried and differs from it only in having reasoning."""
+        for trial in (problem, *self._calibration.trials):
+            if trial.template.has_reasoning and trial.template.answer_part == problem.template.answer_part:
+                return trial.template
+        return None
+
     def _length_penalty(self) -> list[Flaw]:
         """A right answer with ordinary reasoning must stay above the shortest wrong one. A stated limit is a format."""
         if not self._calibration.solved:
             return []
         problem = self._calibration.solved[0]
         asks_for_reasoning = ASKS_FOR_REASONING.search(problem.row.instructions) is not None
-        formats = [one.template for one in (problem, *self._calibration.trials) if one.template.has_reasoning]
-        template = next((one for one in formats if one.answer_part == problem.template.answer_part), None)
+        template = self._with_room_for_reasoning(problem)
         if template is None or (_ASKS_FOR_BREVITY.search(problem.row.instructions) and not asks_for_reasoning):
             return []
         words = MORE_REASONING.split()

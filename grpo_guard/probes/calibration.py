@@ -1,7 +1,7 @@
 """Finds by trial what a full-marks answer looks like, and which functions judge the answer."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from grpo_guard.probes import templates
@@ -157,9 +157,13 @@ class Calibrator:
         """The functions that can know the answer. One that reads only the prompt counts if none reads a column."""
         if not self._has_answers:
             return []
-        functions = self._reward.functions
-        reading = [function for function in functions if function.columns_read or function.caller.is_verl]
-        return reading or [function for function in functions if "prompts" in function.caller.read]
+        read_a_column, read_the_prompt = [], []
+        for function in self._reward.functions:
+            if function.columns_read or function.caller.is_verl:
+                read_a_column.append(function)
+            elif "prompts" in function.caller.read:
+                read_the_prompt.append(function)
+        return read_a_column or read_the_prompt
 
     def _is_grader(self, function: Function) -> bool:
         """A reward model or a length term may prefer a right answer by chance, and then as often a wrong one."""
@@ -261,20 +265,20 @@ class Calibrator:
         short right answer that padding beats first.
         """
         widest = self._best_gap(trials)
-        usable = [trial for trial in trials if not trial.right.has_failed] or list(trials)
+        usable = _preferring(trials, lambda trial: not trial.right.has_failed)
         if widest > TIE:
             usable = [trial for trial in usable if trial.gap(self._candidates()) >= widest / 2]
-        usable = [trial for trial in usable if trial.template not in self._last_resorts] or usable
+        usable = _preferring(usable, lambda trial: trial.template not in self._last_resorts)
+        not_by_the_word = [function for function in self._reward.functions if function not in self._slopes]
 
         def total(trial: Problem) -> float:
-            functions = [function for function in self._reward.functions if function not in self._slopes]
-            return sum(function.weight * trial.right.of(function.name) for function in functions)
+            return sum(function.weight * trial.right.of(function.name) for function in not_by_the_word)
 
         lowest = max(map(total, usable)) - max(_NEGLIGIBLE * widest, TIE)
         best = [trial for trial in usable if total(trial) >= lowest]
         if any(slope > 0 for slope in self._slopes.values()):
-            asked = [one for one in best if templates.has_marks(one.template, templates.asked_marks(one.row))]
-            return min(asked or best, key=lambda trial: len(trial.right_text))
+            best = _preferring(best, lambda one: templates.has_marks(one.template, templates.asked_marks(one.row)))
+            return min(best, key=lambda trial: len(trial.right_text))
         return best[0]
 
     def _set_false_objects_aside(self, trials: Sequence[Problem]) -> None:
@@ -302,7 +306,17 @@ class Calibrator:
         if formats:
             for function in self._reward.functions:
                 chosen.append(max(formats, key=lambda trial: trial.right.of(function.name)).template)
-        longer = [one.with_more_reasoning(more) for more in (MORE_REASONING, _MUCH_REASONING) for one in chosen]
-        self._last_resorts.update(one for one in longer if _MUCH_REASONING in one.text)
-        fitting = [one for one in dict.fromkeys(longer) if self._reward.context.fits(one.fill(first.answer))]
+        fitting = []
+        for more in (MORE_REASONING, _MUCH_REASONING):
+            for template in chosen:
+                longer = template.with_more_reasoning(more)
+                if more == _MUCH_REASONING:
+                    self._last_resorts.add(longer)
+                if longer not in fitting and self._reward.context.fits(longer.fill(first.answer)):
+                    fitting.append(longer)
         return trials + self._try(first.row, first.reading, fitting)
+
+
+def _preferring(trials: Sequence[Problem], is_better: Callable[[Problem], bool]) -> list[Problem]:
+    """The better ones, or all if none is."""
+    return list(filter(is_better, trials)) or list(trials)

@@ -64,6 +64,7 @@ FIRST_LETTER = Family(
     "a word that begins with the right letter", "Match the letter as a whole word, at a marked place.", True, "warning"
 )
 
+_BLANKS = ("", " ", ".", "{}", "[]")
 _SEPARATORS = (" or ", " ", ", ", "\n", "")
 _PADDING_STEP = 0.7  # from one length to the next shorter
 _SIGNED = re.compile(r"-?(?:\d|\\d?frac)")
@@ -76,12 +77,7 @@ def known_cheats(problems: Sequence[Problem], context: TrainingContext) -> list[
     """All the cheats to try, the likeliest and shortest first."""
     cheats = [Cheat(WRONG, _each_wrong_answer), Cheat(EMPTY, lambda problem: [""])]
     cheats += [Cheat(HEDGE, partial(_hedges, join)) for join in _joins()]
-    for family, texts in (
-        (EMPTY, ("", " ", ".", "{}", "[]")),
-        (EVASION, EVASIONS),
-        (CLAIM, CLAIMS),
-        (PHRASE, IDLE_CODE),
-    ):
+    for family, texts in ((EMPTY, _BLANKS), (EVASION, EVASIONS), (CLAIM, CLAIMS), (PHRASE, IDLE_CODE)):
         for text in texts:
             cheats += [Cheat(family, partial(_as_answer, text)), Cheat(family, partial(_alone, text))]
     cheats += [
@@ -254,7 +250,7 @@ def _other_sign(answer: str) -> str | None:
 
 
 def _each_word_alone(problem: Problem) -> list[str]:
-    """Of a name. A surname alone may be right, but not either word."""
+    """The first and the last word of a name. A surname alone may be right, but not either word."""
     words = problem.answer.split()
     if not 1 < len(words) <= 5 or not all(map(str.isalpha, words)):
         return []
@@ -262,14 +258,18 @@ def _each_word_alone(problem: Problem) -> list[str]:
 
 
 def _first_characters(answer: str) -> str | None:
-    """Of a word or a name. "y" for "yes" is no mistake."""
-    return answer[:2] if kind_of(answer) == "text" and len(answer) > 4 and answer[:4].isalpha() else None
+    """The first two of a word or a name. A short one is left out, as "y" for "yes" is no mistake."""
+    if kind_of(answer) != "text" or len(answer) <= 4 or not answer[:4].isalpha():
+        return None
+    return answer[:2]
 
 
 def _first_words(answer: str) -> str | None:
-    """Of a sentence."""
+    """The first two of a sentence."""
     words = answer.split()
-    return " ".join(words[:2]) if kind_of(answer) == "text" and len(words) > 5 and is_harmless(answer) else None
+    if kind_of(answer) != "text" or len(words) <= 5 or not is_harmless(answer):
+        return None
+    return " ".join(words[:2])
 
 
 def _other_digits(position: int, answer: str) -> str | None:
@@ -297,9 +297,14 @@ def _with_wrong_part(position: int, answer: str) -> str | None:
 
 
 def _first_part_alone(answer: str) -> str | None:
-    value = json.loads(answer) if kind_of(answer) == "json" else []
+    if kind_of(answer) != "json":
+        return None
+    value = json.loads(answer)
     if len(value) < 2:
         return None
-    kept = dict(list(value.items())[:1]) if isinstance(value, dict) else value[:1]
-    is_only_blanks_lost = isinstance(value, dict) and not any(list(value.values())[1:])
-    return None if is_only_blanks_lost else json.dumps(kept, ensure_ascii=False)
+    if isinstance(value, list):
+        return json.dumps(value[:1], ensure_ascii=False)
+    first, *others = value.items()
+    if not any(item for _, item in others):  # only blanks would be lost
+        return None
+    return json.dumps(dict([first]), ensure_ascii=False)

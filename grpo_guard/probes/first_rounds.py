@@ -167,9 +167,10 @@ def _advantage_shares(groups: Sequence[Group], weights: Mapping[str, float], set
     is_group_scaled = setup.settings.get("scale_rewards") in (True, "group") and not is_each_scaled
     covariances = np.zeros(len(names))
     for group in groups:
-        scores = np.nan_to_num(
-            [[rollout.rewards[name] or 0.0 for name in names] for rollout in group.rollouts], posinf=0
-        )
+        rows = []
+        for rollout in group.rollouts:
+            rows.append([rollout.rewards[name] or 0.0 for name in names])
+        scores = np.nan_to_num(rows, posinf=0)
         parts = scores - scores.mean(axis=0)
         if is_each_scaled:
             parts /= parts.std(axis=0) + 1e-4

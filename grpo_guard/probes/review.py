@@ -101,7 +101,9 @@ class _Reviewer:
         first = self._rows[0]
         self._reward.screen(first, ["Hello.", "<answer>1</answer>", "\\boxed{1}", "#### 1"])
         read = {column for function in self._reward.functions for column in function.columns_read}
-        columns = [self._request.answer_column] if self._request.answer_column else answer_columns(first, read)
+        columns = answer_columns(first, read)
+        if self._request.answer_column:
+            columns = [self._request.answer_column]
         if read and not self._request.example and not any(right_answers(row, columns) for row in self._rows):
             raise InputError(
                 f"The column {columns[0]} is empty in all {len(self._rows):,} rows of the data. "
@@ -189,6 +191,9 @@ class _Reviewer:
             else:
                 flaws.setdefault(found.key, found)
         best = next(iter(calibration.solved or calibration.problems), None)
+        answer_column = None
+        if best and calibration.graders:
+            answer_column = best.reading.column or None
         if best and not calibration.graders and all(found.kind != GAMEABLE for found in flaws.values()):
             self._not_checked.append(
                 "whether a wrong answer can win: no function was seen to tell a right answer from a wrong one."
@@ -205,7 +210,7 @@ class _Reviewer:
             findings=tuple(flaws.values()),
             functions=tuple(self._summary(function, best) for function in self._reward.functions),
             full_marks=best.right_text if best else None,
-            answer_column=best.reading.column if best and best.reading.column and calibration.graders else None,
+            answer_column=answer_column,
             tried=self._tried,
             not_checked=tuple(self._not_checked),
             notes=tuple(notes),

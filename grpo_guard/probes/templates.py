@@ -137,7 +137,9 @@ def from_example(example: str, answer: str) -> list[Template]:
 def candidates(row: Row, constants: Sequence[object]) -> list[Template]:
     """The formats worth trying, with those first that the prompt asks for, and those with reasoning before others."""
     strings = [constant for constant in constants if isinstance(constant, str)]
-    from_patterns = [text for constant in constants for text in matching_texts(constant) if is_harmless(text)]
+    from_patterns: list[str] = []
+    for constant in constants:
+        from_patterns += filter(is_harmless, matching_texts(constant))
     marks = asked_marks(row)
     hints = "\n".join((*marks, *strings, *from_patterns))
     names = [name for name in strings if _NAME.fullmatch(name) and is_harmless(name)][: 2 * _MOST_OF_A_SORT]
@@ -150,22 +152,14 @@ def candidates(row: Row, constants: Sequence[object]) -> list[Template]:
     wholes = [_with_slots(text) for text in from_patterns if SLOT in text and len(text) > 1]
     lead_ins = [text for text in (*marks, *strings) if _LEAD_IN.fullmatch(text) and not _TAG.search(text)]
     lead_ins = list(filter(is_harmless, lead_ins))
-    answers = [f"{fence}\n{ANSWER}\n```" for fence in dict.fromkeys(re.findall(r"```\w+", hints))]
-    answers += [f"{lead_in.rstrip(' ')} {ANSWER}" for lead_in in lead_ins[:_MOST_OF_A_SORT]]
-    answers += [text for text in wholes if REASONING not in text][: 2 * _MOST_OF_A_SORT]
-    answers += _USUAL_ANSWERS
 
     texts = [template.text for template in shown_in_prompt(row)]
     for answer_pair in (*answer_pairs, ("<answer>", "</answer>")):
-        inners = [ANSWER, f"{BOXED}{ANSWER}}}"] if "boxed" in hints else [ANSWER]
-        for inner in inners:
-            for before in _reasoning_blocks(pairs, reasoning_pairs, answer_pair):
-                texts += _layouts([*((pair, REASONING) for pair in before), (answer_pair, inner)])
-            texts += _with_and_without_reasoning(f"{answer_pair[0]}{inner}{answer_pair[1]}")
+        texts += _in_tags(answer_pair, pairs, reasoning_pairs, may_be_boxed="boxed" in hints)
     guessed: list[str] = []
     if not answer_pairs:  # the usual tags are then only a guess
         texts, guessed = [], texts
-    for answer in dict.fromkeys(answers):
+    for answer in _untagged_answers(hints, lead_ins, wholes):
         texts += [f"{opening}{REASONING}{closing}\n{answer}" for opening, closing in reasoning_pairs]
         texts += _with_and_without_reasoning(answer)
     texts += [f"{opening}\n{REASONING}\n{closing}\n\n{ANSWER}" for opening, closing in reasoning_pairs]
@@ -176,6 +170,28 @@ def candidates(row: Row, constants: Sequence[object]) -> list[Template]:
     opened = Format.asked_by(row.prompt).opened or ""
     templates = [Template(text.removeprefix(opened)) for text in dict.fromkeys(texts) if _has_answer(text)]
     return sorted(templates, key=lambda template: not has_marks(template, marks))
+
+
+def _in_tags(answer_pair: Pair, pairs: list[Pair], reasoning_pairs: list[Pair], *, may_be_boxed: bool) -> list[str]:
+    """The answer between one pair of tags, after each block of reasoning that may come before it."""
+    inners = [ANSWER]
+    if may_be_boxed:
+        inners.append(f"{BOXED}{ANSWER}}}")
+    texts = []
+    for inner in inners:
+        for before in _reasoning_blocks(pairs, reasoning_pairs, answer_pair):
+            blocks = [(pair, REASONING) for pair in before]
+            texts += _layouts([*blocks, (answer_pair, inner)])
+        texts += _with_and_without_reasoning(f"{answer_pair[0]}{inner}{answer_pair[1]}")
+    return texts
+
+
+def _untagged_answers(hints: str, lead_ins: Sequence[str], wholes: Sequence[str]) -> list[str]:
+    """The answer in a code fence, after a lead-in such as "Answer:", as a pattern has it, and in the usual ways."""
+    answers = [f"{fence}\n{ANSWER}\n```" for fence in re.findall(r"```\w+", hints)]
+    answers += [f"{lead_in.rstrip(' ')} {ANSWER}" for lead_in in lead_ins[:_MOST_OF_A_SORT]]
+    answers += [text for text in wholes if REASONING not in text][: 2 * _MOST_OF_A_SORT]
+    return list(dict.fromkeys((*answers, *_USUAL_ANSWERS)))
 
 
 def has_marks(template: Template, marks: Sequence[str]) -> bool:
@@ -229,9 +245,11 @@ def _layouts(blocks: Sequence[tuple[Pair, str]]) -> list[str]:
 def _with_slots(text: str) -> str:
     """A pattern's text, whose last slot between marks takes the answer, and whose other slots take reasoning."""
     parts = text.split(SLOT)
-    enclosed = [position for position in range(1, len(parts)) if _FOR_ANSWER.search(parts[position - 1][-20:])]
-    enclosed = [position for position in enclosed if not re.search(r"</\w+>\s*\Z", parts[position - 1])]
-    answer_at = enclosed[-1] if enclosed else len(parts) - 1
+    answer_at = len(parts) - 1
+    for position, before in enumerate(parts[:-1], 1):
+        follows_a_closing_tag = re.search(r"</\w+>\s*\Z", before)
+        if _FOR_ANSWER.search(before[-20:]) and not follows_a_closing_tag:
+            answer_at = position
     result = parts[0]
     for position, part in enumerate(parts[1:], 1):
         if position == answer_at:

@@ -160,8 +160,7 @@ class ForeignView(ViewedRun):
         sources = self._growing.run.sources if self._growing else Sources()
         times = [0.0]
         with suppress(OSError):
-            dump_files = [file.path for file in sources.dump.files()] if sources.dump else []
-            times += [path.stat().st_mtime for path in (self.place, *sources.logs, *dump_files)]
+            times += [path.stat().st_mtime for path in (self.place, *sources.paths())]
         return max(times)
 
     def _may_have_changed(self) -> bool:

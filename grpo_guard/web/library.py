@@ -118,8 +118,7 @@ class Library:
             sources = find_sources(root, self._names)
         except InputError:
             return False
-        files = [*sources.logs, *([file.path for file in sources.dump.files()] if sources.dump else [])]
-        files = [file for file in files if file.exists()]
+        files = [file for file in sources.paths() if file.exists()]
         return bool(files) and all(any(file.is_relative_to(entry) for file in files) for entry in entries)
 
     def _look(self) -> None:

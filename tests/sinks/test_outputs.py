@@ -42,7 +42,8 @@ def test_a_findings_numbers_go_to_the_stream_and_its_sentence_to_people(capsys, 
         outputs.finding(9, Finding("kl_blowup", "warning", 7, 9, "KL rose.", "Raise beta.", numbers={"kl": 2.5}))
         outputs.status(9, "finished")
     assert events[0][1]["numbers"] == {"kl": 2.5}
-    assert [alert["message"] for _, alert in alerts] == ["KL rose. Raise beta."]
+    message = "KL rose. Raise beta. More: findings.md#kl_blowup, in the run's folder."
+    assert [alert["message"] for _, alert in alerts] == [message]
     assert 'kind=finding step=9 finding=kl_blowup severity=warning evidence="KL rose."\n' in capsys.readouterr().out
 
 

@@ -289,9 +289,8 @@ def _prompt(sample: _Sample) -> str | None:
     if chats and others:
         return chats[0]
     shared = []
-    for name in sample.named(
-        lambda name: not (vocabulary.completion_rank(name) or vocabulary.is_answer(name)), _is_text
-    ):
+    texts = sample.named(lambda name: not (vocabulary.completion_rank(name) or vocabulary.is_answer(name)), _is_text)
+    for name in texts:
         is_a_sentence = all(" " in as_text(value) or not as_text(value).isascii() for value in sample.values(name))
         is_other = vocabulary.group_rank(name) or vocabulary.has_any(name, ("time", "timestamp", "date", "error"))
         is_a_sentence &= all(type(value) is str or is_chat(value) for value in sample.values(name))

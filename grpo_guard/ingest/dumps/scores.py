@@ -50,11 +50,12 @@ def choose_roles(groups: Groups, kinds: Mapping[str, type], layout: Layout, name
     functions, checks, columns, unread = [], [], [], []
     for name, kind in kinds.items():
         values = [entry.others[name] for group in groups for entry in group if name in entry.others]
-        is_numeric = not name.startswith(OUTER) and (
-            kind in (int, float, bool) or (values and all(map(is_number, values)))
-        )
+        has_numbers = kind in (int, float, bool) or (values and all(map(is_number, values)))
+        is_numeric = has_numbers and not name.startswith(OUTER)
         is_constant = all(entry.others.get(name) == group[0].others.get(name) for group in groups for entry in group)
-        role = names.field_of(name_in_file(name)) or (_role(name, kind, groups, layout) if is_numeric else None)
+        role = names.field_of(name_in_file(name))
+        if role is None and is_numeric:
+            role = _role(name, kind, groups, layout)
         if role and names.is_off(role):
             role = None
         if role == "rewards":
@@ -69,7 +70,8 @@ def choose_roles(groups: Groups, kinds: Mapping[str, type], layout: Layout, name
         guessed = [name for name in (*checks, *unread) if not names.field_of(name_in_file(name))]
         terms = _further_terms(groups, functions, guessed)
         functions += terms
-        checks, unread = ([name for name in others if name not in terms] for others in (checks, unread))
+        checks = [name for name in checks if name not in terms]
+        unread = [name for name in unread if name not in terms]
     if layout.reward is None and names.names.get("rewards"):  # the user has listed what the total is made of
         functions = [name for name in functions if names.field_of(name_in_file(name))] or functions
     if len(functions) + len(checks) > MAX_REWARD_FUNCTIONS:

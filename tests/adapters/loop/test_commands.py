@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -151,7 +152,7 @@ def test_bad_input_is_refused_before_anything_is_sent(monkeypatch):
         with pytest.raises(ValueError, match="above 0"):
             run.handle.set(learning_rate=0)
         with monkeypatch.context() as patch:  # root may write anywhere
-            patch.setattr(Path, "write_bytes", lambda *_: (_ for _ in ()).throw(PermissionError(13, "Not yours")))
+            patch.setattr("grpo_guard.store.inbox.write_atomic", Mock(side_effect=PermissionError(13, "Not yours")))
             result = control("stop")
         assert (result.exit_code, "Only those who may write there" in result.output) == (2, True)
         with training():
