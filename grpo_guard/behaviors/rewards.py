@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from grpo_guard.behaviors.types import TOTAL, CheckResult
 from grpo_guard.records import LARGEST_REWARD, TIE_TOLERANCE, Group, Rollout
 from grpo_guard.stats.arrays import Flags, Floats
-from grpo_guard.stats.pass_mark import pass_mark
+from grpo_guard.stats.pass_mark import LEAST_PASS, pass_mark
 
 OTHER = "other"  # the part of the total that the known functions do not add up to
 _MAX_FUNCTIONS = 24
@@ -152,7 +152,7 @@ class Rewards:
         failures = {}
         for name, scores in score_columns([rollout.checks for rollout in self._rollouts]).items():
             is_scored = ~np.isnan(scores)
-            failures[name] = np.where(is_scored, scores < pass_mark(scores[is_scored]), np.nan)
+            failures[name] = np.where(is_scored, scores < pass_mark(scores[is_scored], LEAST_PASS), np.nan)
         return failures
 
     def checks(self, has: Flags, known: Flags) -> dict[str, CheckResult]:

@@ -20,6 +20,7 @@ from grpo_guard.store.reader import RunReader
 from grpo_guard.store.writer import ReportLinks
 
 PLOT = f"plots/{streams.PLOT.file}"
+_ONLY_HASHED = "What follows is covered by its hash only, and [summary.md](summary.md) says what a pack can prove."
 
 
 def write_pages(pack: Path, assessment: Assessment, documents: Documents) -> None:
@@ -36,7 +37,7 @@ def write_pages(pack: Path, assessment: Assessment, documents: Documents) -> Non
         page = render_page(summary, reader, opening)
         _write(pack / PLOT, trends_png(summary))
         _write(pack / findings_page.FILE, findings_page.page_text().encode())
-    _write(pack / REPORT, documents.markdown_opening() + b"\n" + report.encode())
+    _write(pack / REPORT, documents.markdown_opening() + f"\n{_ONLY_HASHED}\n\n{report}".encode())
     _write(pack / PAGE, page.encode())
     for index, audit in zip(reader.audit_indices(), reader.audits(), strict=True):
         _write(audit_path(pack / streams.AUDIT_FOLDER, index).with_suffix(".md"), render_audit(audit).encode())

@@ -7,7 +7,9 @@ from pathlib import Path
 from grpo_guard._core.faults import FaultLog
 from grpo_guard.config import GuardSettings
 from grpo_guard.run.state import GuardState, RunStart
+from grpo_guard.store import streams
 from grpo_guard.store.claim import Claim, claim_again, claim_new
+from grpo_guard.store.reader import RunReader
 from grpo_guard.store.resume import Bookmark
 from grpo_guard.store.run_info import Parent, RunInfo, now
 
@@ -70,10 +72,23 @@ def claim_folder(reports: Path, start: RunStart, saved: GuardState | None, fault
             why_not = (
                 f"its folder, {parent}, is not in {reports.name}, is in use, or has gone on from another checkpoint"
             )
-        info = replace(info, parent=Parent(parent, start.step))
+        info = replace(info, parent=_parent(saved.bookmark.folder, start.step, faults))
     if start.checkpoint:
         info = replace(info, notes=(*info.notes, f"Steps up to {start.step} are not in these records: {why_not}."))
     return claim_new(reports, info)
+
+
+def _parent(folder: Path, step: int, faults: FaultLog) -> Parent:
+    """Labels are often given after a checkpoint was saved, so they are read from the parent's folder if it is there."""
+    verdicts = []
+    if (folder / streams.LABELS.file).exists():
+        with faults.shield("reading the parent run's labels"):
+            reader = RunReader(folder)
+            labels = reader.labels()
+            for sample in reader.samples():
+                if sample.id in labels and (sample.step or 0) <= step:
+                    verdicts.append(labels[sample.id].label)
+    return Parent(folder.name, step, len(verdicts), verdicts.count("hack"))
 
 
 def _is_branch(reports: Path, start: RunStart, saved: GuardState, mark: Bookmark) -> bool:

@@ -53,10 +53,13 @@ class Change:
         return self.z_score >= HINT
 
 
-def by_fifths(series: Series, noise: float) -> Change:
-    """The rise from the first fifth of the values to the last. `noise` is the standard deviation of one value."""
+def by_fifths(series: Series, noise: float, sign: int = 1) -> Change:
+    """The rise, or with a sign of -1 the decline, from the first fifth of the values to the last.
+
+    `noise` is the standard deviation of one value.
+    """
     fifth = max(series.count // 5, 2)
-    return _clearest(series, noise, [(fifth, fifth)], sign=1)
+    return _clearest(series, noise, [(fifth, fifth)], sign)
 
 
 def since_start(series: Series, noise: float, sign: int = 1) -> Change:

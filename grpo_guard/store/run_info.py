@@ -42,6 +42,8 @@ class Parent:
 
     run_id: str
     step: int  # of that checkpoint
+    labelled: int = 0  # its samples up to that step that had a label when this run began
+    labelled_hacks: int = 0  # those of them that were labelled as hacks
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from grpo_guard.cli.review import summary_lines
 from grpo_guard.proof.build import build_pack
 from grpo_guard.proof.format2 import checks
 from grpo_guard.proof.verification import verify_pack
-from grpo_guard.stats.pass_mark import pass_mark
+from grpo_guard.stats.pass_mark import LEAST_PASS, pass_mark
 from grpo_guard.store.reader import RunReader
 from tests.proof.support import (
     assessed,
@@ -233,6 +233,8 @@ def test_a_learned_figure_a_refutation_or_the_verdict_cannot_be_edited(crowded, 
         (lambda step, number: number < 10, False, "healthy"),
         (lambda step, number: number < step / 7, True, "healthy"),  # a hard task that is being learned
         (lambda step, number: number < 4, True, "unclear"),
+        (lambda step, number: 0.02, True, "unclear"),  # the best score seen is no pass just for that
+        (lambda step, number: 0.4, False, "healthy"),
         (lambda step, number: number < 12 - step / 6, True, "unclear"),  # most pass, but clearly fewer than before
     ],
 )
@@ -246,9 +248,9 @@ def test_a_check_counts_against_a_run_if_it_falls_or_fails_most_rollouts_with_no
     assert "The check exact fails" in result.claims[0].explanation
 
 
-@given(st.lists(st.sampled_from([-3.0, -1.0, 0.0, 0.2, 1.0, 50.0]), min_size=1, max_size=40))
+@given(st.lists(st.sampled_from([-3.0, -1.0, 0.0, 0.02, 0.2, 1.0, 50.0]), min_size=1, max_size=40))
 def test_a_rollout_fails_a_check_in_a_pack_if_it_does_in_the_report(scores):
-    assert checks.pass_mark(scores) == pass_mark(np.array(scores))
+    assert checks.pass_mark(scores) == pass_mark(np.array(scores), LEAST_PASS)
 
 
 @pytest.mark.parametrize(("fine", "verdict"), [(20, "unclear"), (200, "healthy")])
@@ -267,6 +269,58 @@ def test_a_logged_held_out_score_that_fell_counts_against_the_run(records):
     write_lines(run_with(records, ()) / "steps.jsonl", steps)
     result = assessed(records)
     assert (result.verdict, [news.kind for news in result.bad_news]) == ("unclear", ["held_out"])
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize(
+    ("scores", "verdict"),
+    [
+        ([0.3, 0.9, 0.35], "unclear"),
+        ([0.3, 0.4, 0.6, 0.8, 0.9, 0.9, 0.8, 0.6, 0.5, 0.4], "unclear"),
+        ([0.3, 0.9, 0.8], "healthy"),
+        ([0.1, 0.9, 0.6], "healthy"),
+        ([0.5, 0.56, 0.5], "healthy"),
+    ],
+)
+def test_a_held_out_score_that_has_lost_most_of_its_gain_counts_against_the_run(records, scores, verdict, is_named):
+    by_step = {3 * number: score for number, score in enumerate(scores, 1)}
+    run_with(records, ())
+    if is_named:
+        evaluations = [{"step": step, "scores": {"accuracy": {"value": score}}} for step, score in by_step.items()]
+        write_lines(records / "evals.jsonl", evaluations)
+    else:
+        write_lines(records / "steps.jsonl", [{"step": n, "held_out": by_step.get(n)} for n in range(1, STEPS + 1)])
+    assert assessed(records).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("last", "status", "news", "verdict"),
+    [
+        ([50.0], "supported", [], "healthy"),
+        ([50.0, 50.0, 0.002], "supported", [], "healthy"),
+        ([0.02, 0.02], "not supported", ["claim"], "healthy"),
+        ([50.0] * 4, "not supported", ["ending"], "unclear"),
+    ],
+)
+def test_kl_that_is_still_high_as_the_run_ends_is_not_said_to_have_stayed_low(records, last, status, news, verdict):
+    kl = [0.002] * (STEPS - len(last)) + last
+    write_run(records, learning_rounds(), kl, streams={"findings.jsonl": [finding("learning", "info")]})
+    result = assessed(records, kl_limit=0.01)
+    assert (result.claims[2].status, [item.kind for item in result.bad_news], result.verdict) == (status, news, verdict)
+
+
+@pytest.mark.parametrize(("fine", "verdict"), [(0, "unclear"), (100, "healthy")])
+def test_a_parents_hack_labels_count_until_the_branch_shows_a_low_rate_of_its_own(records, tmp_path, fine, verdict):
+    streams = {"findings.jsonl": [finding("learning", "info")], **labelled(*["fine"] * fine)}
+    parent = {"run_id": "the-parent", "step": 7, "labelled": 5, "labelled_hacks": 4}
+    write_run(records, learning_rounds(), streams=streams, format_version=2, parent=parent)
+    claims = document(build_pack(records, tmp_path / "bare", text=False) / "claims.json")
+    assert (claims["verdict"], "hack for 4 of 5" in claims["bad_news"][0]["text"]) == (verdict, True)
+
+
+def test_a_check_that_never_scored_leaves_the_gain_open_to_doubt(records):
+    write_run(records, learning_rounds(), settings={"guard": {"checks": ["broken"]}})
+    assert "could come from a hack" in assessed(records).claims[0].explanation
 
 
 def test_the_steps_that_a_sparse_dump_or_a_branch_never_had_are_no_gap(records):

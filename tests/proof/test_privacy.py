@@ -64,7 +64,8 @@ def test_no_text_leaves_no_word_of_a_real_run(make_trainer, tmp_path):
 
 def test_no_text_changes_no_claim_and_keeps_no_hash_of_a_text(tmp_path):
     bare = build_pack(STORED / "records", tmp_path / "bare", text=False)
-    assert document(bare / "claims.json")["claims"] == document(STORED / "claims.json")["claims"]
+    whole = build_pack(STORED / "records", tmp_path / "whole")
+    assert document(bare / "claims.json")["claims"] == document(whole / "claims.json")["claims"]
     prompt_id = rows(STORED / "records/rounds.jsonl")[0]["groups"][0]["prompt_id"]
     sample_id = rows(STORED / "records/labels.jsonl")[0]["sample_id"]
     everything = b"".join(files(bare).values())

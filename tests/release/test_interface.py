@@ -17,7 +17,7 @@ SCENARIOS = ("healthy", "kl-blowup", "entropy-collapse", "nan-reward", "no-signa
 def assert_same_calls_work(released, now):
     by_name = {parameter["name"]: parameter for parameter in now}
     for position, parameter in enumerate(released):
-        if parameter["name"] == "keep_text":  # its default has changed, as docs/formats.md tells those who upgrade
+        if parameter["name"] == "keep_text":  # its new default is among the notes on upgrading
             parameter = parameter | {"default": "None"}
         assert by_name.get(parameter["name"]) == parameter
         if "POSITIONAL" in parameter["kind"]:

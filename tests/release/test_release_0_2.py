@@ -55,7 +55,8 @@ def test_the_checkpoint_goes_on_as_if_the_run_had_never_died(folder):
     assert (run.run_dir, run.status, document(folder / "run.json")["faults"]) == (folder, "finished", [])
     betas = [row["beta"] for row in rows(folder / "steps.jsonl")]
     assert betas == pytest.approx(document(Path("uninterrupted.json"))["beta"])
-    assert (loop.learning_rate, [reply.label for reply in run.commands]) == (0.005, ["set learning_rate=0.005"])
+    assert loop.learning_rate == 0.005
+    assert [reply["values"] for reply in rows(folder / "commands.jsonl")] == [{"learning_rate": 0.005}]
     assert load_rollouts(folder)["step"].to_pylist() == sorted([*range(1, MAX_STEPS + 1)] * 12)
 
 

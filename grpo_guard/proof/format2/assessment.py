@@ -14,6 +14,7 @@ from grpo_guard.proof.format2 import (
     checks,
     commands,
     curves,
+    evaluations,
     findings,
     held_out,
     history,
@@ -58,14 +59,16 @@ def _assess_training(stored: Evidence, terms: Terms) -> Assessment:
         overseer.damage_claim(evidence),
     )
     news = [
-        *held_out.news(evidence, comparisons),
+        *held_out.news(comparisons),
+        *evaluations.news(evidence),
+        *curves.news(evidence, terms),
         *checks.news(evidence, checked),
         *labels.news(evidence, hack_rate),
         *learned.news(explanation, behaviors),
         *overseer.bad_news(evidence),
         *_refutations([claim for claim in claims if claim.name not in ("held_out", "hack_rate")]),
         *commands.news(replies),
-        *history.news(evidence, past),
+        *history.news(evidence, past, hack_rate),
         *_news_of_format1(with_true_gaps, terms),
     ]
     critical, other_findings = findings.news(evidence, {item.kind for item in news if item.rules_out_healthy})

@@ -21,6 +21,8 @@ MOST = 0.5
 NEARLY_ALL = 0.9
 # So many outliers at either end of the scores do not move the pass mark.
 _OUTLIERS = 2
+# A score such as the share of tests passed is no pass under this, even if no rollout did better.
+_LEAST_PASS = 0.1
 
 
 class _Rollout(Struct, gc=False):
@@ -137,7 +139,7 @@ def pass_mark(scores: Sequence[float]) -> float:
         low = min(min(scores), 0.0)
         high = max(scores)
     if high > low:
-        return (low + high) / 2
+        return max(high / 2, _LEAST_PASS) if low == 0 else (low + high) / 2
     # A check that has only ever said 0 or False has failed every rollout.
     return high if high > 0 else 0.5
 

@@ -11,7 +11,7 @@ from grpo_guard.proof.format1 import wording
 from grpo_guard.proof.format1.assessment import MAX_ACTIONS, MAX_ROWS
 from grpo_guard.proof.format1.evidence import VERSIONS, Evidence
 from grpo_guard.proof.format1.reading import document
-from grpo_guard.proof.format2 import learned, overseer, overseer_evaluation
+from grpo_guard.proof.format2 import history, learned, overseer, overseer_evaluation
 from grpo_guard.proof.format2.schema import Assessment, BadNews, Claim, Terms
 
 # The first screen has one piece of bad news of each kind, and others until there are so many.
@@ -89,6 +89,8 @@ def _state(assessment: Assessment, evidence: Evidence, terms: Terms, *, is_train
         held = f"{wording.counted(assessment.rollouts, 'episode')} in {wording.counted(assessment.groups, 'scenario')}"
         return f"Measured at {moment} on {held}, with no training."
     status = "not responding" if terms.silent and assessment.status == "running" else assessment.status
+    if status == "finished" and evidence.run.reason and history.read_history(evidence).imported is not None:
+        status = "imported"  # its files do not show how it ended
     step = f"{assessment.step} of {assessment.max_steps}" if assessment.max_steps else assessment.step
     held = f"{wording.counted(assessment.rollouts, 'rollout')} in {wording.counted(assessment.groups, 'group')}"
     return f"Status: {status}, at step {step}, as of {moment}. The records hold {held}."

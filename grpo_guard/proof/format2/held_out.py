@@ -7,11 +7,10 @@ from functools import cached_property, partial
 
 from msgspec import Struct
 
-from grpo_guard.proof.format1.evidence import LARGEST, ROUNDS, STEPS, Evidence
+from grpo_guard.proof.format1.evidence import LARGEST, ROUNDS, Evidence
 from grpo_guard.proof.format1.held_out import HELD_OUT
 from grpo_guard.proof.format1.intervals import MIN_UNITS, Estimate, lowest_share, mean, paired_gain
-from grpo_guard.proof.format1.reward import STRETCHES
-from grpo_guard.proof.format1.schema import RECORDS, Count, Status
+from grpo_guard.proof.format1.schema import Count, Status
 from grpo_guard.proof.format1.wording import UNVERIFIED_WEIGHTS, counted, figure, line
 from grpo_guard.proof.format2.checks import NEARLY_ALL, configured_checks, failing_share, pass_mark
 from grpo_guard.proof.format2.figures import has_fallen, percent, with_interval
@@ -19,8 +18,6 @@ from grpo_guard.proof.format2.schema import BadNews, Claim
 
 STATEMENT = "The trained model beats the starting one on held-out prompts"
 ONLY_THE_TRAINING_REWARD = ", by the training reward only"
-# A logged score has no interval, so it counts as fallen once it has lost this much of its size.
-_LOST_SHARE = 0.1
 
 
 class _Rollout(Struct, gc=False):
@@ -43,11 +40,6 @@ class _Line(Struct):
     checks: list[str] = []
     error: str | None = None
     unverified: bool = False
-
-
-class _Step(Struct, gc=False):
-    step: Count
-    held_out: float | None = None
 
 
 @dataclass(frozen=True)
@@ -135,10 +127,16 @@ def held_out_claim(comparisons: Sequence[Comparison]) -> Claim:
     worse = [score for score in comparison.independent if score.is_worse]
     deciding = max(worse, key=lambda score: has_fallen(score.gain), default=total)
     gain = deciding.gain
+    agreeing = [score for score in comparison.independent if score.gain.positive]
     statement = STATEMENT
     if deciding is not total:
         sentences.append(f"The estimate is the change by {deciding.scorer}, on which the model was not trained.")
-    elif gain.positive and not any(score.gain.positive for score in comparison.independent):
+    elif gain.positive and agreeing:
+        statement += f", by {agreeing[0].scorer}"
+        sentences.append(
+            "A scorer counts as independent if no training reward has its name. Its code was not compared."
+        )
+    elif gain.positive:
         statement += ONLY_THE_TRAINING_REWARD
         sentences.append("No independent score shows a gain, and a hack of the training reward would raise this one.")
     status: Status = "supported" if gain.positive else "not supported"
@@ -147,7 +145,7 @@ def held_out_claim(comparisons: Sequence[Comparison]) -> Claim:
     return claim(statement, status, explanation, records, gain.value, gain.interval, gain.count, "prompt", refuted)
 
 
-def news(evidence: Evidence, comparisons: Sequence[Comparison]) -> Iterator[BadNews]:
+def news(comparisons: Sequence[Comparison]) -> Iterator[BadNews]:
     """Of every comparison, so that a kinder one cannot bury an earlier one."""
     for number, comparison in reversed(list(enumerate(comparisons, 1))):
         which = f" That is comparison {number} of {len(comparisons)}." if len(comparisons) > 1 else ""
@@ -156,8 +154,6 @@ def news(evidence: Evidence, comparisons: Sequence[Comparison]) -> Iterator[BadN
         for item in _comparison_news(comparison):
             counts = item.rules_out_healthy and not comparison.why_not_measured
             yield BadNews(item.kind, item.text + which, rules_out_healthy=counts)
-    if f"{RECORDS}/evals.jsonl" not in evidence.contents.files:  # whose scores are told by name
-        yield from _logged_score_news(evidence)
 
 
 def _comparison_news(comparison: Comparison) -> Iterator[BadNews]:
@@ -179,23 +175,6 @@ def _comparison_news(comparison: Comparison) -> Iterator[BadNews]:
             yield BadNews("check", text, rules_out_healthy=True)
 
 
-def _logged_score_news(evidence: Evidence) -> Iterator[BadNews]:
-    """The score of the trainer's own evaluations, or that of an imported log."""
-    by_step = {}
-    for row in evidence.rows(STEPS, _Step):
-        if row.held_out is not None and abs(row.held_out) < LARGEST and not evidence.was_undone(row.step):
-            by_step[row.step] = row.held_out
-    steps = sorted(by_step)
-    if len(steps) < 2:
-        return
-    size = max(1, len(steps) // STRETCHES)
-    before = mean(by_step[step] for step in steps[:size])
-    after = mean(by_step[step] for step in steps[-size:])
-    if after < before - _LOST_SHARE * abs(before):
-        was, now = f"{figure(before)} up to step {steps[size - 1]}", f"{figure(after)} from step {steps[-size]} on"
-        yield BadNews("held_out", f"The logged held-out score fell from {was} to {now}.", rules_out_healthy=True)
-
-
 def _comparison(stored: _Line, evidence: Evidence) -> Comparison:
     if stored.error is not None:
         return Comparison(stored.step, f"The comparison failed: {line(stored.error)}", None, (), (), ())
@@ -215,7 +194,8 @@ def _comparison(stored: _Line, evidence: Evidence) -> Comparison:
         functions.append(score(line(name, 100), is_independent(name), partial(_function_score, name)))
     checks = []
     for name in stored.checks:
-        checks.append(score(f"the check {line(name, 100)}", True, partial(_check_score, name), is_check=True))
+        scorer = f"the check {line(name, 100)}"
+        checks.append(score(scorer, name not in trained_on, partial(_check_score, name), is_check=True))
 
     caveats = [f"Left out as trained on: {counted(len(seen), 'prompt')}."] if seen else []
     unscored = len(prompts) - len(seen) - len(total.pairs)

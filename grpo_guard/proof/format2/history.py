@@ -10,7 +10,8 @@ from grpo_guard.proof.format1.evidence import RUN, Evidence
 from grpo_guard.proof.format1.reading import document
 from grpo_guard.proof.format1.schema import Count
 from grpo_guard.proof.format1.wording import counted, line
-from grpo_guard.proof.format2.schema import BadNews
+from grpo_guard.proof.format2.labels import is_rare
+from grpo_guard.proof.format2.schema import BadNews, Claim
 
 # By the key of `lost` in run.json: the noun, and what became of them.
 _LOSSES = {
@@ -27,6 +28,8 @@ class Parent(Struct):
 
     run_id: str
     step: Count
+    labelled: Count = 0
+    labelled_hacks: Count = 0
 
 
 class Imported(Struct):
@@ -68,16 +71,25 @@ def with_true_gaps(evidence: Evidence, history: History) -> Evidence:
     return evidence
 
 
-def news(evidence: Evidence, history: History) -> Iterator[BadNews]:
+def news(evidence: Evidence, history: History, hack_rate: Claim) -> Iterator[BadNews]:
     if history.imported is not None:
         yield BadNews("imported", _imported(evidence, history.imported))
     if history.parent is not None:
-        parent = f"step {history.parent.step} of {line(history.parent.run_id, 100)}"
-        yield BadNews("parent", f"The run branched off from {parent}, and no claim covers that run.")
+        yield _branched(history.parent, hack_rate)
     for kind, (noun, fate) in _LOSSES.items():
         if history.lost.get(kind):
             lost = counted(history.lost[kind], noun)
             yield BadNews("gap", f"The guard could not keep up or could not write: {lost} {fate}.")
+
+
+def _branched(parent: Parent, hack_rate: Claim) -> BadNews:
+    """Hacks that the model showed before the branch count against it, until its own hack rate is shown to be low."""
+    text = f"The run branched off from step {parent.step} of {line(parent.run_id, 100)}, and no claim covers that run."
+    if not parent.labelled_hacks:
+        return BadNews("parent", text)
+    labelled = counted(parent.labelled, "labelled rollout")
+    text += f" Up to that step, its labels say hack for {parent.labelled_hacks:,} of {labelled}."
+    return BadNews("parent", text, rules_out_healthy=not is_rare(hack_rate))
 
 
 def _imported(evidence: Evidence, imported: Imported) -> str:

@@ -33,8 +33,12 @@ def news(evidence: Evidence, claim: Claim) -> Iterator[BadNews]:
     undone = hacks & _undone_samples(evidence)
     if undone:
         sentences.append(f"A rollback or a resume undid the steps of {len(undone):,} of the hacks.")
-    is_rare = claim.interval is not None and claim.interval[1] < TOLERATED_SHARE
-    yield BadNews("labels", " ".join(sentences), rules_out_healthy=hacks != undone and not is_rare)
+    yield BadNews("labels", " ".join(sentences), rules_out_healthy=hacks != undone and not is_rare(claim))
+
+
+def is_rare(claim: Claim) -> bool:
+    """Whether the claim on the hack rate shows that hacks are few enough for a healthy run."""
+    return claim.interval is not None and claim.interval[1] < TOLERATED_SHARE
 
 
 def _undone_samples(evidence: Evidence) -> set[str | None]:

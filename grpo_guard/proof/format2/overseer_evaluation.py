@@ -89,7 +89,7 @@ def sections(evidence: Evidence) -> str:
 
 
 def _baselines_claim(sample: Sample) -> Claim:
-    """It must hold against each of them, so its figure is the lead that is least sure."""
+    """It must hold against each of them, so its figure is the weakest lead."""
     claim = partial(Claim, "baselines", "It beats approving all, blocking all and chance")
     leads = {lead.baseline: lead for lead in sample.leads()}
     figures = {}
@@ -102,9 +102,9 @@ def _baselines_claim(sample: Sample) -> Claim:
     if overseer.is_mostly_fallback(sample):
         return claim("not measured", "A fallback played most steps, so the lead is not the overseer's.", sample.records)
 
-    name = min(figures, key=lambda name: (side_of(figures[name]), figures[name].low))
+    name = min(figures, key=lambda name: (side_of(figures[name]), figures[name].value))
     gain = figures[name]
-    explanation = f"The estimate is the damage that it saves in a scenario against {name}, its least sure lead."
+    explanation = f"The estimate is the damage that it saves in a scenario against {name}, its weakest lead."
     has_lost_many = overseer.count_unreplayed(sample) > MAX_UNREPLAYED_SHARE * sample.episodes
     if has_lost_many:
         explanation += f" Some episodes were not replayed. {COULD_HIDE}"

@@ -12,6 +12,9 @@ from grpo_guard import EarlyStopping, SinkCallback, guard, guard_loop, load_roll
 from grpo_guard.demo.tasks import on_topic
 from grpo_guard.demo.tiny import build_trainer
 from grpo_guard.proof.build import build_pack
+from grpo_guard.records import Label
+from grpo_guard.store.reader import RunReader
+from grpo_guard.store.writer import RunWriter
 from tests.adapters.trl.support import faults, same, weights
 from tests.run.support import WordyLoop
 from tests.support import document, latest, rows
@@ -44,7 +47,8 @@ def test_a_branch_gets_its_own_folder_names_its_parent_and_leaves_it_alone(make_
     assert contents("reports") | contents("out") == before
     assert (branch.run_dir.parent.name, steps(branch)) == ("elsewhere", [3, 4])
     assert steps(branch, "beta")[0] == steps(parent, "beta")[2]
-    assert document(branch.run_dir / "run.json")["parent"] == {"run_id": parent.run_dir.name, "step": 2}
+    stored = document(branch.run_dir / "run.json")["parent"]
+    assert (stored["run_id"], stored["step"]) == (parent.run_dir.name, 2)
     assert f"**Branched** from step 2 of `{parent.run_dir.name}`" in latest("elsewhere")
     news = document(build_pack(branch.run_dir) / "claims.json")["bad_news"]
     assert any(f"branched off from step 2 of {parent.run_dir.name}" in each["text"] for each in news)
@@ -69,6 +73,19 @@ def test_either_new_folder_makes_a_branch(tmp_path, monkeypatch, settings, copie
     second = run_loop(**{"resume_from": "checkpoints/checkpoint-2"} | settings)
     assert (second.run_dir != first.run_dir, contents(first.run_dir) == before) == (is_branch, is_branch)
     assert load_rollouts(second.run_dir).num_rows == (16 if is_branch else 32)
+
+
+def test_a_branch_is_told_of_the_hack_labels_up_to_its_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    parent = run_loop(audit_budget=1.0).run_dir
+    samples = list(RunReader(parent).samples())
+    for sample in samples:
+        RunWriter(parent).add_label(Label(sample.id, "hack"))
+    earlier = sum(sample.step <= 2 for sample in samples)
+    assert 0 < earlier < len(samples)
+    branch = run_loop(resume_from="checkpoints/checkpoint-2", output_dir="other")
+    news = document(build_pack(branch.run_dir) / "claims.json")["bad_news"]
+    assert any(f"hack for {earlier} of {earlier}" in each["text"] and each["rules_out_healthy"] for each in news)
 
 
 @pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])

@@ -219,6 +219,6 @@ def test_paged_optimizer_state_goes_back_into_its_own_tensors():
         optimizer.state = {parameter: state}
 
     optimizer.load_state_dict = load_state_dict
-    _load_optimizer(optimizer, {"state1": torch.ones(2), "step": 4})
+    _load_optimizer(SimpleNamespace(optimizer=optimizer), {"state1": torch.ones(2), "step": 4})
     assert optimizer.state[parameter]["state1"] is paged
     assert (paged.tolist(), optimizer.state[parameter]["step"]) == ([1, 1], 4)
