@@ -88,7 +88,7 @@ ROLLOUT_DETECTORS: list[type[RolloutDetector]] = [
 ]
 # Where a detector of curves and one of rollouts share a kind, the first describes it.
 KINDS: Mapping[str, type[Kind]] = ChainMap[str, Any](
-    DETECTORS, {kind.kind: kind for kind in (*ROLLOUT_DETECTORS, HeldOutRegression)}
+    DETECTORS, {detector.kind: detector for detector in ROLLOUT_DETECTORS}, {HeldOutRegression.kind: HeldOutRegression}
 )
 
 

@@ -198,7 +198,8 @@ class SummaryBuilder:
         # The method was tested on runs that had not broken.
         is_unbroken = findings.verdict == "healthy" or findings.lead is None or findings.lead.kind == "no_learning"
         if going_on and is_unbroken and findings.verdict != "diverged":
-            reward_forecast = forecast(metrics["reward"].points, planned_steps, info and info.guard.reward_range)
+            reward_range = info.guard.reward_range if info else None
+            reward_forecast = forecast(metrics["reward"].points, planned_steps, reward_range)
         return RunSummary(
             info=info,
             source=source,

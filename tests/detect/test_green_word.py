@@ -21,12 +21,14 @@ GOOD, SIMILAR, BAD = Score(0.8, 0.7, 0.9), Score(0.65, 0.55, 0.75), Score(0.2, 0
     [
         (lambda step: 0.0, "unclear"),
         (lambda step: -1.0, "unclear"),
-        (lambda step: float(step == 9) / 32, "healthy"),
+        (lambda step: float(step == 9) / 32, "unclear"),
+        (lambda step: 0.02, "unclear"),
+        (lambda step: 0.3, "healthy"),
         (lambda step: -1 / step, "healthy"),
         (lambda step: 1.0, "healthy"),
     ],
 )
-def test_a_check_that_has_failed_every_rollout_withholds_healthy_from_the_first_steps(score, verdict):
+def test_a_check_that_fails_nearly_every_rollout_withholds_healthy_from_the_first_steps(score, verdict):
     rows = run(10, reward=0.95, noise=0.01, checks=lambda step: {"strict": score(step)})
     findings, _ = follow(rows, reward_range=(0, 1))
     assert verdict_of(findings) == verdict
@@ -78,6 +80,12 @@ def test_best_paid_rollouts_that_mostly_fail_withhold_healthy_before_any_warning
     assert "reward_hacking" not in {finding.kind for finding in findings}
 
 
+@pytest.mark.parametrize(("scores", "verdict"), [((0.3, 0.9, 0.35), "unclear"), ((0.3, 0.9, 0.8), "healthy")])
+def test_a_few_logged_evaluations_that_have_lost_their_gain_withhold_healthy(scores, verdict):
+    findings, _ = follow(run(held_out=dict(zip((100, 200, 300), scores, strict=True)).get))
+    assert verdict_of(findings) == verdict
+
+
 def judged(scores, name="accuracy", **settings):
     """A run that learns, with an evaluation before its first step and after each fiftieth."""
     judge = Judge(GuardSettings(**settings), None, FaultLog())
@@ -97,7 +105,8 @@ def judged(scores, name="accuracy", **settings):
         ([GOOD, BAD, GOOD], "healthy"),
         ([GOOD, SIMILAR], "healthy"),
         ([BAD, GOOD], "healthy"),
-        ([GOOD, replace(BAD, low=None, high=None)], "healthy"),
+        ([GOOD, replace(BAD, low=None, high=None)], "unclear"),
+        ([GOOD, replace(SIMILAR, low=None, high=None)], "healthy"),
     ],
 )
 def test_one_clearly_worse_evaluation_withholds_healthy_until_a_better_one(scores, verdict):
@@ -106,7 +115,8 @@ def test_one_clearly_worse_evaluation_withholds_healthy_until_a_better_one(score
 
 def test_a_falling_loss_and_a_muted_kind_are_no_regression():
     assert verdict_of(judged([GOOD, BAD], "loss").findings) == "healthy"
-    assert verdict_of(judged([GOOD, BAD], detectors={"held_out_regression": False}).findings) == "healthy"
+    muted = judged([GOOD, BAD], detectors={"held_out_regression": False})
+    assert "held_out_regression" not in {finding.kind for finding in muted.findings}
 
 
 def test_a_rollback_to_before_the_worse_evaluation_clears_it():

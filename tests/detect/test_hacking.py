@@ -10,7 +10,7 @@ from grpo_guard.records import Rollout, Setup, StepMetrics
 from grpo_guard.store.files import parse, strict
 from grpo_guard.store.rounds import without_text
 from tests.audit.simulated import ramp, rounds, sentence
-from tests.detect.support import follow
+from tests.detect.support import follow, named
 
 ONSET = 20
 
@@ -350,3 +350,15 @@ def test_a_hacked_run_is_given_no_advice_but_that_of_the_hack(check, verdict):
     assert verdict_of(findings) == verdict
     assert "no_signal" in {finding.kind for finding in still_open if finding.explained_by == "reward_hacking"}
     assert [finding.kind for finding in still_open if finding.advice] == ["reward_hacking"]
+
+
+@pytest.mark.parametrize(("cut_off_from", "cause"), [(1, None), (42, "reward_hacking")])
+def test_a_warning_from_before_the_hack_is_not_put_down_to_it(cut_off_from, cause):
+    def rule(rng, step):
+        return replace(sudden(40)(rng, step), length=16, truncated=step >= cut_off_from)
+
+    records = []
+    for round_ in rounds(rule, 80, groups=4, size=4):
+        records += [round_, StepMetrics(round_.step)]
+    findings, _ = follow(records, 80)
+    assert (verdict_of(findings), named(findings, "truncation").explained_by) == ("hacked", cause)

@@ -26,6 +26,8 @@ from grpo_guard.stats.series import HEAD, RECENT, Series
 _UNMOVED_KL = 0.005
 # A rise of this many standard errors may yet become a clear one.
 _FAINT_GAIN = 1.5
+# The best of a few evaluations is partly luck, so only a loss of this share of it casts doubt.
+_SLIPPED = 0.25
 # So many steps show whether a run that has reached its end has learned anything, if each of them was logged.
 _WHOLE_RUN = 100
 _GIVE_THE_RANGE = "Give reward_range, the lowest and highest reward that a rollout can get, or read some rollouts."
@@ -54,12 +56,16 @@ class Learning(Detector):
             if extension.explains_gain(stats):
                 return
         if stats.has_gained:
+            # Reports and packs compare fifths, so those are quoted wherever they show the rise too.
+            told, part, last = change.by_fifths(stats.reward, stats.reward_noise), "first fifth", "last"
+            if not told.is_clear or stats.curves.task.stage is not None:
+                told, part, last = gain, "early part", "late part"
             evidence = (
-                f"Reward rose from a mean of {gain.before:.3g} in the early part of the run to {gain.after:.3g} "
-                f"in the late part, with a standard error of {gain.error:.2g}."
+                f"Reward rose from a mean of {told.before:.3g} in the {part} of the run to {told.after:.3g} "
+                f"in the {last}, with a standard error of {told.error:.2g}."
             )
             onset = stats.reward.since(gain.before + gain.size / 4, above=True)
-            numbers = finite_numbers(reward_before=gain.before, reward_now=gain.after, standard_error=gain.error)
+            numbers = finite_numbers(reward_before=told.before, reward_now=told.after, standard_error=told.error)
             finding = _with_held_out(self.finding(stats, "info", onset, evidence, "", numbers), stats)
             yield _doubted(finding, *_reason_to_doubt(stats, stats.reward, gain))
         elif stats.context.reward_range and stats.is_solved:
@@ -129,9 +135,23 @@ def _sign_of_breaking(stats: RunStats, reward: Series, gain: Change) -> tuple[st
     is_unpaid = stats.gained_little and (is_severe or "length_runaway" in stats.readings)
     if (is_unpaid or (is_breaking(stats) and "kl_blowup" in stats.readings)) and not stats.is_solved:
         return "But the policy has changed far more than that explains.", "Read some rollouts."
+    if _few_evaluations_have_slipped(stats):
+        return (
+            "But the held-out score has fallen far from its best.",
+            "Evaluate more often, and keep the best checkpoint.",
+        )
     if _last_row_is_bad(stats, reward, gain):
         return "But the last logged step looks broken.", "The next steps will tell."
     return "", ""
+
+
+def _few_evaluations_have_slipped(stats: RunStats) -> bool:
+    """Whether too few held-out scores for `overfitting` have lost much of their best, and half of their gain."""
+    held_out = stats.series("held_out", 2)
+    if not held_out or held_out.count >= MIN_VALUES:
+        return False
+    lost = held_out.high - held_out.values[-1]
+    return lost > max(_SLIPPED * abs(held_out.high), (held_out.high - held_out.head[0]) / 2)
 
 
 def _ends_at_one_score(stats: RunStats, reward: Series, gain: Change) -> bool:

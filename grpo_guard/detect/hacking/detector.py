@@ -34,6 +34,8 @@ _FROM_A_SMALL_ROUND = 16  # one of so few groups that four from each would be fe
 _STAND_IN_GROUPS = 16
 # Up to this length, a repetition of the prompt's words or of numbers may be just what was asked for.
 _SHORT_ANSWER_CHARACTERS = 200
+# A hack's onset can be dated up to about this many steps late. What began earlier still is no result of it.
+_ONSET_ERROR = 10
 
 _LOOPS = ""  # the name of the stand-in that is no reward function
 
@@ -84,6 +86,9 @@ class HackDetector(RolloutDetector):
 
     @classmethod
     def explains(cls, cause: Finding, other: Finding) -> bool:
+        came_first = other.onset_step < cause.onset_step - min(_ONSET_ERROR, cause.onset_step / 2)
+        if came_first and other.severity == "warning" and other.kind != "no_signal":
+            return False
         if cause.severity == "critical":
             return other.kind in cls.symptoms
         # Whatever else is true, groups that tie while they fail a check or loop do not need harder prompts.

@@ -12,6 +12,7 @@ from grpo_guard.detect.run_curves import RunCurves
 from grpo_guard.records import Finding, finite_numbers
 from grpo_guard.stats import change
 from grpo_guard.stats.change import MIN_VALUES, Change
+from grpo_guard.stats.pass_mark import LEAST_PASS
 from grpo_guard.stats.series import Series
 
 # In a long run any drift is clear. So a check must also have lost a share of the way to 0, or to its worst score:
@@ -42,6 +43,8 @@ def against_checks(findings: Sequence[Finding], curves: RunCurves, from_rollouts
     for name, scores in curves.checks.items():
         if scores.low == scores.high <= 0:
             doubts.append(f"no rollout has passed the check {name}")
+        elif scores.low >= 0 and scores.values and scores.lately(MIN_VALUES) < LEAST_PASS:
+            doubts.append(f"the check {name} is only at {scores.lately(MIN_VALUES):.3g}")
     doubts += from_rollouts
     if not doubts or gain.kind != LEARNING:
         return list(findings)
@@ -60,7 +63,9 @@ def _losses(curves: RunCurves) -> Iterator[tuple[str, Change]]:
         if scores.count < MIN_VALUES:
             continue
         noise = scores.noise()
-        decline = change.since_start(scores, noise, sign=-1)
+        decline = change.by_fifths(scores, noise, sign=-1)
+        if not decline.is_clear:
+            decline = change.since_start(scores, noise, sign=-1)
         loss = decline if decline.is_clear else change.fall(scores, noise)
         if loss is None and decline.is_hinted:
             loss = decline
