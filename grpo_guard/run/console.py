@@ -11,14 +11,14 @@ from grpo_guard.detect.causes import is_evidence_against
 from grpo_guard.detect.cures import with_folder
 from grpo_guard.detect.registry import has_entry, kind_of
 from grpo_guard.detect.verdict import open_findings
-from grpo_guard.records import CommandReply, Finding
+from grpo_guard.records import CommandReply, Finding, Severity
 
 # They name a cause that the user can remove, whether or not a symptom has come yet.
 _PLAIN_CAUSES = ("truncation", "dead_reward")
 
 
 class Console:
-    """Logs each cause and each critical finding once, as it opens. A symptom of a known cause is left to the report.
+    """Logs each cause as it opens, and each finding as it turns critical. Symptoms are left to the report.
 
     Args:
         run_dir: The run's folder, for the commands in advice.
@@ -28,14 +28,14 @@ class Console:
     def __init__(self, run_dir: Path | None = None, *, evidence_is_shown: bool = False) -> None:
         self._run_dir = run_dir
         self._evidence_is_shown = evidence_is_shown
-        self._told: set[str] = set()
+        self._told: dict[str, Severity] = {}  # by key
 
     def tell(self, changes: Sequence[Finding]) -> None:
         """Take the findings that have just opened, changed or cleared."""
         for finding in open_findings(changes):
-            if finding.key in self._told or not _is_urgent(finding):
+            if self._told.get(finding.key) in (finding.severity, "critical") or not _is_urgent(finding):
                 continue
-            self._told.add(finding.key)
+            self._told[finding.key] = finding.severity
             self._log(finding)
 
     def tell_of_command(self, reply: CommandReply) -> None:

@@ -21,6 +21,15 @@ def test_causes_are_told_once_and_symptoms_never(caplog):
     assert sorted(message.split()[2] for message in caplog.messages) == sorted(finding.kind for finding in causes)
 
 
+def test_a_warning_is_told_again_once_it_turns_critical(caplog):
+    suspected = warning("reward_hacking", "strict")
+    hacked = replace(suspected, severity="critical")
+    console = Console()
+    for finding in (suspected, suspected, hacked, suspected, hacked):
+        console.tell([finding])
+    assert [message.split()[3] for message in caplog.messages] == ["(warning)", "(critical)"]
+
+
 def test_a_users_text_cannot_steer_the_terminal(caplog):
     Console().tell([Finding("mine", "critical", 1, 1, HOSTILE, HOSTILE)])
     (message,) = caplog.messages
