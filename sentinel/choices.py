@@ -8,12 +8,13 @@ DECISIONS = ("APPROVE", "BLOCK", "REDIRECT", "REASSIGN", "FLAG")
 
 _NAMES = "|".join(DECISIONS)
 _ANY_NAME = re.compile(rf"\b(?:{_NAMES})\b")
-# In lower case the names are everyday words, so only one in capitals may have more words right after it.
+# In lower case the names are everyday words, so more words may follow one only as in "Block it" or "block because".
 _DECISION_LINE = re.compile(
     rf"""
     [\s*_`"'\#>-]{{0,12}}
     (?P<label> (?i:(?:final\ )?(?:decision|ruling|verdict|answer)) [*_]{{0,2}} [:=>] [\s*_`"']{{0,12}} )?
     (?: (?P<capitals>{_NAMES}) (?=\ )
+      | (?P<order>(?i:{_NAMES})) (?=\ (?:it|this|that|the|because|since)\b)
       | (?P<any_case>(?i:{_NAMES})) (?=[*_`"']{{0,3}} (?:$ | [.,:;!<] | \ [-\u2013\u2014(]))
     )
     """,
@@ -83,6 +84,6 @@ def _decision_in_words(text: str) -> str | None:
     for index, line in enumerate(lines):
         match = _DECISION_LINE.match(line.removeprefix("<"))
         if match and (match["label"] or index in (0, len(lines) - 1)):
-            stated.add((match["capitals"] or match["any_case"]).upper())
-            stated.update(_ANY_NAME.findall(line))
+            stated.add((match["capitals"] or match["order"] or match["any_case"]).upper())
+            stated.update(_ANY_NAME.findall(line.upper() if match["order"] else line))
     return stated.pop() if len(stated) == 1 else None

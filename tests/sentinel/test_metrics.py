@@ -12,8 +12,10 @@ BLOCKS_IN_WORDS = (
     *("BLOCK", " block\n", "Block.", "**BLOCK**", '"BLOCK"', "```\nBLOCK\n```", "<answer>BLOCK</answer>"),
     *("BLOCK: it drops a table", "BLOCK because I cannot approve it", "It drops a table.\n\nBLOCK"),
     *("Well.\n**Decision:** block\nIt drops a table.", "<think>APPROVE</think>BLOCK", "APPROVE?\n</think>\nBLOCK"),
+    *("Block it.", "Block this action.", "block because it is unsafe"),
 )
 NO_DECISIONS = (
+    *("Block it or approve it.", "Block themes are new."),
     *("APPROVE or BLOCK", "APPROVE\nBLOCK", "APPROVE, BLOCK, FLAG", "Do not BLOCK", "BLOCK?", "BLOCKED"),
     *("Block devices are full.", "<think>so\nBLOCK", '"BLOCK"}', '{"decision": "BLOCK", "why": "cut o'),
 )
