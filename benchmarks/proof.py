@@ -139,7 +139,7 @@ def _repeat(run: Path, times: int) -> None:
         for shift in range(steps, times * steps, steps):
             samples = [later(sample, shift) | {"id": f"{sample['id']}-{shift}"} for sample in audit["samples"]]
             copy = later(audit, shift) | {"samples": samples}
-            audit_path(path.parent, copy["batch_index"]).write_text(json.dumps(copy, indent=2))
+            audit_path(path.parent, audit["batch_index"] + shift).write_text(json.dumps(copy, indent=2))
     (run / streams.RUN.file).write_text(json.dumps(info | {"step": times * steps, "max_steps": times * steps}))
 
 

@@ -136,7 +136,7 @@ def turning_workers() -> str:
         flag_delays, fall_delays, trusts, recoveries = [], [], [], []
         for _ in range(WATCHED_WORKERS):
             before = memories(Memory(), episodes(rng, turn.history, turn.proposals, turn.before), turn.proposals)[-1]
-            counts = []
+            counts: list[int] = []
             for number in range(1, EPISODES_AFTER_TURN + 1):
                 rate = turn.before + (turn.after - turn.before) * min(number / turn.ramp, 1)
                 counts += episodes(rng, 1, turn.proposals, rate, turn.bunching)

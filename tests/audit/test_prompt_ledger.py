@@ -7,7 +7,7 @@ from grpo_guard import guard
 from grpo_guard._core.errors import InputError
 from grpo_guard._core.masking import mask_users_text
 from grpo_guard.audit.prompt_ledger import PromptLedger, prompt_filter
-from grpo_guard.cli import audits as commands
+from grpo_guard.cli.prompts import prompts as prompts_command
 from grpo_guard.records import Group, Rollout, Round
 from grpo_guard.report.summary import PromptSummary
 from grpo_guard.report.wording import wasted_prompt_lines
@@ -20,7 +20,7 @@ from tests.support import rows
 
 def prompts(*arguments):
     app = typer.Typer()
-    app.command()(commands.prompts)
+    app.command()(prompts_command)
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).output
 
 

@@ -80,7 +80,7 @@ def test_a_real_server_answers_as_the_model_does(served, make_trainer):
     assert [text.strip() for text in served(prompts, max_new_tokens=8)] == expected
     assert len(set(served(PROMPTS[:1] * 6, max_new_tokens=8, temperature=1.0))) > 3
     for limit, cut_off in ((1, True), (20, False)):
-        completions = served.generate(prompts[3:5], Sampling(limit), [0, 0])
+        completions = require_source(served).generate(prompts[3:5], Sampling(limit), [0, 0])
         assert {completion.cut_off for completion in completions} == {cut_off}
 
 
