@@ -98,16 +98,11 @@ def rescore(
 
     stored_rewards, stored_checks = _stored_names(groups)
     functions = _under_the_runs_names(functions, stored_rewards | stored_checks)
-    checks = [name for name in functions if as_checks or name in stored_checks - stored_rewards]
-    if not as_checks and choices != Choices() and len(checks) == len(functions):
-        checks = []  # the run's own check is tried as its reward
-    rewards = [name for name in functions if name not in checks]
+    rewards, checks = _roles(list(functions), stored_checks - stored_rewards, choices, as_checks=as_checks)
     mend = None
     if rewards:
         mend = plan_mend(groups, drawn.weights, rewards, choices)
         checks += mend.guessed
-    elif choices != Choices():
-        raise InputError(f"--replace, --add and --weight change the reward, and {checks[0]} is taken as a check.")
 
     columns = {column for group in groups for column in group.columns}
     stored = stored_rewards | stored_checks
@@ -154,6 +149,21 @@ def rescore(
         warnings=tuple(warnings),
         notes=(*notes, *(mend.notes if mend else ()), *study.explanation.notes, *log.notes),
     )
+
+
+def _roles(
+    names: list[str], checks_of_the_run: Collection[str], choices: Choices, *, as_checks: bool
+) -> tuple[list[str], list[str]]:
+    """Which of the user's functions are tried as rewards, and which as checks."""
+    changes_the_reward = choices != Choices()
+    if as_checks and changes_the_reward:
+        raise InputError(f"--replace, --add and --weight change the reward, and {names[0]} is taken as a check.")
+    if as_checks:
+        return [], names
+    rewards = [name for name in names if name not in checks_of_the_run]
+    if changes_the_reward and not rewards:
+        return names, []
+    return rewards, [name for name in names if name in checks_of_the_run]
 
 
 def _draw(log: Log) -> tuple[Drawn, list[str]]:

@@ -1,8 +1,10 @@
 """Finds the weight of each reward function, for a dump that has their scores and no total."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
+from statistics import fmean
 
 import numpy as np
 
@@ -54,17 +56,28 @@ def _from_log(
     rows = list(islice((row for row in logged if row.reward is not None and row.rewards), _LOG_ROWS))
     is_logged = np.array([any(label in row.rewards for row in rows) for label in functions.values()], dtype=float)
     means = [[row.rewards.get(label) or 0.0 for label in functions.values()] for row in rows]
-    scores = {
-        step: [[entry.others.get(name) for name in functions] for entry in chain.from_iterable(groups)]
-        for step, groups in sample.items()
-    }
-    if any(score is None or score != score for table in scores.values() for row in table for score in row):
+    if _lacks_a_score(functions, sample):
         # The log's mean of such a function is over the rollouts that it scored, and so is no part of the total's.
-        rows = [row for row in rows if row.step in scores]
-        means = [np.mean([list(map(_known, row)) for row in scores[row.step]], axis=0) for row in rows]
+        rows = [row for row in rows if row.step in sample]
+        means = [_mean_scores(functions, sample[row.step]) for row in rows]
     if not rows:
         return None
     return _fitted(np.array(means), np.array([row.reward for row in rows]), is_logged)
+
+
+def _lacks_a_score(columns: Collection[str], sample: Mapping[int, Groups]) -> bool:
+    for groups in sample.values():
+        for entry in chain.from_iterable(groups):
+            for name in columns:
+                score = entry.others.get(name)
+                if score is None or (isinstance(score, float) and math.isnan(score)):
+                    return True
+    return False
+
+
+def _mean_scores(columns: Collection[str], groups: Groups) -> list[float]:
+    entries = list(chain.from_iterable(groups))
+    return [fmean(_known(entry.others.get(name)) for entry in entries) for name in columns]
 
 
 def _from_advantages(columns: Sequence[str], groups: Groups) -> tuple[str, Floats | None]:
