@@ -121,7 +121,8 @@ def test_kl_is_judged_by_what_lasts(records, kl, status):
 
 
 def test_the_kl_estimate_is_the_worst_windows_median_with_its_order_statistics(records):
-    found = claim("kl", write_run(records, kl=[float(step) for step in range(1, 31)]), kl_limit=26.0)
+    kl = [*range(1, 26), 27, 28, 29, 30, 26]  # it ends under the bound
+    found = claim("kl", write_run(records, kl=list(map(float, kl))), kl_limit=26.0)
     assert (found.status, found.estimate, found.interval) == ("supported", 22, (18, 26))
     assert stats.binom(17, 0.5).cdf(12) - stats.binom(17, 0.5).cdf(4) > 0.95
     for part in ("steps 14 to 30", "largest single step is 30", "in 4 of 30 steps", "chosen when the pack was made"):
