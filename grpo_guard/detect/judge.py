@@ -229,7 +229,7 @@ class Judge:
         """Many steps at once, for the built-in curve detectors alone. They find the same as step by step."""
         self._has_judged = True
         for step in self._curves.add_batch(batch):
-            self._ledger.update(step, settled(self._curves.findings))
+            self._ledger.update(step, settled(map(self._ledger.dated, self._curves.findings)))
 
     def finish(self, step: int, error: str | None = None) -> list[Finding]:
         """Judge the last steps, the last evaluation, and the error that the run crashed with, if it did.
@@ -298,7 +298,7 @@ class Judge:
                 findings = against_checks(findings, self.curves, reading.doubts)
         if HeldOutRegression.kind not in self._muted:
             findings += self._state.from_evaluations
-        return settled([*findings, *self._from_reviewers])
+        return settled(map(self._ledger.dated, [*findings, *self._from_reviewers]))
 
 
 def _context(settings: GuardSettings, planned_steps: int | None, setup: Setup) -> RunContext:

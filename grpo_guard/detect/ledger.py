@@ -29,6 +29,13 @@ class Ledger:
     def findings(self) -> tuple[Finding, ...]:
         return tuple(self._findings.values())
 
+    def dated(self, finding: Finding) -> Finding:
+        """With the earliest onset that it has had since it opened, which is the one that reports show."""
+        known = self._open_twin(finding)
+        if known is None or finding.onset_step <= known.onset_step:
+            return finding
+        return replace(finding, onset_step=known.onset_step)
+
     def update(self, step: int, still_open: Iterable[Finding]) -> list[Finding]:
         """Take the findings that are open at `step`, and clear the rest. Of two with one key, the later holds."""
         current = {finding.key: finding for finding in still_open}
@@ -58,12 +65,15 @@ class Ledger:
         published = [finding for _, finding in self._published.values()]
         return [finding for finding in self.findings if finding.cleared_step is None and finding not in published]
 
-    def _take(self, step: int, finding: Finding) -> Finding | None:
+    def _open_twin(self, finding: Finding) -> Finding | None:
+        """Its earlier state, unless that has cleared or rests on other evidence."""
         known = self._findings.get(finding.key)
-        if known is not None and known.cleared_step is not None:
-            known = None
-        if known is not None and is_from_a_behavior(known) != is_from_a_behavior(finding):  # it has other evidence
-            known = None
+        if known is None or known.cleared_step is not None or is_from_a_behavior(known) != is_from_a_behavior(finding):
+            return None
+        return known
+
+    def _take(self, step: int, finding: Finding) -> Finding | None:
+        known = self._open_twin(finding)
         if known is not None and self._given.get(finding.key) is finding:
             return None
         self._given[finding.key] = finding
@@ -71,7 +81,7 @@ class Ledger:
         is_urgent = known is None or known.severity != finding.severity
         if known is not None:
             raised_step = finding.raised_step if is_urgent else known.raised_step
-            finding = replace(finding, onset_step=min(known.onset_step, finding.onset_step), raised_step=raised_step)
+            finding = replace(self.dated(finding), raised_step=raised_step)
         self._findings[finding.key] = finding
 
         published_step, as_published = self._published.get(finding.key, (finding.raised_step, None))
