@@ -10,13 +10,17 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# A real analysis process adds over a second to each guarded run. These tests make many runs about other things, and
-# use the thread that stands in where no process can start. All others, and all that launch a script, use the real one.
+# A real analysis process and its plots add seconds to each guarded run. These tests make many runs about other things,
+# so they draw none, and use the thread that stands in where no process can start. All others, and all that launch a
+# script, have the real process.
 ON_A_THREAD = (
+    "adapters/loop/test_commands.py",
     "adapters/trl/test_branches.py",
     "adapters/trl/test_capture.py",
     "adapters/trl/test_causes.py",
     "adapters/trl/test_checks.py",
+    "adapters/trl/test_commands.py",
+    "adapters/trl/test_diagnosis.py",
     "adapters/trl/test_dumps.py",
     "adapters/trl/test_interventions.py",
     "adapters/trl/test_other_trainers.py",
@@ -28,9 +32,13 @@ ON_A_THREAD = (
     "adapters/trl/test_vllm.py",
     "behaviors/test_learning_section.py",
     "callbacks/",
+    "cli/test_rescore.py",
     "manual/",
+    "pipeline/test_replay.py",
     "pipeline/test_reviews.py",
+    "proof/test_held_out.py",
     "release/test_interface.py",
+    "release/test_resume.py",
     "sinks/",
 )
 
@@ -48,6 +56,7 @@ def analysis_on_a_thread(request):
         return
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("grpo_guard.run.analysis.link._FAILED_STARTS", 0)
+        patch.setattr("grpo_guard.report.plot.trends_png", lambda summary: b"")
         yield
 
 

@@ -6,9 +6,8 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib import metadata
 from pathlib import Path
-
-import pytest
 
 from tests.support import ROOT, latest, python, rows
 
@@ -20,11 +19,10 @@ def run(*command, cwd):
     return result.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout_the_demo_learns_and_its_pack_verifies(tmp_path, source):
-    copy, home, bin_ = tmp_path / "copy", tmp_path / "home", tmp_path / "venv" / "bin"
+def install(folder, source):
+    """Install a copy of the checkout from a "wheel" or a "git" URL, and remove the copy. Returns site-packages."""
+    copy, python = folder / "copy", folder / "venv/bin/python"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".venv", ".git", ".*cache", "outputs", "reports"))
-    home.mkdir()
     if source == "wheel":
         run(sys.executable, "-m", "build", "--no-isolation", cwd=copy)
         (target,) = copy.glob("dist/*.whl")
@@ -33,16 +31,29 @@ def test_installed_outside_the_checkout_the_demo_learns_and_its_pack_verifies(tm
             run("git", *command.split(), cwd=copy)
         target = f"git+{copy.as_uri()}"
     # The new environment borrows this one's libraries. A path in a .pth file brings no editable install with it.
-    venv.create(tmp_path / "venv")
-    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    venv.create(folder / "venv")
+    (packages,) = folder.glob("venv/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    options = ("--no-build-isolation", "--no-deps", "--ignore-installed")
-    run(bin_ / "python", "-m", "pip", "install", *options, target, cwd=home)
+    options = ("--no-build-isolation", "--no-deps", "--ignore-installed", "--no-compile")
+    run(python, "-m", "pip", "install", *options, target, cwd=folder)
     shutil.rmtree(copy)
-    assert run(bin_ / "python", "-c", "import grpo_guard; print(grpo_guard.__file__)", cwd=home).startswith(
-        str(packages)
-    )
+    assert run(python, "-c", "import grpo_guard; print(grpo_guard.__file__)", cwd=folder).startswith(str(packages))
+    return packages
 
+
+def installed_files(packages):
+    paths = [path for name in ("grpo_guard", "sentinel") for path in (packages / name).rglob("*")]
+    files = [path for path in paths if path.is_file() and path.suffix != ".pyc"]
+    return {path.relative_to(packages): path.read_bytes() for path in files}
+
+
+def test_a_wheel_and_a_git_url_install_the_same_and_its_demo_learns_and_packs(tmp_path):
+    packages = install(tmp_path / "wheel", "wheel")
+    assert installed_files(install(tmp_path / "git", "git")) == installed_files(packages)
+    assert metadata.version("grpo-guard") in run(tmp_path / "git/venv/bin/grpo-guard", "--version", cwd=tmp_path)
+
+    home, bin_ = tmp_path / "home", tmp_path / "wheel/venv/bin"
+    home.mkdir()
     *_, report, pack = run("env", "HF_HUB_OFFLINE=1", bin_ / "grpo-guard", "demo", cwd=home).splitlines()
     assert report.split() == ["Report:", "reports/latest.md"]
     assert latest(home / "reports").startswith("# Verdict: healthy\n")

@@ -60,6 +60,7 @@ def harness(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param not in ("trl", "loop"):  # the analysis process is the same for all, and a thread is cheaper
             patch.setattr("grpo_guard.run.analysis.link._FAILED_STARTS", 0)
+            patch.setattr("grpo_guard.report.plot.trends_png", lambda summary: b"")
         yield HARNESSES[request.param](request)
 
 

@@ -30,8 +30,6 @@ RATE = 0.05
 @pytest.fixture(autouse=True)
 def _quickly_in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("grpo_guard.run.analysis.link._FAILED_STARTS", 0)
-    monkeypatch.setattr("grpo_guard.report.plot.trends_png", lambda summary: b"")
     monkeypatch.setattr("grpo_guard.run.inbox_watch.LISTING_SECONDS", 60)  # however busy the machine is
 
 

@@ -24,12 +24,6 @@ from tests.support import python, rows, whole_rounds
 EVERY_STEP = range(100)
 
 
-@pytest.fixture(autouse=True)
-def _quickly(monkeypatch):
-    monkeypatch.setattr("grpo_guard.run.analysis.link._FAILED_STARTS", 0)
-    monkeypatch.setattr("grpo_guard.report.plot.trends_png", lambda summary: b"")
-
-
 def commanded(trainer, commands, **settings):
     """Guards the trainer, and gives each command to the handle at the end of its step."""
     handle = guard(trainer, **settings)
