@@ -88,7 +88,7 @@ class FindingSummary:
     @property
     def kinds_with_entries(self) -> list[str]:
         """The kinds that a report tells of and the manual describes, the most important first."""
-        doubts = (self.doubt,) if self.doubt else ()
+        doubts = (self.doubt,) if self.doubt and self.verdict == "unclear" else ()
         shown = (*self.problems, *doubts, *self.reward_notes, *self.cleared, *self.benign)
         return list(dict.fromkeys(finding.kind for finding in shown if has_entry(finding.kind, finding.subject)))
 

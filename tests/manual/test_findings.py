@@ -18,7 +18,9 @@ from grpo_guard.ingest.log import read_log
 from grpo_guard.pipeline.diagnosis import replay
 from grpo_guard.probes import flaws
 from grpo_guard.proof.build import build_pack
+from grpo_guard.records import Finding
 from grpo_guard.report.html import run_page
+from grpo_guard.report.summary import FindingSummary
 from tests.detect.support import run
 from tests.manual.support import grpo_guard, page
 from tests.release.loop import SimulatedLoop
@@ -122,6 +124,13 @@ def test_preflight_prints_links_that_open(tmp_path, monkeypatch):
     Path("data.jsonl").write_text(json.dumps({"prompt": "2 + 2?", "answer": "4"}))
     result = grpo_guard(["grpo-guard", "preflight", "raising.py:reward", "--data", "data.jsonl"])
     assert "reward_error" in printed_kinds(result.output)
+
+
+@pytest.mark.parametrize(("severity", "is_linked"), [("warning", True), ("critical", False)])
+def test_a_doubtful_gain_is_linked_only_where_no_bad_verdict_hides_it(severity, is_linked):
+    hack = Finding("reward_hacking", severity, 1, 9, "Cheats.", "", "strict")
+    doubt = Finding("doubtful_gain", "info", 1, 9, "Reward rose.", "", "reward")
+    assert ("doubtful_gain" in FindingSummary.of([hack, doubt]).kinds_with_entries) == is_linked
 
 
 def test_a_kind_of_a_later_release_has_no_entry():
