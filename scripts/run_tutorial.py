@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs every command of docs/tutorial.md on the real model, in a copy of examples/tutorial. About 15 minutes on a CPU.
+"""Runs every command of docs/tutorial.md on the real model, in a copy of examples/tutorial.
 
 It fails if a command's exit code is not the one that the page gives. With --publish, the output becomes reports/sample
 and the README's picture, which takes the dev extra and Chromium. A test holds the page's quotations to that output.
