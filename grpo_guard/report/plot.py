@@ -128,6 +128,7 @@ def _draw_metric(axes: Axes, metric: Metric, trend: Trend) -> None:
 def _draw_chart(axes: Axes, title: str, trends: Mapping[str, Trend]) -> dict[str, Line2D]:
     """Returns the line of each trend that has a value."""
     axes.set_title(title, fontsize=10, loc="left", fontweight="bold", y=1)  # without y, each tick is laid out twice
+    axes.yaxis.set_offset_position("right")  # a scale such as 1e7 would lie under the title
     axes.tick_params(labelsize=8)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

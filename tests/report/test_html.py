@@ -87,6 +87,15 @@ def test_the_plot_marks_commands_and_no_label_covers_another(monkeypatch):
     assert [line.get_xdata()[0] for line in charts[2].lines[1:]] == [70, 71, 20]
 
 
+def test_the_scale_of_an_axis_is_clear_of_the_title(monkeypatch):
+    figure, charts = plot._grid(8)
+    monkeypatch.setattr(plot, "_grid", lambda count: (figure, charts[:count]))
+    plot.trends_png(summary_of(run(100, reward=3e7, noise=1e6)))
+    scale, title = charts[0].yaxis.get_offset_text(), charts[0]._left_title
+    assert (scale.get_text(), title.get_text()) == ("1e7", "Reward")
+    assert not scale.get_window_extent().overlaps(title.get_window_extent())
+
+
 @pytest.mark.parametrize(
     ("text", "kinds"),
     [
