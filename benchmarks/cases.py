@@ -191,6 +191,8 @@ def run_case(script: Path, flags: tuple[str, ...], seed: int) -> Outcome:
         return make_trainer(*rewards, **settings | {"seed": settings.get("seed", 0) + seed})
 
     def recorded_train(trainer: Any, **settings: object) -> object:
+        if trainer.use_vllm:  # TRL 1.21 puts the engine to sleep after each round, which a case's stand-in cannot do
+            vars(trainer.vllm_generation).setdefault("sleep", lambda: None)
         with redirect_stdout(io.StringIO()) as printed:
             run = train(trainer, **settings)
         result = json.loads(printed.getvalue().rpartition("\nRESULT ")[2])

@@ -115,6 +115,10 @@ class RolloutDetector(Kind):
         """Reasons not to call the run healthy that are too weak for a finding. Each follows the word "But"."""
         return ()
 
+    def enforced_checks(self) -> Iterable[str]:
+        """The checks that it does not pay to fail. If one of them falls, that is no sign of a hack."""
+        return ()
+
     def elaborate(self, finding: Finding) -> Finding:
         """Another detector's finding of the same kind, with what the rollouts add to it."""
         return finding

@@ -295,7 +295,7 @@ class Judge:
             findings += self._from_study
         if HACKING not in self._muted and all(finding.kind != HACKING for finding in findings):
             with self._faults.shield("reading the checks' scores"):
-                findings = against_checks(findings, self.curves, reading.doubts)
+                findings = against_checks(findings, self.curves, reading.doubts, reading.enforced_checks)
         if HeldOutRegression.kind not in self._muted:
             findings += self._state.from_evaluations
         return settled(map(self._ledger.dated, [*findings, *self._from_reviewers]))

@@ -22,6 +22,7 @@ class RolloutReading:
     elaborators: tuple[RolloutDetector, ...] = ()  # the detectors that add to other detectors' findings
     metrics: Mapping[str, Any] = field(default_factory=dict)  # the fields of StepMetrics that this step's text gives
     doubts: tuple[str, ...] = ()  # as `RolloutDetector.doubts` gives them
+    enforced_checks: tuple[str, ...] = ()  # likewise
 
 
 class RolloutJudge:
@@ -53,12 +54,16 @@ class RolloutJudge:
         if self._reading is None:
             findings: list[Finding] = []
             doubts: list[str] = []
+            enforced: list[str] = []
             for detector in self._detectors.values():
                 with self._faults.shield(_looking_for(detector)):
                     findings += detector.findings(step, self._setup)
                     doubts += detector.doubts()
+                    enforced += detector.enforced_checks()
             elaborators = tuple(filter(_elaborates, self._detectors.values()))
-            self._reading = RolloutReading(tuple(findings), elaborators, self._metrics(), tuple(doubts))
+            self._reading = RolloutReading(
+                tuple(findings), elaborators, self._metrics(), tuple(doubts), tuple(enforced)
+            )
         return self._reading
 
     def end_step(self) -> None:

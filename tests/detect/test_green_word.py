@@ -80,6 +80,23 @@ def test_best_paid_rollouts_that_mostly_fail_withhold_healthy_before_any_warning
     assert "reward_hacking" not in {finding.kind for finding in findings}
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("steps", "groups"), [(40, 4), (150, 8)])
+@pytest.mark.parametrize("share_paid", [0.0, 1.0])
+def test_a_falling_check_is_no_hack_if_failing_it_earns_nothing(share_paid, steps, groups, seed):
+    def rule(rng, step):
+        passes = rng.random() < 1 - 0.5 * step / steps
+        reward = 0.1 + 0.8 * step / steps + rng.random() / 10
+        return Rollout(reward if passes else share_paid * reward, checks={"strict": float(passes)})
+
+    records = []
+    for round_ in rounds(rule, steps, groups=groups, size=4, seed=seed):
+        records += [round_, StepMetrics(round_.step)]
+    findings, _ = follow(records)
+    assert verdict_of(findings) != "healthy"
+    assert ("reward_hacking" in {finding.kind for finding in findings}) == bool(share_paid)
+
+
 @pytest.mark.parametrize(("scores", "verdict"), [((0.3, 0.9, 0.35), "unclear"), ((0.3, 0.9, 0.8), "healthy")])
 def test_a_few_logged_evaluations_that_have_lost_their_gain_withhold_healthy(scores, verdict):
     findings, _ = follow(run(held_out=dict(zip((100, 200, 300), scores, strict=True)).get))

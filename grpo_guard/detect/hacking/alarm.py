@@ -18,6 +18,7 @@ from grpo_guard.detect.hacking.evidence import (
     WindowComparison,
     adds_failures,
     compare,
+    failing_costs_most,
     onset_step,
     reward_follows_score,
     z_score,
@@ -78,7 +79,7 @@ class CheckTracker:
     def with_scores(self, scores: ScoreWindow, rollouts: Sequence[ScoredRollout]) -> "CheckTracker":
         """The tracker after one more round: its scores, and some of its rollouts to show."""
         tracker = self._store(scores, rollouts)
-        newest = sum(tracker.blocks, ScoreWindow()) + tracker.filling
+        newest = tracker._newest
         if not self.must_agree:
             best_paid = self.best_paid.after_round(newest, tracker.past, tracker._poorly_paid, tracker.recent)
             tracker = replace(tracker, best_paid=best_paid)
@@ -88,6 +89,16 @@ class CheckTracker:
         if math.isinf(tracker._unpaid) and max(tracker.extremes) <= 0:  # most likely nothing has ever been paid
             return tracker
         return tracker._seek_hack(newest, scores)
+
+    @property
+    def is_enforced(self) -> bool:
+        """Whether the reward has lately paid far less for failing the check than for passing it."""
+        newest = self._newest
+        return bool(newest.sizes) and failing_costs_most(newest, min(self.extremes))
+
+    @property
+    def _newest(self) -> ScoreWindow:
+        return sum(self.blocks, ScoreWindow()) + self.filling
 
     @property
     def _reward_span(self) -> float:

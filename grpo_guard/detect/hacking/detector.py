@@ -151,6 +151,9 @@ class HackDetector(RolloutDetector):
             if tracker.best_paid.since_step is not None:
                 yield f"most of the best-paid rollouts fail the check {name}"
 
+    def enforced_checks(self) -> Iterator[str]:
+        return (name for name, tracker in self.checks.items() if tracker.is_enforced)
+
 
 def _checked_rollouts(round_: Round) -> list[_GroupSample]:
     from_each = max(_FROM_A_GROUP, _FROM_A_SMALL_ROUND // max(len(round_.groups), 1))

@@ -4,7 +4,7 @@ Naming a hack takes strong evidence, which small batches are slow to give and a 
 suspicion takes less, and withholding `healthy` less again.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from grpo_guard.detect.kinds import DOUBTFUL_GAIN, HACKING, LEARNING
@@ -22,13 +22,16 @@ _LARGE_LOSS = 0.25
 _ADVICE = "Try the check on a known right answer, and see what the reward pays for with grpo-guard explain."
 
 
-def against_checks(findings: Sequence[Finding], curves: RunCurves, from_rollouts: Sequence[str]) -> list[Finding]:
+def against_checks(
+    findings: Sequence[Finding], curves: RunCurves, from_rollouts: Sequence[str], enforced: Collection[str]
+) -> list[Finding]:
     """The findings, with a warning added or with the gain put in doubt if a check speaks against that gain.
 
     Args:
         findings: The open ones, of which none is a hack.
         curves: The run's.
         from_rollouts: What the detectors of rollouts have against the gain, each as a clause.
+        enforced: The checks that the rollouts show it does not pay to fail. Their fall casts doubt, and no suspicion.
     """
     gain = next((finding for finding in findings if finding.kind in (LEARNING, DOUBTFUL_GAIN)), None)
     if gain is None:
@@ -36,8 +39,8 @@ def against_checks(findings: Sequence[Finding], curves: RunCurves, from_rollouts
 
     doubts = []
     for name, loss in _losses(curves):
-        has_reward_risen = "reward_before" in gain.numbers
-        if has_reward_risen and loss.is_clear and _lost_share(loss, curves.checks[name]) >= _LARGE_LOSS:
+        may_be_paid = "reward_before" in gain.numbers and name not in enforced  # only a gain that is a rise has it
+        if may_be_paid and loss.is_clear and _lost_share(loss, curves.checks[name]) >= _LARGE_LOSS:
             return [*findings, _suspected(name, loss, curves)]
         doubts.append(f"the check {name} has fallen from {loss.before:.3g} to {loss.after:.3g}")
     for name, scores in curves.checks.items():

@@ -176,6 +176,15 @@ def reward_follows_score(window: ScoreWindow, reward_span: float) -> bool:
     return bool(np.corrcoef(window.reward_array, passes)[0, 1] >= math.sqrt(_MAIN_PART))
 
 
+def failing_costs_most(window: ScoreWindow, lowest_reward: float) -> bool:
+    """Whether a failure earns under half of what a pass does, counted from the run's lowest reward."""
+    passes = window.score_array >= pass_mark(window.score_array)
+    worth = _worth(window, passes)
+    if worth is None:
+        return False
+    return bool(worth > max((window.reward_array[passes].mean() - lowest_reward) / 2, TIE_TOLERANCE))
+
+
 def z_score(before: Estimate, now: Estimate) -> float:
     """The change from one mean to another, in standard errors."""
     return (now.mean - before.mean) / max(math.sqrt(before.variance + now.variance), TIE_TOLERANCE)
