@@ -14,7 +14,7 @@ settings.load_profile("seeded")
 # so they draw none, and use the thread that stands in where no process can start. All others, and all that launch a
 # script, have the real process.
 ON_A_THREAD = (
-    "adapters/loop/test_commands.py",
+    "adapters/loop/",
     "adapters/trl/test_branches.py",
     "adapters/trl/test_capture.py",
     "adapters/trl/test_causes.py",
@@ -25,6 +25,7 @@ ON_A_THREAD = (
     "adapters/trl/test_interventions.py",
     "adapters/trl/test_other_trainers.py",
     "adapters/trl/test_preflight.py",
+    "adapters/trl/test_resume.py",
     "adapters/trl/test_rloo.py",
     "adapters/trl/test_step_metrics.py",
     "adapters/trl/test_swift.py",
@@ -33,6 +34,7 @@ ON_A_THREAD = (
     "behaviors/test_learning_section.py",
     "callbacks/",
     "cli/test_rescore.py",
+    "demo/test_oversight.py",
     "manual/",
     "pipeline/test_replay.py",
     "pipeline/test_reviews.py",
