@@ -136,7 +136,7 @@ def test_verify_opens_nothing_outside_the_pack_and_writes_nothing(unsigned, tmp_
     manifest["files"] |= {"../outside.md": "0", str(outside): "0", "link/outside.md": "0"}
     (unsigned / "manifest.json").write_text(json.dumps(manifest))
     archive = zipped(tmp_path / "pack.zip", files(STORED) | {"../escaped": b"", str(tmp_path / "absolute"): b""})
-    problems(archive), verify_pack(STORED)  # which import all that they need
+    problems(archive), cli("verify", STORED)  # which import all that they need
     WATCHING.append(True)
     try:
         (code, output), in_zip = cli("verify", unsigned), problems(archive)
