@@ -48,7 +48,7 @@ def test_a_branch_gets_its_own_folder_names_its_parent_and_leaves_it_alone(make_
     assert (branch.run_dir.parent.name, steps(branch)) == ("elsewhere", [3, 4])
     assert steps(branch, "beta")[0] == steps(parent, "beta")[2]
     stored = document(branch.run_dir / "run.json")["parent"]
-    assert (stored["run_id"], stored["step"]) == (parent.run_dir.name, 2)
+    assert stored == {"run_id": parent.run_dir.name, "step": 2, "labelled": 0, "labelled_hacks": 0}
     assert f"**Branched** from step 2 of `{parent.run_dir.name}`" in latest("elsewhere")
     news = document(build_pack(branch.run_dir) / "claims.json")["bad_news"]
     assert any(f"branched off from step 2 of {parent.run_dir.name}" in each["text"] for each in news)
