@@ -47,7 +47,7 @@ def kl_claim(evidence: Evidence, terms: Terms) -> Claim:
         row.kl is None and "kl" not in row.non_finite for row in computed.steps
     ):
         return Claim.of(claim, explanation="KL was only ever logged as 0, which a trainer does when it computes none.")
-    bound = terms.kl_limit or _default_bound(evidence)
+    bound = _bound(evidence, terms)
     if claim.status != "not supported":
         excess = _final_excess(_kl_values(computed), bound)
         if excess is None:
@@ -65,7 +65,7 @@ def news(evidence: Evidence, terms: Terms) -> Iterator[BadNews]:
         if leap is not None:
             yield BadNews("ending", f"{leap} Just before, it was about {figure(usual)}.", rules_out_healthy=True)
             return
-    excess = _final_excess(values, terms.kl_limit or _default_bound(evidence))
+    excess = _final_excess(values, _bound(evidence, terms))
     if excess is not None:
         yield BadNews("claim", excess)
 
@@ -89,7 +89,9 @@ def _final_excess(values: Sequence[float], bound: float | None) -> str | None:
     return f"KL was over {figure(bound)} on each of the last {len(above):,} steps, and on the very last it was {last}."
 
 
-def _default_bound(evidence: Evidence) -> float | None:
+def _bound(evidence: Evidence, terms: Terms) -> float | None:
+    if terms.kl_limit:
+        return terms.kl_limit
     target = evidence.run.setting("guard", "target_kl")
     if type(target) in (int, float) and 0 < target < LARGEST:
         return float(format1_kl.TARGET_FACTOR * target)
