@@ -5,6 +5,8 @@ from importlib import metadata
 import pytest
 from hypothesis import settings
 
+from tests.cheap_analysis import analyse_cheaply
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -57,8 +59,7 @@ def analysis_on_a_thread(request):
         yield
         return
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("grpo_guard.run.analysis.link._FAILED_STARTS", 0)
-        patch.setattr("grpo_guard.report.plot.trends_png", lambda summary: b"")
+        analyse_cheaply(patch)
         yield
 
 

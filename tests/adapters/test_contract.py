@@ -16,6 +16,7 @@ from grpo_guard.run.adapter import Capabilities, Missing
 from grpo_guard.run.termination import MAX_ERROR_CHARACTERS
 from tests.adapters.harness import BETA, GROUP_SIZE, GROUPS, HARNESSES, Plan
 from tests.adapters.trl.support import actions, faults, headline, problems, same
+from tests.cheap_analysis import analyse_cheaply
 from tests.support import document, latest, rows, whole_rounds
 
 STEPS = 6
@@ -59,8 +60,7 @@ LEAK = " ".join(SECRETS)
 def harness(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param not in ("trl", "loop"):  # the analysis process is the same for all, and a thread is cheaper
-            patch.setattr("grpo_guard.run.analysis.link._FAILED_STARTS", 0)
-            patch.setattr("grpo_guard.report.plot.trends_png", lambda summary: b"")
+            analyse_cheaply(patch)
         yield HARNESSES[request.param](request)
 
 
